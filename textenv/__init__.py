@@ -1,0 +1,1 @@
+"""Reinforcement learning on language models, as a token-level Gymnasium environment."""

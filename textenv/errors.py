@@ -1,0 +1,30 @@
+"""The errors that a user can mend. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file, prompt or model that cannot be used as given."""
+
+
+class ScorerError(InputError):
+    """A scorer failed, or returned something other than one finite number for each completion."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    names = sorted(known)
+    leaf = name.rpartition(".")[2]
+    nearest = [option for option in names if option.rpartition(".")[2] == leaf]
+    nearest = nearest or difflib.get_close_matches(name, names, n=1)
+    if not nearest:
+        leaves = {option.rpartition(".")[2]: option for option in names}
+        nearest = [leaves[match] for match in difflib.get_close_matches(leaf, leaves, n=1)]
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")
