@@ -1,0 +1,105 @@
+"""JSON and JSON Lines, decoded a row at a time so that each row knows its line."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from textenv.data.files import check_row_size, lines
+from textenv.errors import InputError, require
+
+MAX_DEPTH = 32
+SPACE = re.compile(r"\s*")
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+    return row
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
+
+
+def read_json_lines(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines(text), 1):
+        if line := line.strip():
+            origin = f"{name}, line {number}"
+            check_row_size(len(line), origin)
+            row, end = _decode(line, 0, name, number)
+            require(end == len(line), f"{origin}: broken JSON: more follows the line's first value.")
+            yield origin, row
+
+
+def read_json(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """An array of rows, an object with nothing but such an array, or one object after another."""
+    first = _skip_space(text, 0)
+    in_array = text.startswith("[", first)
+    position = _skip_space(text, first + in_array)
+    line, counted = 1, 0
+    while position < len(text) and not (in_array and text[position] == "]"):
+        line += text.count("\n", counted, position)
+        origin, counted = f"{name}, line {line}", position
+        row, end = _decode(text, position, name, line)
+        position = _skip_space(text, end)
+        if counted == first and position == len(text) and _is_wrapper(row, expected):
+            rows, *others = row.values()
+            keys = ", ".join(row)
+            require(
+                isinstance(rows, list) and not others,
+                f"{name}: expected an array of rows, but found an object with the keys {keys:.200}.",
+            )
+            yield from ((f"{name}, row {number}", item) for number, item in enumerate(rows, 1))
+            return
+        check_row_size(end - counted, origin)
+        if in_array:
+            require(
+                text.startswith((",", "]"), position),
+                f"{origin}: broken JSON: expected , or ] after this row.",
+            )
+            position = _skip_space(text, position + (text[position] == ","))
+        yield origin, row
+    if in_array and text[position:].rstrip() != "]":
+        line += text.count("\n", counted, position)
+        raise InputError(f"{name}, line {line}: broken JSON: the file must end with the ] of its array.")
+
+
+def _is_wrapper(value: Any, expected: Collection[str]) -> bool:
+    """Whether a file's only value is an object around the data, and not a row."""
+    if not isinstance(value, dict):
+        return False
+    wanted = {column.casefold().partition(".")[0] for column in expected}
+    has_nested = any(isinstance(item, list | dict) for item in value.values())
+    return has_nested and wanted.isdisjoint(key.casefold() for key in value)
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _decode(text: str, start: int, name: str, line: int) -> tuple[Any, int]:
+    """The value that begins at `start`, which is on `line`, and the position of its end."""
+    try:
+        value, end = DECODER.raw_decode(text, start)
+        too_deep = text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _too_deep(value)
+    except json.JSONDecodeError as error:
+        line += text.count("\n", start, error.pos)
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise InputError(f"{name}, line {line}: broken JSON: {cause}.") from error
+    except ValueError as error:
+        raise InputError(f"{name}, line {line}: broken JSON: {error}.") from error
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise InputError(f"{name}, line {line}: the row is nested past the limit of {MAX_DEPTH} levels.")
+    return value, end
+
+
+def _too_deep(value: Any, depth: int = 1) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth > MAX_DEPTH or any(_too_deep(item, depth + 1) for item in items)
