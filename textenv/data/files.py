@@ -98,9 +98,12 @@ def _decode(data: bytes, name: str) -> str:
     return data.decode("cp1252")
 
 
-def lines(text: str) -> Iterator[str]:
+def lines(text: str, name: str) -> Iterator[str]:
     """Unlike `str.splitlines`, lazy, and leaves form feeds and Unicode separators inside their line."""
-    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
+    for number, match in enumerate(re.finditer(r"[^\n]*\n|[^\n]+", text), 1):
+        if len(line := match[0]) > MAX_ROW_CHARACTERS:
+            check_row_size(len(line) - line.endswith("\n"), f"{name}, line {number}")
+        yield line
 
 
 def check_file_size(size: int, name: str) -> None:

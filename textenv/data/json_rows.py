@@ -24,11 +24,13 @@ DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
 
 
 def read_json_lines(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(lines(text), 1):
-        if line := line.strip():
+    for number, line in enumerate(lines(text, name), 1):
+        if line := line.rstrip():
             origin = f"{name}, line {number}"
-            check_row_size(len(line), origin)
-            row, end = _decode(line, 0, name, number)
+            require(
+                line not in "[{", f"{origin}: JSON Lines has a whole row a line. Rename the file to .json."
+            )
+            row, end = _decode(line, _skip_space(line, 0), name, number)
             require(end == len(line), f"{origin}: broken JSON: more follows the line's first value.")
             yield origin, row
 
@@ -87,7 +89,8 @@ def _decode(text: str, start: int, name: str, line: int) -> tuple[Any, int]:
         too_deep = text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _too_deep(value)
     except json.JSONDecodeError as error:
         line += text.count("\n", start, error.pos)
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        found = text[error.pos : error.pos + 20].partition("\n")[0] or "the end of the line"
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno} ({found})"
         raise InputError(f"{name}, line {line}: broken JSON: {cause}.") from error
     except ValueError as error:
         raise InputError(f"{name}, line {line}: broken JSON: {error}.") from error

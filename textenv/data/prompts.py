@@ -52,7 +52,7 @@ def load_prompts(source: PromptSource, column: str | None = None) -> list[Prompt
 
 def _find_column(rows: list[Mapping[str, Any]], column: str | None, name: str) -> list[str]:
     """The keys that lead from a row to its prompt."""
-    # For each column, the first row that fills it, or else one that has it.
+    # For each column, its first value that is not null.
     examples: dict[str, Any] = {}
     for row in rows:
         for key, value in row.items():
@@ -60,11 +60,11 @@ def _find_column(rows: list[Mapping[str, Any]], column: str | None, name: str) -
                 examples[key] = value
     if column is not None:
         paths = [path] if (path := _resolve(examples, column)) else []
-    elif path := _resolve(examples, "prompt.text") or _resolve(examples, "prompt"):
-        paths = [_resolve(examples, "prompt") if _is_text(examples.get("prompt")) else path]
+    elif path := _resolve(examples, "prompt"):
+        paths = [path + _resolve(examples[path[0]], "text")]
     else:
         paths = [path for usual in PROMPT_COLUMNS if (path := _resolve(examples, usual))]
-        paths = paths or [[key] for key in examples if any(_is_text(row.get(key)) for row in rows)]
+        paths = paths or [[key] for key in {key for row in rows for key in row if _is_text(row[key])}]
     if len(paths) == 1:
         return paths[0]
     problem = "cannot tell which column holds the prompts" if column is None else f"no column {column!r}"

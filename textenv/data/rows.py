@@ -53,11 +53,9 @@ def _read_file(name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]
 
 
 def _read_lines(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(files.lines(text), 1):
+    for number, line in enumerate(files.lines(text, name), 1):
         if line.strip():
-            origin, line = f"{name}, line {number}", line.removesuffix("\n")
-            files.check_row_size(len(line), origin)
-            yield origin, line
+            yield f"{name}, line {number}", line.removesuffix("\n")
 
 
 def _read_parquet(data: bytes, name: str) -> Iterator[tuple[str, Any]]:

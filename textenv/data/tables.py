@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from textenv.errors import InputError, require
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # `read_text` lets no NUL through.
 HEADER_SEARCH_ROWS = 20
+WORD = re.compile(r"\w[\w-]*")
 NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 
@@ -63,7 +64,7 @@ def read_table(text: str, name: str, expected: Collection[str]) -> Iterator[tupl
 
 def _records(text: str, name: str, delimiter: str, start: int = 1, spaced: bool = False) -> Iterator[Record]:
     """The records that are not blank, from line `start` on."""
-    rest = islice(lines(text), start - 1, None)
+    rest = islice(lines(text, name), start - 1, None)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start
     try:
@@ -89,22 +90,36 @@ def _find_header(text: str, name: str, expected: Collection[str]) -> Record | No
         with suppress(InputError):  # The wrong delimiter makes sound quotes look broken.
             samples[-1].extend(islice(_records(text, name, delimiter, start), HEADER_SEARCH_ROWS))
     wanted = {column.casefold() for column in expected}
-    named = [header for sample in samples if (header := _header_by_name(sample, wanted))]
-    if named:
-        return min(named, key=lambda header: (header.line, -len(header.cells)))
-    shaped = [header for sample in samples if (header := _header_by_shape(sample))]
-    header = min(shaped, key=lambda header: (header.line, -len(header.cells)), default=None)
+    named = _topmost(_header_by_name(sample, wanted) for sample in samples)
+    header = named or _topmost(map(_header_by_shape, samples))
     header = header or next(_records(text, name, NO_DELIMITER, start), None)
     if header is None:
         return None
     # Taking a row of data for the header would lose that row unnoticed.
-    names = header.names
-    if any(map(NUMBER.fullmatch, names)) or (len(names) == 1 and not re.fullmatch(r"\w[\w-]*", names[0])):
+    names, top = header.names, max(samples, key=len)[:2]
+    if not named and (
+        any(map(NUMBER.fullmatch, names)) or (len(names) == 1 and not WORD.fullmatch(names[0]))
+    ):
         raise InputError(
             f"{name}, line {header.line}: {names!r:.100} looks like data, not a header. Add a first line "
             "that names the columns. If it is the header, name the column with `prompt_column`."
         )
+    is_certain = named and len(names) > 1 and not header.spaced
+    if not is_certain and len(top) == 2 and top[0].line < header.line and _could_head_one_column(*top):
+        raise InputError(
+            f"{name}: the header could be line {top[0].line} or line {header.line}. Delete the lines above "
+            f"the header or, if it is line {top[0].line}, name its column with `prompt_column`."
+        )
     return header
+
+
+def _topmost(headers: Iterable[Record | None]) -> Record | None:
+    return min(filter(None, headers), key=lambda header: (header.line, -len(header.cells)), default=None)
+
+
+def _could_head_one_column(first: Record, second: Record) -> bool:
+    is_one_word = len(first.cells) == 1 and WORD.fullmatch(first.names[0]) is not None
+    return is_one_word and second.line == first.line + 1
 
 
 def _header_by_name(sample: list[Record], wanted: set[str]) -> Record | None:
@@ -113,17 +128,17 @@ def _header_by_name(sample: list[Record], wanted: set[str]) -> Record | None:
         if wanted.intersection(name.strip('"').casefold() for name in record.names):
             above = sample[:index]
             set_apart = bool(above) and record.line > above[-1].line + 1 and len(above[-1].names) == 1
-            narrower = all(len(title.names) < max(len(record.names), 2) for title in above)
-            one_word_header = bool(above) and len(record.cells) == 1 and " " not in above[0].names[0]
-            return record if set_apart or (narrower and not one_word_header) else None
+            width = max(len(record.names), 2)
+            titles = all(len(title.names) < width or (title.spaced and not record.spaced) for title in above)
+            return record if set_apart or titles else None
     return None
 
 
 def _header_by_shape(sample: list[Record]) -> Record | None:
-    """The first record with several cells, if most of those below it have as many."""
+    """The first record with several cells, if most records have as many."""
     for index, record in enumerate(sample):
         if any(cell.strip() for cell in record.cells[1:]):
             alike = sum(len(other.cells) == len(record.cells) for other in sample[index:])
             is_prose = index > 0 and record.spaced
-            return record if 2 * alike > len(sample) - index and not is_prose else None
+            return record if 2 * alike > len(sample) and not is_prose else None
     return sample[0] if sample and len(sample[0].cells) > 1 else None
