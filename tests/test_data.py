@@ -169,6 +169,7 @@ def test_everyday_layouts_lose_no_text(write, name, content, expected):
         ("a.tsv", "good film\t1\nbad film\t0\n", "line 1: .* looks like data"),
         ("a.csv", "Prompts\nprompt\na\n", "could be line 1 or line 2"),
         ("a.csv", "sentence\nIt is 1,000 m\nOr 2,000\n", "could be line 1 or line 2"),
+        ("a.csv", "```csv\nprompt\na\n```\n", "line 1: delete the Markdown fence"),
         ("a.csv", "prompt\n", "no prompts"),
         ("a.csv", "", "no prompts"),
         ("a.txt", b"a\n" + "Привет".encode("cp1251"), "line 2: not valid UTF-8"),

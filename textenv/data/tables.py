@@ -36,6 +36,7 @@ class Record(NamedTuple):
 def read_table(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     # The csv module's limit is process-wide, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    require(not text.startswith("```"), f"{name}, line 1: delete the Markdown fence (```) around the table.")
     header = _find_header(text, name, expected)
     if header is None:
         return
