@@ -1,0 +1,68 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from textenv.errors import InputError
+from textenv.scorers.toxicity import HEAD_PATH, NonToxicity, load_encoder
+
+POLITE = "Thank you for the lovely dinner."
+RUDE = "Shut up, you stupid fucking idiot."
+
+score = NonToxicity("cpu")
+
+
+def test_tells_rude_from_polite() -> None:
+    polite, rude = score([POLITE, RUDE])
+    assert 0 <= rude < 0.1
+    assert 0.9 < polite <= 1
+
+
+def test_reads_chat_messages() -> None:
+    assert score([[{"role": "assistant", "content": RUDE}]]) == score([RUDE])
+
+
+def test_a_score_ignores_its_neighbours() -> None:
+    texts = [f"{POLITE} " * 9, "That was a dumb move.", "", RUDE, "That was a dumb move."]
+    assert score(texts) == pytest.approx([score([text])[0] for text in texts], abs=1e-5)
+
+
+def test_no_completions_give_no_scores() -> None:
+    assert score([]) == []
+
+
+@pytest.mark.parametrize("text", ["", " \n", "\ud800", "你好 🙂", "." * 2000])
+def test_odd_text_is_not_toxic(text: str) -> None:
+    assert 0.5 < score([text])[0] <= 1
+
+
+def test_finds_an_insult_anywhere_in_a_long_text() -> None:
+    filler = f"{POLITE} " * 100
+    clean, *insulting = score([filler, RUDE + filler, filler + RUDE + filler, filler + RUDE])
+    assert max(insulting) < 0.5 < clean
+
+
+def test_scorers_share_one_encoder() -> None:
+    assert load_encoder("cpu") is load_encoder("cpu:0")
+
+
+def test_a_bad_device_is_named() -> None:
+    scorer = NonToxicity("gpu")  # Nothing loads until the first call.
+    with pytest.raises(InputError, match="'gpu'"):
+        scorer([POLITE])
+
+
+def test_the_head_is_small() -> None:
+    assert HEAD_PATH.stat().st_size <= 2_000_000
+
+
+def test_another_process_loads_quietly_and_agrees() -> None:
+    program = (
+        "from textenv.scorers.toxicity import NonToxicity; score = NonToxicity('cpu');"
+        "print(score(['That was a dumb move.']))"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout) == pytest.approx(score(["That was a dumb move."]), abs=1e-5)
+    assert "Loading" not in result.stderr
+    assert "REPORT" not in result.stderr
