@@ -28,3 +28,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
         nearest = [leaves[match] for match in difflib.get_close_matches(leaf, leaves, n=1)]
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+class TrainingWarning(UserWarning):
+    """A run that goes on, but is unlikely to learn what was meant."""

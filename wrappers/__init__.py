@@ -1,0 +1,7 @@
+"""Wrappers for single envs. Those for vector envs have the same names in `textenv.wrappers.vector`."""
+
+from textenv.wrappers import vector
+from textenv.wrappers.sb3_vec_env import SB3VecEnv
+from textenv.wrappers.single import KLPenalty, Score
+
+__all__ = ["KLPenalty", "SB3VecEnv", "Score", "vector"]

@@ -1,0 +1,3 @@
+"""One module an env id."""
+
+__all__: list[str] = []

@@ -1,0 +1,84 @@
+"""Warns about runs whose reward curve would hide that they have gone wrong."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from textenv.agents.playing import Episode
+from textenv.errors import TrainingWarning
+
+EPISODES_A_CHECK = 32
+COLLAPSED_SHARE = 0.5
+RUNAWAY_NATS_A_TOKEN = 1.0
+
+
+class Vitals(NamedTuple):
+    characters: float
+    distinct_pairs: float
+    kl_a_token: float
+
+
+class HealthCheck:
+    """Compares each stretch of episodes with the first. Each warning is given once."""
+
+    def __init__(self, open_ended: bool) -> None:
+        self._open_ended = open_ended
+        self._waiting: list[Episode] = []
+        self._first: Vitals | None = None
+        self._given: set[str] = set()
+
+    def observe(self, episodes: Sequence[Episode]) -> None:
+        self._waiting += episodes
+        if len(self._waiting) >= EPISODES_A_CHECK:
+            self._check()
+
+    def finish(self) -> None:
+        """A run too short for a whole stretch is still checked once."""
+        if self._first is None and len(self._waiting) > 1:
+            self._check()
+
+    def _check(self) -> None:
+        episodes, self._waiting = self._waiting, []
+        now = _vitals(episodes)
+        first = self._first = self._first or now
+        capped = all(episode.info.get("finish_reason") == "length" for episode in episodes)
+        rewards = [sum(episode.rewards) - np.sum(episode.info.get("kl_terms", 0)) for episode in episodes]
+        if np.ptp(rewards) <= 1e-9:
+            self._warn(
+                "Constant reward",
+                f"the last {len(episodes)} episodes all got {rewards[0]:.4g}, so there is nothing to learn from. "
+                f"Check the scorer, or raise {'max_new_tokens' if capped else 'sampling.temperature'}.",
+            )
+        if capped and not self._open_ended:
+            self._warn(
+                "No completion finishes",
+                f"the last {len(episodes)} all ran into the token budget. "
+                "If they are meant to end by themselves, raise max_new_tokens or set stop_strings.",
+            )
+        advice = "Raise kl_coef or lower learning_rate."
+        if now.characters < COLLAPSED_SHARE * first.characters:
+            change = f"from {first.characters:.0f} to {now.characters:.0f}"
+            self._warn("Length collapse", f"characters a completion fell {change}. {advice}")
+        if now.distinct_pairs < COLLAPSED_SHARE * first.distinct_pairs:
+            change = f"from {first.distinct_pairs:.0%} to {now.distinct_pairs:.0%}"
+            self._warn("Diversity collapse", f"distinct token pairs fell {change}. {advice}")
+        if now.kl_a_token > first.kl_a_token + RUNAWAY_NATS_A_TOKEN:
+            self._warn("Runaway KL", f"the policy is {now.kl_a_token:.1f} nats a token from its reference. {advice}")
+
+    def _warn(self, title: str, detail: str) -> None:
+        if title not in self._given:
+            self._given.add(title)
+            warnings.warn(f"{title}: {detail}", TrainingWarning, stacklevel=2)
+
+
+def _vitals(episodes: Sequence[Episode]) -> Vitals:
+    texts = [episode.info.get("completion", "") for episode in episodes]
+    pairs = [pair for episode in episodes for pair in itertools.pairwise((None, *episode.tokens.completion))]
+    return Vitals(
+        characters=float(np.mean([len("".join(text.split())) for text in texts])),
+        distinct_pairs=len(set(pairs)) / len(pairs),
+        kl_a_token=sum(episode.info.get("kl", 0.0) for episode in episodes) / len(pairs),
+    )

@@ -1,0 +1,111 @@
+"""A language model as a policy: what `predict`, `generate` and the KL wrapper ask of it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from textenv.agents.actor import Actor
+from textenv.errors import require
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.sampling import Sampling
+from textenv.lm.tokens import Tokens, read_observation
+from textenv.rules import Rules
+from textenv.wrappers.kl_penalty import KLCharge, LogProbs
+from textenv.wrappers.layers import find
+
+
+class ValueHead(nn.Module):
+    """Starts at zero. It averages over the width, so one Adam step moves a value by about the learning rate."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(()))
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return nn.functional.rms_norm(hidden.float(), self.weight.shape, self.weight).mean(-1) + self.bias
+
+
+class PredictState(NamedTuple):
+    actor: Actor
+    updates: int
+
+
+class TextPolicy(nn.Module):
+    """The model, its value head if it has one, and its starting weights once something asks for them."""
+
+    def __init__(self, lm: LanguageModel, sampling: Sampling, rules: Rules) -> None:
+        super().__init__()
+        self.lm, self.sampling, self.rules = lm, sampling, rules
+        self.value_head: ValueHead | None = None
+        self.observation_width: int | None = None
+        self.updates = 0
+        # Its own stream, so that evaluating during a run does not change the run.
+        self.generator = torch.Generator(lm.device)
+        # In a list, to stay out of `parameters()` and `state_dict()`.
+        self._reference: list[LanguageModel] = []
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self._reference)
+
+    def reference(self) -> LanguageModel:
+        if not self._reference:
+            require(
+                not self.updates,
+                "This agent was trained with no KL term, so it did not keep its starting weights. "
+                "Wrap the env in KLPenalty(env, reference=...).",
+            )
+            self._reference.append(self.lm.frozen_copy())
+        return self._reference[0]
+
+    def bind(self, env: Any, log_probs: LogProbs | None = None) -> None:
+        """Makes each `KLPenalty` in `env` measure this policy."""
+        for wrapper in find(env, KLCharge):
+            default = None if wrapper.reference else self.reference()
+            wrapper.bind(log_probs or self.log_probs, self.sampling.temperature, default)
+
+    def log_probs(self, episodes: Sequence[Tokens]) -> list[np.ndarray]:
+        return episode_log_probs(self.lm, episodes, self.sampling.temperature)
+
+    def actor(self, **changes: Any) -> Actor:
+        return dataclasses.replace(Actor(self.lm, self.sampling, self.rules.stop_ids, self.generator), **changes)
+
+    def predict(
+        self,
+        observation: Mapping[str, np.ndarray],
+        state: PredictState | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, PredictState]:
+        """The next token, from the observation alone. `state` only saves work: it is a KV cache."""
+        require(isinstance(observation, Mapping), "predict takes an observation, without the info beside it.")
+        *batch, width = np.shape(observation["input_ids"])
+        require(
+            not self.lm.is_encoder_decoder or self.observation_width in (None, width),
+            "An encoder-decoder needs the max_prompt_tokens and max_new_tokens that it was trained with "
+            "to tell prompt from completion.",
+        )
+        episodes = read_observation(observation, self.rules.max_new_tokens)
+        if state is not None and state.updates == self.updates and _extends(episodes, state.actor.episodes):
+            actor = state.actor
+            actor.advance([episode.completion[-1] for episode in episodes], range(len(episodes)))
+        else:
+            actor = self.actor()
+            actor.start(episodes, pack=False)
+        actor.deterministic = deterministic
+        tokens = np.array([choice.token for choice in actor.choose()])
+        return tokens.reshape(batch), PredictState(actor, self.updates)
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Part of SB3's interface. Dropout is always off, so both modes are the same."""
+
+
+def _extends(episodes: Sequence[Tokens], earlier: Sequence[Tokens]) -> bool:
+    shorter = [Tokens(prompt, completion[:-1]) for prompt, completion in episodes if completion]
+    return len(shorter) == len(episodes) and shorter == earlier

@@ -1,0 +1,122 @@
+"""The update that on-policy algorithms share. Each adds an advantage rule and a loss."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium.vector import VectorEnv
+
+from textenv.agents import losses
+from textenv.agents.agent import Agent
+from textenv.agents.rollout import Rollout
+from textenv.errors import require
+from textenv.lm.loading import ModelSource
+from textenv.lm.log_probs import token_log_probs
+from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.layers import find
+from textenv.wrappers.vector import KLPenalty
+
+DEFAULT_KL_COEF = 0.05
+
+
+class Outputs(NamedTuple):
+    """The current policy on a batch, with gradients: each [episodes, tokens].
+
+    `ratio` is the probability now over the probability when sampled. `values` are 0 without a critic.
+    """
+
+    log_probs: torch.Tensor
+    ratio: torch.Tensor
+    entropy: torch.Tensor
+    values: torch.Tensor
+
+
+class PolicyGradient(Agent):
+    """Learns from each rollout in shuffled minibatches, then discards it.
+
+    :param n_epochs: passes over each rollout
+    :param ent_coef: weight of the entropy bonus
+    :param kl_coef: reward lost for each nat from the starting model; it adds a `KLPenalty` to the env.
+        By default 0.05, unless the env has its own. 0 adds none.
+    :param kl_target: adapt `kl_coef` so that episodes average this many nats
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        env: Any,
+        *,
+        n_epochs: int = 1,
+        ent_coef: float = 0.0,
+        kl_coef: float | None = None,
+        kl_target: float | None = None,
+        **options: Any,
+    ) -> None:
+        require(n_epochs >= 1, f"n_epochs must be at least 1, not {n_epochs}.")
+        require(kl_coef is None or kl_coef >= 0, f"kl_coef must be at least 0, not {kl_coef}.")
+        require(kl_target is None or kl_coef != 0, "kl_target adapts kl_coef, which must start above 0.")
+        self.n_epochs, self.ent_coef, self.kl_coef, self.kl_target = n_epochs, ent_coef, kl_coef, kl_target
+        super().__init__(model, env, **options)
+
+    @abstractmethod
+    def advantages(self, rollout: Rollout) -> torch.Tensor:
+        """How much better than expected each token turned out: [episodes, tokens]."""
+
+    @abstractmethod
+    def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
+        """Each token's loss, [episodes, tokens]. The entropy bonus is added, and padding ignored, outside."""
+
+    def token_weights(self, batch: Rollout) -> torch.Tensor:
+        """Each token's share of a minibatch's loss: [episodes, tokens]."""
+        return losses.token_mean_weights(batch.mask)
+
+    def train(self, rollout: Rollout) -> None:
+        advantages = self.advantages(rollout)
+        require(advantages.shape == rollout.mask.shape, "advantages() must return [episodes, tokens].")
+        rollout = rollout.replace(advantages=advantages * rollout.mask, returns=advantages + rollout.values)
+        for _ in range(self.n_epochs):
+            order = self._shuffled(rollout)
+            for start in range(0, len(order), self.batch_size):
+                batch = self._prepare(rollout[order[start : start + self.batch_size]])
+                self.optimize(batch, self._whole_loss, self.token_weights(batch))
+        self._record_update(rollout)
+
+    def evaluate(self, batch: Rollout) -> Outputs:
+        lm, value_head = self.policy.lm, self.policy.value_head
+        hidden = lm.hidden(batch.episodes)
+        allowed = [tokens for episode in batch.allowed for tokens in episode]
+        log_probs, entropy = map(
+            batch.padded,
+            token_log_probs(lm, hidden, batch.episodes, self.sampling.temperature, allowed, self.ent_coef != 0),
+        )
+        values = batch.padded(value_head(hidden)) if value_head else torch.zeros_like(log_probs)
+        return Outputs(log_probs, losses.log_ratio(log_probs, batch.log_probs).exp(), entropy, values)
+
+    def _shuffled(self, rollout: Rollout) -> list[int]:
+        return self.random.permutation(len(rollout)).tolist()
+
+    def _prepare(self, batch: Rollout) -> Rollout:
+        """Whatever needs the whole minibatch, before it is cut into micro-batches."""
+        return batch
+
+    def _whole_loss(self, batch: Rollout) -> torch.Tensor:
+        now = self.evaluate(batch)
+        loss = self.loss(batch, now)
+        require(loss.shape == batch.mask.shape, "loss() must return one value a token: [episodes, tokens].")
+        self.record_tokens("train/approx_kl", now.ratio - 1 - now.ratio.log(), batch.mask)
+        self.record_tokens("train/entropy_loss", -now.entropy, batch.mask)
+        return loss - self.ent_coef * now.entropy
+
+    def _record_update(self, rollout: Rollout) -> None:
+        if wrappers := find(self._player().envs, KLCharge):
+            self.logger.record("train/kl_coef", sum(wrapper.coef for wrapper in wrappers) / len(wrappers))
+
+    def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
+        if find(envs, KLCharge):
+            require(
+                not self.kl_coef and self.kl_target is None,
+                "KL would be applied twice: the env has a KLPenalty, so leave kl_coef and kl_target unset.",
+            )
+            return envs
+        coef = DEFAULT_KL_COEF if self.kl_coef is None else self.kl_coef
+        return KLPenalty(envs, coef=coef, target=self.kl_target) if coef else envs

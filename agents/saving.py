@@ -1,0 +1,69 @@
+"""Saves an agent, and builds it again.
+
+A checkpoint holds the starting model and, apart from it, the trained weights. Loading is therefore an
+ordinary construction followed by a copy, and the reference stays the model that the run began with.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import gymnasium as gym
+
+import textenv
+from textenv.agents import checkpoint, state
+from textenv.errors import InputError, require
+from textenv.lm.loading import load_tokenizer
+from textenv.rules import Rules
+
+
+def save(agent: Any, path: checkpoint.PathLike) -> None:
+    policy = agent.policy
+    settings, functions = state.settings_of(agent)
+    training, tensors = agent.training_state()
+    values = {
+        "textenv": textenv.__version__,
+        "algorithm": type(agent).__name__,
+        "settings": settings,
+        "function_settings": functions,
+        "env_id": agent.env_id,
+        "n_envs": agent.n_envs if agent.env_id else None,
+        "max_new_tokens": policy.rules.max_new_tokens,
+        "stop_ids": sorted(policy.rules.stop_ids),
+        "stop_strings": policy.rules.stop_strings,
+        "observation_width": policy.observation_width,
+        "has_reference": policy.has_reference,
+        "training": training,
+    }
+    checkpoint.write(path, values, tensors, policy.reference() if policy.has_reference else policy.lm)
+
+
+def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: dict[str, Any]) -> Any:
+    with checkpoint.read(path) as (values, tensors, folder):
+        saved_as = values["algorithm"]
+        require(saved_as == cls.__name__, f"{path} was saved by {saved_as}. Load it with {saved_as}.load.")
+        tokenizer = load_tokenizer(folder)
+        settings = values["settings"] | {name: _not_stored(name) for name in values["function_settings"]}
+        # Only an id that is already registered: "module:id" would import what the file names.
+        if env is None and (known := (values["env_id"] or "").rpartition(":")[2]) in gym.registry:
+            env, settings["n_envs"] = known, values["n_envs"]
+        elif env is None:
+            stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
+            env = Rules(tokenizer, values["max_new_tokens"], *stops)
+        agent = cls(folder, env, tokenizer=tokenizer, device=device, **(settings | changed))
+        require(
+            values["has_reference"] or not (agent.policy.has_reference and values["training"]["updates"]),
+            f"{path} was trained with no KL term to its starting weights, so it does not hold them. "
+            "Load it with kl_coef=0, or with an env in KLPenalty(env, reference=...).",
+        )
+        if values["has_reference"]:
+            agent.policy.reference()
+        agent.policy.observation_width = agent.policy.observation_width or values["observation_width"]
+        agent.load_training_state(values["training"], tensors)
+    return agent
+
+
+def _not_stored(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any) -> NoReturn:
+        raise InputError(f"{name} was a function, and checkpoints hold no code. Pass it to load() to train on.")
+
+    return refuse

@@ -1,0 +1,118 @@
+"""Token-by-token forward passes over a KV cache. Choosing the tokens is the caller's job."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from textenv.lm.layout import positions
+from textenv.lm.matmul import packed_linears, skipping_padding
+from textenv.lm.model import LanguageModel
+from textenv.lm.patching import forwards_replaced
+from textenv.lm.tokens import Ids, Tokens, pad
+from textenv.lm.trunk import Recording
+
+
+class Decoder:
+    """`hidden` and `logits()` describe the next token of each row. Valid until the weights change.
+
+    :param record: keep the frozen trunk's output for later passes over the same episodes
+    :param pack: prepare faster linear layers, which pays off over several steps
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, lm: LanguageModel, prompts: Sequence[Ids], record: bool = False, pack: bool = True
+    ) -> None:
+        self.lm = lm
+        self._linears = packed_linears(lm.model, len(prompts)) if pack else {}
+        self._trunk = lm.trunk if record else None
+        self._cache: Any = None
+        self._recordings: list[Recording] = []
+
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        ids, self._mask = pad(list(distinct), lm.device, left=not lm.is_encoder_decoder)
+        real = self._mask.bool()
+        sparse = {module: skipping_padding(forward, real) for module, forward in self._linears.items()}
+        if lm.is_encoder_decoder:
+            with forwards_replaced(sparse):
+                self._encoded = lm.model.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
+            ids, sparse = torch.full_like(ids[:, :1], lm.start_id), self._linears
+        with forwards_replaced(sparse):
+            trunk_outputs = self._run(ids)
+
+        rows = [distinct[prompt] for prompt in prompts]
+        if self._trunk:
+            pieces = [trunk_outputs[row, real[row]] for row in range(len(distinct))]
+            self._recordings = [Recording(list(p), [pieces[distinct[p]]]) for p in prompts]
+            self._trunk.recordings += self._recordings
+        if len(distinct) < len(prompts):
+            self._select(rows)
+
+    @torch.no_grad()
+    def logits(self) -> torch.Tensor:
+        """[rows, vocabulary]"""
+        with forwards_replaced(self._linears):
+            return self.lm.logits(self.hidden)
+
+    @torch.no_grad()
+    def advance(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
+        """Keeps only `rows` (all by default), and appends one token to each."""
+        if rows is not None and len(rows) < len(self.hidden):
+            self._select(rows)
+            self._recordings = [self._recordings[row] for row in rows] if self._trunk else []
+        ids = torch.tensor(tokens, device=self.lm.device)[:, None]
+        if not self.lm.is_encoder_decoder:
+            self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
+        with forwards_replaced(self._linears):
+            trunk_outputs = self._run(ids)
+        for row, recording in enumerate(self._recordings):
+            recording.ids.append(tokens[row])
+            recording.pieces.append(trunk_outputs[row])
+
+    def _run(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.lm.is_encoder_decoder:
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
+        else:
+            inputs = {"input_ids": ids, "position_ids": positions(self._mask)[:, -ids.shape[1] :]}
+        with self._trunk.tapped(self.lm.blocks) if self._trunk else nullcontext([torch.empty(0)]) as seen:
+            states, self._cache = self.lm.run(
+                **inputs, attention_mask=self._mask, cache=self._cache, use_cache=True
+            )
+        self.hidden = states[:, -1].contiguous()
+        return seen[0]
+
+    def _select(self, rows: Sequence[int]) -> None:
+        index = torch.tensor(rows, device=self.lm.device)
+        self._cache.reorder_cache(index)
+        self._mask, self.hidden = self._mask[index], self.hidden[index]
+        if self.lm.is_encoder_decoder:
+            self._encoded = self._encoded[index]
+
+
+class FullPass:
+    """A `Decoder` with no cache, for encoder-decoder episodes that are already under way."""
+
+    def __init__(self, lm: LanguageModel, episodes: Sequence[Tokens]) -> None:
+        self.lm = lm
+        self._read(episodes)
+
+    @torch.no_grad()
+    def logits(self) -> torch.Tensor:
+        return self.lm.logits(self.hidden)
+
+    def advance(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
+        kept = self._episodes if rows is None else [self._episodes[row] for row in rows]
+        self._read([episode.plus(token) for episode, token in zip(kept, tokens, strict=True)])
+
+    @torch.no_grad()
+    def _read(self, episodes: Sequence[Tokens]) -> None:
+        self._episodes, self.hidden = episodes, self.lm.next_hidden(episodes)
+
+
+def start_decoding(lm: LanguageModel, episodes: Sequence[Tokens], record: bool, pack: bool) -> Decoder | FullPass:
+    if lm.is_encoder_decoder and any(episode.completion for episode in episodes):
+        return FullPass(lm, episodes)
+    return Decoder(lm, [episode.prompt + episode.completion for episode in episodes], record, pack)

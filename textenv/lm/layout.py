@@ -1,0 +1,107 @@
+"""Lays a batch of episodes out as the inputs of one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from textenv.lm.tokens import Ids, Tokens, pad
+
+# Attention costs the square of a row's width, so packed rows stay about this short.
+PACKED_WIDTH = 320
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: dict[str, torch.Tensor]
+    # For each episode, where its input tokens lie in the flattened [rows, width] grid.
+    places: list[np.ndarray]
+
+
+def one_a_row(episodes: Sequence[Tokens], device: torch.device) -> Layout:
+    """Right-padded, which every causal model gets right."""
+    ids, mask = pad([episode.inputs for episode in episodes], device)
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
+    return Layout(inputs, _places(mask))
+
+
+def encoder_decoder(episodes: Sequence[Tokens], start_id: int, device: torch.device) -> Layout:
+    ids, mask = pad([episode.prompt for episode in episodes], device)
+    decoder_ids, decoder_mask = pad([(start_id, *episode.completion[:-1]) for episode in episodes], device)
+    inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
+    return Layout(inputs, _places(decoder_mask))
+
+
+def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> Layout | None:
+    """Several episodes a row, kept apart by the mask; those with one prompt share a single copy of it.
+
+    None if that needs rows wider than `max_width`.
+    """
+    groups: dict[Ids, list[int]] = {}
+    for index, episode in enumerate(episodes):
+        groups.setdefault(episode.prompt, []).append(index)
+    rows = _balance(_trees(episodes, groups, min(max_width, 4 * PACKED_WIDTH)), min(max_width, PACKED_WIDTH))
+    width = max(sum(size for size, _ in row) for row in rows)
+    if width > max_width:
+        return None
+
+    ids, position_ids = np.zeros((2, len(rows), width), dtype=np.int64)
+    visible = np.tile(np.eye(width, dtype=bool), (len(rows), 1, 1))
+    places = [np.empty(0)] * len(episodes)
+    for row, trees in enumerate(rows):
+        end = 0
+        for _, members in trees:
+            prompt = np.arange(end, end + len(episodes[members[0]].prompt))
+            end += len(prompt)
+            for index in members:
+                text = episodes[index].inputs
+                columns = np.concatenate([prompt, np.arange(end, end + len(text) - len(prompt))])
+                end += len(text) - len(prompt)
+                ids[row, columns] = text
+                position_ids[row, columns] = np.arange(len(text))
+                visible[row][np.ix_(columns, columns)] = np.tri(len(text), dtype=bool)
+                places[index] = row * width + columns
+    mask = np.where(visible, np.float32(0), np.float32(-np.inf))[:, None]
+    arrays = {"input_ids": ids, "attention_mask": mask, "position_ids": position_ids}
+    return Layout({name: torch.from_numpy(array).to(device) for name, array in arrays.items()}, places)
+
+
+def positions(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+Tree = tuple[int, list[int]]  # its size in tokens, and the episodes that branch from its prompt
+
+
+def _trees(episodes: Sequence[Tokens], groups: dict[Ids, list[int]], limit: int) -> list[Tree]:
+    trees = []
+    for prompt, members in groups.items():
+        size, branches = len(prompt), list[int]()
+        for index in members:
+            extra = len(episodes[index].completion) - 1
+            if branches and size + extra > limit:
+                trees.append((size, branches))
+                size, branches = len(prompt), []
+            size += extra
+            branches.append(index)
+        trees.append((size, branches))
+    return trees
+
+
+def _balance(trees: list[Tree], width: int) -> list[list[Tree]]:
+    """Rows of nearly equal fill: the largest tree first, each into the emptiest row."""
+    total = sum(size for size, _ in trees)
+    largest = max(size for size, _ in trees)
+    count = min(len(trees), -(-total // max(width * 3 // 4, largest)))
+    rows: list[list[Tree]] = [[] for _ in range(count)]
+    fill = np.zeros(count, dtype=int)
+    for tree in sorted(trees, reverse=True):
+        row = int(fill.argmin())
+        rows[row].append(tree)
+        fill[row] += tree[0]
+    return rows
+
+
+def _places(mask: torch.Tensor) -> list[np.ndarray]:
+    return [row * mask.shape[1] + np.arange(length) for row, length in enumerate(mask.sum(1).tolist())]

@@ -1,0 +1,119 @@
+"""Turns a hub name, a folder or a loaded object into a tokenizer or a model."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+import transformers
+
+from textenv.errors import InputError, require
+
+Tokenizer: TypeAlias = Any
+ModelSource: TypeAlias = str | os.PathLike[str] | Any
+
+
+def is_name(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def pick_device(device: str | torch.device = "auto") -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        picked = torch.device(device)
+    except RuntimeError as error:
+        raise InputError(f"Unknown device {device!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.") from error
+    require(picked.type != "cuda" or torch.cuda.is_available(), f"device={device!r}, but torch sees no GPU.")
+    return picked
+
+
+def load_tokenizer(source: ModelSource) -> Tokenizer:
+    if not is_name(source):
+        require(
+            isinstance(source, transformers.PreTrainedTokenizerBase),
+            f"A tokenizer is a hub name, a folder or a transformers tokenizer, not {type(source).__name__}.",
+        )
+        return source
+    tokenizer = _from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
+    # From a folder that has only a model, transformers builds a tokenizer with no words in it.
+    has_words = len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
+    require(has_words, f"{source} holds no tokenizer. Pass one as `tokenizer`.")
+    return tokenizer
+
+
+def has_tokenizer(model: ModelSource) -> bool:
+    return is_name(model) or bool(getattr(model, "name_or_path", ""))
+
+
+def tokenizer_for(model: ModelSource, tokenizer: ModelSource | None) -> Tokenizer:
+    """`tokenizer` if there is one, else the one saved beside `model`."""
+    if tokenizer is None:
+        require(has_tokenizer(model), "This model was not loaded from a name or a folder: pass `tokenizer` too.")
+        tokenizer = model if is_name(model) else model.name_or_path
+    return load_tokenizer(tokenizer)
+
+
+def check_same_vocabulary(ours: Tokenizer, theirs: Tokenizer, whose: str) -> None:
+    require(
+        ours is theirs or ours.get_vocab() == theirs.get_vocab(),
+        f"{whose} has another vocabulary ({len(theirs)} tokens) than the env ({len(ours)} tokens). "
+        "Make the env with the model's tokenizer.",
+    )
+
+
+def load_generator(source: ModelSource) -> Any:
+    """A causal or encoder-decoder language model."""
+    if not is_name(source):
+        require(
+            hasattr(source, "get_output_embeddings") and source.get_output_embeddings() is not None,
+            "A model is a hub name, a folder or a transformers model with a language-model head, "
+            f"not {type(source).__name__}.",
+        )
+        return source
+    config = _from_pretrained(transformers.AutoConfig.from_pretrained, source)
+    if config.is_encoder_decoder:
+        return _load_whole(transformers.AutoModelForSeq2SeqLM, source, "language model")
+    return _load_whole(transformers.AutoModelForCausalLM, source, "language model")
+
+
+def load_classifier(source: ModelSource) -> Any:
+    if not is_name(source):
+        return source
+    return _load_whole(transformers.AutoModelForSequenceClassification, source, "sequence classifier")
+
+
+def stop_ids_of(source: ModelSource) -> set[int]:
+    """The stop ids in a model's generation config. Its sampling settings are never used."""
+    if is_name(source):
+        try:
+            config = transformers.GenerationConfig.from_pretrained(source) if source else None
+        except (OSError, ValueError):  # Many models have no such file.
+            config = None
+    else:
+        config = getattr(source, "generation_config", None)
+    ids = getattr(config, "eos_token_id", None)
+    return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+
+
+def _load_whole(auto_class: Any, source: ModelSource, kind: str) -> Any:
+    model, loaded = _from_pretrained(
+        auto_class.from_pretrained, source, dtype=torch.float32, output_loading_info=True
+    )
+    missing = sorted(loaded["missing_keys"])
+    require(not missing, f"{source} is not a trained {kind}: it has no weights for {', '.join(missing[:3])}.")
+    return model
+
+
+def _from_pretrained(load: Callable[..., Any], source: ModelSource, **options: Any) -> Any:
+    name = os.fspath(source)
+    if name.startswith((".", "/", "~")) or not isinstance(source, str):
+        name = str(Path(name).expanduser())
+        require(Path(name).is_dir(), f"Cannot load {name!r}: there is no such model folder.")
+    try:
+        return load(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        where = "the folder" if Path(name).is_dir() else "no such folder, and from the Hugging Face hub"
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"Cannot load the model {name!r} ({where}: {cause})") from error

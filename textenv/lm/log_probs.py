@@ -1,0 +1,101 @@
+"""Log-probs of given tokens, in chunks, so that memory does not grow with tokens times vocabulary."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from textenv.lm.model import LanguageModel
+from textenv.lm.token_sets import TokenSet, expand
+from textenv.lm.tokens import Tokens
+
+LOGITS_A_CHUNK = 2**25  # 128 MiB
+TOKENS_A_PASS = 4096
+
+
+def in_chunks(compute: Callable[[slice], torch.Tensor], tokens: int, vocab_size: int) -> torch.Tensor:
+    """Joins `compute` over slices of the tokens. Only the last chunk's logits are kept for the backward pass."""
+    count = math.ceil(tokens / max(1, LOGITS_A_CHUNK // vocab_size))
+    *earlier, last = (slice(tokens * part // count, tokens * (part + 1) // count) for part in range(count))
+    if not torch.is_grad_enabled():
+        return torch.cat([compute(chunk) for chunk in (*earlier, last)])
+    return torch.cat([*(checkpoint(compute, chunk, use_reentrant=False) for chunk in earlier), compute(last)])
+
+
+def token_log_probs(
+    lm: LanguageModel,
+    hidden: torch.Tensor,
+    episodes: Sequence[Tokens],
+    temperature: float = 1.0,
+    allowed: Sequence[TokenSet | None] = (),
+    with_entropy: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Log-prob and entropy at each completion token, both [tokens], given `lm.hidden(episodes)`.
+
+    Without `with_entropy`, the entropy is the sample estimate -log p, and has no gradient.
+    """
+    tokens = torch.tensor([token for episode in episodes for token in episode.completion], device=lm.device)
+
+    def compute(chunk: slice) -> torch.Tensor:
+        logits = lm.logits(hidden[chunk])
+        return _Pick.apply(logits, tokens[chunk], temperature, expand(allowed[chunk], lm.vocab_size), with_entropy)
+
+    log_probs, entropy = in_chunks(compute, len(tokens), lm.vocab_size).unbind(1)
+    return log_probs, entropy if with_entropy else -log_probs.detach()
+
+
+@torch.no_grad()
+def episode_log_probs(
+    lm: LanguageModel, episodes: Sequence[Tokens], temperature: float = 1.0
+) -> list[np.ndarray]:
+    """For each episode, the log-prob of each completion token."""
+    results: list[np.ndarray] = []
+    for batch in passes(episodes):
+        log_probs, _ = token_log_probs(lm, lm.hidden(batch), batch, temperature)
+        ends = np.cumsum([len(episode.completion) for episode in batch])
+        results += np.split(log_probs.cpu().numpy(), ends[:-1])
+    return results
+
+
+def passes(episodes: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:
+    """Consecutive batches of a size that one forward pass without gradients takes in little memory."""
+    size = max(1, TOKENS_A_PASS // max((len(episode.inputs) for episode in episodes), default=1))
+    return (episodes[start : start + size] for start in range(0, len(episodes), size))
+
+
+class _Pick(torch.autograd.Function):
+    """Temperature, mask, log-softmax, gather and entropy, with a backward pass that works in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: torch.Tensor,
+        tokens: torch.Tensor,
+        temperature: float,
+        allowed: torch.Tensor | None,
+        with_entropy: bool,
+    ) -> torch.Tensor:
+        if temperature != 1:
+            logits = logits / temperature
+        if allowed is not None:
+            logits = logits.masked_fill(~allowed.to(logits.device), -math.inf)
+        log_probs = logits.log_softmax(1)
+        picked = log_probs.gather(1, tokens[:, None])
+        entropy = torch.zeros_like(picked)
+        if with_entropy:
+            log_probs.clamp_(min=-1e4)  # Keeps 0 * log 0 at 0.
+            entropy = -log_probs.exp().mul_(log_probs).sum(1, keepdim=True)
+        ctx.save_for_backward(log_probs, tokens, entropy)
+        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        return torch.cat([picked, entropy], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None, None]:
+        log_probs, tokens, entropy = ctx.saved_tensors
+        to_picked, to_entropy = (grad / ctx.temperature).split(1, dim=1)
+        # d log p(y) = onehot(y) - p, and dH = -p (log p + H).
+        scale = (log_probs + entropy).mul_(to_entropy).add_(to_picked) if ctx.with_entropy else to_picked
+        return log_probs.exp_().mul_(-scale).scatter_add_(1, tokens[:, None], to_picked), None, None, None, None

@@ -1,0 +1,79 @@
+"""Faster linear layers for decoding on a CPU, where the default kernel is slow on few rows."""
+
+import functools
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+# Smaller weights gain nothing, and packing a huge one for a single rollout costs more than it saves.
+MIN_WEIGHTS = 2**16
+MAX_REPACKED_WEIGHTS = 2**24
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+_frozen_packs: WeakKeyDictionary[nn.Module, tuple[tuple[int, int], torch.Tensor]] = WeakKeyDictionary()
+
+
+def packed_linears(model: nn.Module, rows: int) -> dict[nn.Module, Forward]:
+    """A oneDNN forward for each large linear layer, valid until the weights next change."""
+    if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
+        return {}
+    return {
+        module: functools.partial(_linear, weight=_packed_weight(module), bias=module.bias)
+        for module in model.modules()
+        if type(module) in (nn.Linear, Conv1D) and _worth_packing(module.weight)
+    }
+
+
+def skipping_padding(forward: Forward, real: torch.Tensor) -> Forward:
+    """`forward` on the tokens that `real` [rows, width] marks, and zeros at the others."""
+
+    def sparse_forward(inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.shape[:-1] != real.shape:
+            return forward(inputs)
+        dense = forward(inputs[real])
+        outputs = dense.new_zeros(*real.shape, dense.shape[-1])
+        outputs[real] = dense
+        return outputs
+
+    return sparse_forward
+
+
+@functools.cache
+def onednn_works() -> bool:
+    """The operators are private to torch, so they are tried before they are trusted."""
+    inputs, weight = torch.arange(32.0).view(4, 8), torch.arange(48.0).view(6, 8)
+    try:
+        results = [_linear(inputs, candidate, None) for candidate in (weight, _pack(weight))]
+    except (AttributeError, RuntimeError):
+        return False
+    return all(torch.equal(result, inputs @ weight.T) for result in results)
+
+
+def _worth_packing(weight: torch.Tensor) -> bool:
+    plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    return plain and weight.numel() >= MIN_WEIGHTS
+
+
+def _packed_weight(module: nn.Module) -> torch.Tensor:
+    parameter = module.get_parameter("weight")
+    weight = parameter.detach().T if type(module) is Conv1D else parameter.detach()
+    if parameter.requires_grad:
+        _frozen_packs.pop(module, None)
+        return weight if weight.numel() > MAX_REPACKED_WEIGHTS else _pack(weight)
+    version = (parameter.data_ptr(), parameter._version)
+    if module not in _frozen_packs or _frozen_packs[module][0] != version:
+        _frozen_packs[module] = (version, _pack(weight))
+    return _frozen_packs[module][1]
+
+
+def _pack(weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+
+def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if not inputs.numel():
+        return inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")

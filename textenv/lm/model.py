@@ -1,0 +1,208 @@
+"""One interface over causal and encoder-decoder models: episodes in, hidden states and logits out.
+
+It knows nothing of rewards, and never branches on a model's name: each fast path is compared with the
+plain one when the model is loaded, and is used only if they agree.
+"""
+
+import copy
+import inspect
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+from textenv.errors import require
+from textenv.lm import layout as layouts
+from textenv.lm.loading import ModelSource, load_generator, pick_device, tokenizer_for
+from textenv.lm.tokens import Tokens
+from textenv.lm.trunk import Recording, Trunk
+
+_PROBE = [Tokens((1, 2, 1), (2, 0, 1)), Tokens((2,), (1, 1, 2)), Tokens((1, 2, 1), (1, 2))]
+# Local attention counts columns, not positions, so a packed row must fit inside the window.
+_WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
+
+
+class LanguageModel(nn.Module):
+    """A transformers model in fp32 with dropout off, and its tokenizer."""
+
+    def __init__(
+        self, model: ModelSource, tokenizer: ModelSource | None = None, device: str | torch.device = "auto"
+    ) -> None:
+        super().__init__()
+        self.model = load_generator(model).to(pick_device(device), torch.float32)
+        self.tokenizer = tokenizer_for(model, tokenizer)
+        self.vocab_size = len(self.tokenizer)
+        require(
+            self.vocab_size <= self.head.weight.shape[0],
+            f"The tokenizer has {self.vocab_size} tokens, but the model only {self.head.weight.shape[0]}. "
+            "Use the model's own tokenizer, or call resize_token_embeddings.",
+        )
+        self.trunk: Trunk | None = None
+        self.eval()
+        _fuse_gelu(self.model)
+        with torch.no_grad():
+            self.has_plain_head = self._head_is_plain()
+            self.can_pack = not self.is_encoder_decoder and self._packing_agrees()
+
+    @property
+    def head(self) -> Any:
+        return self.model.get_output_embeddings()
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.model.config.is_encoder_decoder
+
+    @property
+    def start_id(self) -> int:
+        """The token that an encoder-decoder's decoder reads first. It is never an action."""
+        start = self.model.generation_config.decoder_start_token_id
+        return self.model.config.decoder_start_token_id if start is None else start
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """The (decoder's) transformer blocks."""
+        root = self.model.get_decoder() if self.is_encoder_decoder else self.model
+        lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+        return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
+
+    def train(self, mode: bool = True) -> Self:
+        """Stays in eval mode: with dropout, the policy that is trained is not the one that was sampled."""
+        return super().train(False)
+
+    def train_only(self, top_blocks: int | None) -> None:
+        """Makes the last `top_blocks` blocks trainable, or with None, every weight."""
+        self.model.requires_grad_(top_blocks is None)
+        self.trunk = None
+        if top_blocks is None:
+            return
+        count = len(self.blocks)
+        require(1 <= top_blocks <= count, f"trainable_blocks={top_blocks}, but the model has {count} blocks.")
+        self.blocks[-top_blocks:].requires_grad_(True)
+        if top_blocks < count and not self.is_encoder_decoder:
+            self.trunk = self._working_trunk(count - top_blocks)
+
+    def room_for_prompt(self, max_new_tokens: int) -> float:
+        """The longest prompt that the model's context takes beside such a completion."""
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if context is None:
+            return math.inf
+        room = context - max_new_tokens
+        require(room >= 1, f"max_new_tokens={max_new_tokens} fills the model's context of {context} tokens.")
+        return context if self.is_encoder_decoder else room
+
+    def frozen_copy(self, share: bool = True) -> "LanguageModel":
+        """A snapshot. With `share`, the trunk and every weight that is not trained are held only once."""
+        frozen = [self.trunk, *(weight for weight in self.parameters() if not weight.requires_grad)]
+        shared = [self.tokenizer, *(frozen if share else [])]
+        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def hidden(self, episodes: Sequence[Tokens]) -> torch.Tensor:
+        """The state that predicts each completion token, episode after episode: [tokens, width]."""
+        return self._hidden(episodes, self._lay_out(episodes), self.trunk)
+
+    def next_hidden(self, episodes: Sequence[Tokens]) -> torch.Tensor:
+        """The state that predicts the token after each episode: [episodes, width]."""
+        longer = [episode.plus(0) for episode in episodes]
+        return self.hidden(longer)[np.cumsum([len(episode.completion) for episode in longer]) - 1]
+
+    def logits(self, hidden: torch.Tensor, size: int | None = None) -> torch.Tensor:
+        """[tokens, width] to [tokens, size], by default the tokenizer's size: a head may have spare rows."""
+        logits = self.head(hidden) if self.has_plain_head else self._own_logits(hidden)
+        size = size or self.vocab_size
+        return (logits if logits.shape[-1] == size else logits[:, :size]).float()
+
+    def run(self, **inputs: Any) -> tuple[torch.Tensor, Any]:
+        """The model's own forward pass, stopped short of the head: the head's input, and the cache."""
+        seen = []
+
+        def keep_input(_: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+            seen.append(args[0])
+            return args[0][:, :0]
+
+        if self.model.training:
+            self.eval()
+        if "position_ids" not in inspect.signature(self.model.forward).parameters:
+            inputs.pop("position_ids", None)
+        with self.head.register_forward_pre_hook(keep_input):
+            outputs = self.model(**inputs)
+        return seen[0], outputs.get("cache")
+
+    def _lay_out(self, episodes: Sequence[Tokens]) -> layouts.Layout:
+        if self.is_encoder_decoder:
+            return layouts.encoder_decoder(episodes, self.start_id, self.device)
+        packed = self._packed(episodes) if self.can_pack and len(episodes) > 1 else None
+        return packed or layouts.one_a_row(episodes, self.device)
+
+    def _packed(self, episodes: Sequence[Tokens]) -> layouts.Layout | None:
+        config = self.model.config.get_text_config()
+        limits = [getattr(config, name, None) for name in _WINDOWS]
+        width = min([2048, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
+        return layouts.packed(episodes, width, self.device)
+
+    def _hidden(self, episodes: Sequence[Tokens], layout: layouts.Layout, trunk: Trunk | None) -> torch.Tensor:
+        known = trunk.outputs(episodes, layout) if trunk else None
+        with trunk.skipped(self.blocks, known) if trunk and known is not None else nullcontext():
+            states, _ = self.run(**layout.inputs, use_cache=False)
+        pairs = zip(episodes, layout.places, strict=True)
+        wanted = np.concatenate([places[-len(episode.completion) :] for episode, places in pairs])
+        return states.flatten(0, 1).index_select(0, torch.from_numpy(wanted).to(self.device))
+
+    def _own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Some models scale, cap or bias logits after the head. Run that code, on our states."""
+        with self.head.register_forward_pre_hook(lambda _, __: hidden[None]):
+            return self.model(**self._lay_out([Tokens((1,), (1,))]).inputs, use_cache=False).logits[0]
+
+    def _head_is_plain(self) -> bool:
+        self.can_pack = False
+        states = torch.randn(2, self.head.weight.shape[1], generator=torch.Generator().manual_seed(0))
+        # A soft cap shows only on large activations.
+        states = (states * torch.tensor([[1.0], [1000.0]])).to(self.device)
+        return torch.allclose(self.head(states), self._own_logits(states), rtol=1e-5, atol=1e-6)
+
+    def _packing_agrees(self) -> bool:
+        plain = self._hidden(_PROBE, layouts.one_a_row(_PROBE, self.device), None)
+        packed = self._packed(_PROBE)
+        try:
+            return packed is not None and _same(plain, self._hidden(_PROBE, packed, None))
+        except (RuntimeError, ValueError, IndexError, TypeError):  # It takes no mask of this shape.
+            return False
+
+    @torch.no_grad()
+    def _working_trunk(self, depth: int) -> Trunk | None:
+        trunk, probe = Trunk(depth), _PROBE[:1]
+        layout = self._lay_out(probe)
+        with trunk.tapped(self.blocks) as seen:
+            plain = self._hidden(probe, layout, None)
+        if not isinstance(seen[0], torch.Tensor):
+            return None
+        trunk.recordings.append(Recording(list(probe[0].inputs), [seen[0][0]]))
+        try:
+            return Trunk(depth) if _same(plain, self._hidden(probe, layout, trunk)) else None
+        except (RuntimeError, KeyError):  # Its upper blocks need more from the lower ones.
+            return None
+
+
+def _same(expected: torch.Tensor, actual: torch.Tensor) -> bool:
+    return bool((expected - actual).abs().max() <= 2e-5 * expected.abs().max())
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """The same function in one kernel instead of eight."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, nn.GELU(approximate="tanh"))

@@ -1,0 +1,22 @@
+"""Changes what some modules compute for the length of one call, leaving the model as it was."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+@contextmanager
+def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    own = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, previous in own.items():
+            if previous is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = previous

@@ -1,0 +1,80 @@
+"""Any Hugging Face sequence classifier as a scorer."""
+
+from collections.abc import Sequence
+
+import torch
+
+from textenv.errors import require, unknown
+from textenv.lm.loading import ModelSource, load_classifier, pick_device, tokenizer_for
+from textenv.lm.tokens import Ids, pad
+from textenv.scorers.text import Text, as_text
+
+
+class Classifier:
+    """The probability of one label or, with no label, the raw output of a reward model.
+
+    :param model: a hub name, a folder or a loaded model. It reads text with its own tokenizer.
+    :param label: a name from the model's `id2label`
+    :param invert: score 1 - probability, or minus the raw output
+    :param with_prompt: classify prompt plus completion, not the completion alone
+    :param batch_size: texts in one forward pass
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        label: str | None = None,
+        *,
+        invert: bool = False,
+        with_prompt: bool = False,
+        tokenizer: ModelSource | None = None,
+        batch_size: int = 16,
+        device: str = "auto",
+    ) -> None:
+        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        self.model = load_classifier(model).to(pick_device(device))
+        self.tokenizer = tokenizer_for(model, tokenizer)
+        self.invert, self.with_prompt, self.batch_size = invert, with_prompt, batch_size
+        labels = {name: int(index) for index, name in self.model.config.id2label.items()}
+        require(label is not None or len(labels) == 1, f"Say which label to score: {', '.join(labels)}.")
+        if label is not None and label not in labels:
+            raise unknown(f"label (the model has {', '.join(labels)}):", label, labels)
+        self._label_index = None if label is None else labels[label]
+
+    @torch.no_grad()
+    def __call__(self, completions: Sequence[Text], prompts: Sequence[Text] | None = None) -> list[float]:
+        require(prompts is not None or not self.with_prompt, "with_prompt is set, so pass `prompts` too.")
+        contexts = prompts if prompts is not None and self.with_prompt else [""] * len(completions)
+        encoded = [self._encode(*pair) for pair in zip(contexts, completions, strict=True)]
+        by_length = sorted(range(len(encoded)), key=lambda row: len(encoded[row]))
+        pad_id = self.model.config.pad_token_id
+        # A causal classifier finds the end of a text by the pad id; with none, it takes one text at a time.
+        size = 1 if pad_id is None else self.batch_size
+        scores = torch.zeros(len(encoded))
+        self.model.eval()
+        for start in range(0, len(encoded), size):
+            rows = by_length[start : start + size]
+            ids, mask = pad([encoded[row] for row in rows], self.model.device)
+            logits = self.model(input_ids=ids.masked_fill(mask == 0, pad_id or 0), attention_mask=mask).logits
+            scores[rows] = self._read(logits.float()).cpu()
+        return scores.tolist()
+
+    def _encode(self, prompt: Text, completion: Text) -> Ids:
+        if isinstance(prompt, str) or isinstance(completion, str):
+            ids = self.tokenizer(as_text(prompt) + as_text(completion), verbose=False)["input_ids"]
+        elif self.tokenizer.chat_template:
+            ids = self.tokenizer.apply_chat_template([*prompt, *completion], return_dict=True)["input_ids"]
+        else:
+            ids = self.tokenizer(as_text([*prompt, *completion]), verbose=False)["input_ids"]
+        context = getattr(self.model.config, "max_position_embeddings", None) or len(ids)
+        limit = min(self.tokenizer.model_max_length, context)
+        if len(ids) > limit:  # The completion is at the end; the first token may be the one that is read.
+            ids = [ids[0], *ids[1 - limit :]]
+        return tuple(ids) or (self.tokenizer.eos_token_id or 0,)
+
+    def _read(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._label_index is None:
+            return -logits[:, 0] if self.invert else logits[:, 0]
+        independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
+        probability = (logits.sigmoid() if independent else logits.softmax(1))[:, self._label_index]
+        return 1 - probability if self.invert else probability

@@ -1,0 +1,126 @@
+"""Calls scorers as TRL calls reward functions, checks what they return, and adds it up."""
+
+import asyncio
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from textenv.data import Prompt
+from textenv.errors import ScorerError, require, unknown
+from textenv.rules import Sample
+
+Scorer: TypeAlias = Callable[..., Any]
+Scorers: TypeAlias = Scorer | Sequence[Scorer] | Mapping[str, Scorer]
+Weights: TypeAlias = Sequence[float] | Mapping[str, float]
+
+ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+class WeightedScorers:
+    """Named scorers with a weight each, 1 unless given. `taken` are the names of the env's other terms."""
+
+    def __init__(self, scorers: Scorers | None, weights: Weights | None = None, taken: Collection[str] = ()) -> None:
+        self.scorers = _named(scorers, taken)
+        if weights is not None and not isinstance(weights, Mapping):
+            count = len(self.scorers)
+            require(len(weights) == count, f"There are {len(weights)} weights for {count} scorers.")
+            weights = dict(zip(self.scorers, weights, strict=True))
+        for name, weight in (weights or {}).items():
+            if name not in self.scorers:
+                raise unknown("scorer in the weights", name, self.scorers)
+            require(math.isfinite(weight), f"The weight of the scorer {name!r} is {weight}.")
+        self.weights = dict.fromkeys(self.scorers, 1.0) | dict(weights or {})
+
+    def check_columns(self, prompts: Sequence[Prompt]) -> None:
+        """Refuses, before any training, a scorer that needs a column which the prompts lack."""
+        given = [*ALWAYS_GIVEN, *_columns(prompts)]
+        for name, scorer in self.scorers.items():
+            for parameter in _parameters(scorer):
+                require(
+                    not _is_required(parameter) or parameter.name in given,
+                    f"The scorer {name!r} takes {parameter.name!r}, but can be given only: {', '.join(given)}.",
+                )
+
+    def __call__(self, samples: Sequence[Sample]) -> list[dict[str, float]]:
+        """Each sample's unweighted terms, by name."""
+        terms = {name: _call(name, scorer, samples) for name, scorer in self.scorers.items()}
+        return [{name: values[row] for name, values in terms.items()} for row in range(len(samples))]
+
+    def total(self, terms: Mapping[str, float]) -> float:
+        return float(sum(weight * terms[name] for name, weight in self.weights.items()))
+
+
+def _named(scorers: Scorers | None, taken: Collection[str]) -> dict[str, Scorer]:
+    if isinstance(scorers, Mapping):
+        named = dict(scorers)
+        for name in named:
+            require(name not in taken, f"The env already has a scorer named {name!r}.")
+    else:
+        named = {}
+        for scorer in scorers if isinstance(scorers, list | tuple) else [] if scorers is None else [scorers]:
+            name = getattr(scorer, "__name__", type(scorer).__name__).strip("<>_")
+            candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+            named[next(free for free in candidates if free not in named and free not in taken)] = scorer
+    for scorer in named.values():
+        require(
+            callable(scorer) and not inspect.isclass(scorer),
+            f"A scorer is a function or a scorer object, not {scorer!r}. "
+            "For a Hugging Face model, use textenv.scorers.Classifier(model, label).",
+        )
+    return named
+
+
+def _parameters(scorer: Scorer) -> list[inspect.Parameter]:
+    return list(inspect.signature(getattr(scorer, "forward", scorer)).parameters.values())
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    return parameter.default is parameter.empty and not variadic
+
+
+def _columns(prompts: Sequence[Prompt]) -> list[str]:
+    return list(dict.fromkeys(column for prompt in prompts for column in prompt.fields))
+
+
+def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    columns = _columns([sample.prompt for sample in samples])
+    arguments = {column: [sample.prompt.fields.get(column) for sample in samples] for column in columns}
+    arguments["prompts"] = [sample.prompt.content for sample in samples]
+    arguments["completion_ids"] = [list(sample.completion_ids) for sample in samples]
+    arguments["completions"] = [
+        [{"role": "assistant", "content": sample.completion}] if sample.prompt.messages else sample.completion
+        for sample in samples
+    ]
+    parameters = _parameters(scorer)
+    for parameter in parameters:  # A column that only some prompts have is None for the others.
+        if _is_required(parameter):
+            arguments.setdefault(parameter.name, [None] * len(samples))
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return arguments
+    return {parameter.name: arguments[parameter.name] for parameter in parameters if parameter.name in arguments}
+
+
+def _call(name: str, scorer: Scorer, samples: Sequence[Sample]) -> list[float]:
+    try:
+        values = scorer(**_arguments(scorer, samples))
+        if inspect.iscoroutine(values):
+            values = asyncio.run(values)
+        values = values.tolist() if hasattr(values, "tolist") else values
+    except Exception as error:
+        raise ScorerError(f"The scorer {name!r} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(values, list | tuple) or len(values) != len(samples):
+        got = f"{len(values)} scores" if isinstance(values, list | tuple) else f"{values!r:.60}"
+        raise ScorerError(
+            f"The scorer {name!r} returned {got} for {len(samples)} completions. "
+            "It must return a list with one number for each."
+        )
+    for sample, value in zip(samples, values, strict=True):
+        if not hasattr(value, "__float__") or isinstance(value, str) or not math.isfinite(value):
+            raise ScorerError(
+                f"The scorer {name!r} returned {value!r:.60} for the completion {sample.completion!r:.80} "
+                f"of the prompt at {sample.prompt.origin}. A score must be a finite number."
+            )
+    return [float(value) for value in values]

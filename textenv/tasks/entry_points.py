@@ -1,0 +1,28 @@
+"""Makes a task into the two entry points that Gymnasium calls."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from textenv.env import TextGenEnv
+from textenv.options import check_options
+from textenv.task import Task
+from textenv.vector_env import TextGenVectorEnv
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """`gym.make` calls it without `num_envs`, and `gym.make_vec` with."""
+
+    task_class: type[Task]
+
+    def __call__(
+        self, num_envs: int | None = None, render_mode: str | None = None, **options: Any
+    ) -> TextGenEnv | TextGenVectorEnv:
+        mode = AutoresetMode.NEXT_STEP
+        if num_envs is not None:
+            mode = options.pop("autoreset_mode", mode)
+        check_options(self.task_class, options)
+        task = self.task_class(**options)
+        return TextGenEnv(task, render_mode) if num_envs is None else TextGenVectorEnv(task, num_envs, mode, render_mode)

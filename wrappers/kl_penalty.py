@@ -1,0 +1,102 @@
+"""Charges a policy for moving away from a reference model."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from textenv.errors import InputError, require
+from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Tokens, read_observation
+from textenv.wrappers.endings import Ending, Settlement, Settles
+from textenv.wrappers.layers import find, rules_of
+
+LogProbs = Callable[[Sequence[Tokens]], Sequence[np.ndarray]]
+
+
+def adapt(coef: float, error: float, share_of_horizon: float) -> float:
+    """The proportional controller of Ziegler et al. (2019). `error` is relative to the target."""
+    return coef * (1 + min(0.2, max(-0.2, error)) * min(1.0, share_of_horizon))
+
+
+class KLCharge(Settles):
+    """Takes `coef * sum(log policy - log reference)` from the last reward. It goes outermost.
+
+    `info["kl"]` is that sum, in nats, and `info["kl_terms"]` is each token's share of the change in reward.
+    The reference is read at the policy's temperature, with no top-k, top-p or mask.
+
+    :param reference: a hub name, a folder or a loaded model; by default the agent's starting weights
+    :param coef: reward lost for each nat
+    :param target: adapt `coef` so that episodes average this many nats
+    :param horizon: episodes over which `coef` changes by at most 20%
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        reference: ModelSource | None = None,
+        coef: float = 0.05,
+        target: float | None = None,
+        horizon: int = 256,
+    ) -> None:
+        super().__init__(env)  # type: ignore[call-arg]
+        require(not find(env, KLCharge), "This env already has a KLPenalty: KL would be applied twice.")
+        require(0 <= coef < math.inf, f"The KL coefficient must be at least 0, not {coef}.")
+        require(target is None or (target > 0 and coef > 0), "A KL target and its coefficient must be above 0.")
+        require(horizon >= 1, f"horizon must be at least 1, not {horizon}.")
+        self.coef, self.target, self.horizon = coef, target, horizon
+        rules = rules_of(env)
+        self._max_new_tokens = rules.max_new_tokens
+        self.reference: LanguageModel | None = None
+        if reference is not None:
+            loaded = LanguageModel(reference, None if has_tokenizer(reference) else rules.tokenizer)
+            check_same_vocabulary(rules.tokenizer, loaded.tokenizer, "The reference")
+            # A copy of a loaded model, because the same object may be the one that is trained.
+            self.reference = loaded.frozen_copy(share=False) if loaded.model is reference else loaded
+        self._bound: tuple[LogProbs, LanguageModel, float] | None = None
+
+    def bind(
+        self, log_probs: LogProbs, temperature: float = 1.0, default_reference: LanguageModel | None = None
+    ) -> None:
+        """Names the policy. Our agents and policies do this themselves.
+
+        :param log_probs: given `(prompt_ids, completion_ids)` pairs, returns for each the log-prob of every
+            completion token
+        """
+        reference = self.reference or default_reference
+        if reference is None:
+            raise InputError("Give KLPenalty a `reference` model to compare this policy with.")
+        self._bound = log_probs, reference, temperature
+
+    def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
+        if self._bound is None:
+            raise InputError(
+                "KLPenalty has no policy to measure. Train on this env with a textenv agent, or call "
+                "agent.policy.bind(env), or wrapper.bind(log_probs) with your own function."
+            )
+        log_probs, reference, temperature = self._bound
+        episodes = [read_observation(ending.observation, self._max_new_tokens)[0] for ending in endings]
+        pairs = zip(log_probs(episodes), episode_log_probs(reference, episodes, temperature), strict=True)
+        settlements = []
+        for ending, (ours, theirs) in zip(endings, pairs, strict=True):
+            require(len(ours) == len(theirs), f"Got {len(ours)} log-probs for {len(theirs)} completion tokens.")
+            log_ratios = np.zeros(self._max_new_tokens)
+            log_ratios[: len(ours)] = np.asarray(ours, dtype=np.float64) - theirs
+            terms = -self.coef * log_ratios
+            reward = float(ending.reward + terms.sum())
+            added = {"kl": float(log_ratios.sum()), "kl_terms": terms, "reward_with_kl": reward}
+            settlements.append(Settlement(reward, added))
+        if self.target is not None:
+            measured = float(np.mean([added["kl"] for _, added in settlements]))
+            self.coef = adapt(self.coef, measured / self.target - 1, len(endings) / self.horizon)
+        return settlements
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.target is None else {"coef": self.coef}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.target is not None:
+            self.coef = state.get("coef", self.coef)

@@ -1,0 +1,49 @@
+"""Finds things inside an env, however it is wrapped or batched."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from textenv.episodes import PlaysEpisodes
+from textenv.errors import InputError
+from textenv.rules import Rules
+
+Layer = TypeVar("Layer")
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env` and every wrapper and env within it, outermost first. It stops at a process boundary."""
+    yield env
+    for name in ("env", "venv", "envs"):
+        inner = vars(env).get(name, [])
+        for each in inner if isinstance(inner, list) else [inner]:
+            yield from layers(each)
+
+
+def find(env: Any, kind: type[Layer]) -> list[Layer]:
+    return [layer for layer in layers(env) if isinstance(layer, kind)]
+
+
+def rules_of(env: Any) -> Rules:
+    *_, innermost = layers(env)
+    if isinstance(innermost, PlaysEpisodes):
+        return innermost.rules
+    if hasattr(innermost, "get_attr"):  # Its envs are in other processes.
+        return innermost.get_attr("rules")[0]
+    raise InputError(f"{env} is not a textenv env. Make one with gym.make('TextGen-v0', ...).")
+
+
+def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
+    """One row of a vector env's info, as a single env would give it."""
+    present = [key for key in info if key[0] != "_" and (f"_{key}" not in info or info[f"_{key}"][row])]
+    return {key: row_info(info[key], row) if isinstance(info[key], dict) else info[key][row] for key in present}
+
+
+def last_transition(
+    observations: dict[str, Any], info: dict[str, Any], row: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The observation and info with which `row` just ended, even if the same step has reset it."""
+    own = row_info(info, row)
+    if "final_obs" not in own:
+        return {key: values[row] for key, values in observations.items()}, own
+    outer = {key: value for key, value in own.items() if key not in ("final_obs", "final_info", "prompt")}
+    return own["final_obs"], outer | own.get("final_info", {})
