@@ -84,4 +84,6 @@ class ActorCritic(PolicyGradient):
         super()._record_update(rollout)
         returns, values = rollout.returns[rollout.mask], rollout.values[rollout.mask]
         if len(returns) > 1 and returns.var() > 0:
-            self.logger.record("train/explained_variance", (1 - (returns - values).var() / returns.var()).item())
+            self.logger.record(
+                "train/explained_variance", (1 - (returns - values).var() / returns.var()).item()
+            )

@@ -30,6 +30,7 @@ from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.lm.sampling import Sampling
 from textenv.options import as_group, check_options
+from textenv.registry import env_ids
 from textenv.rules import Rules
 from textenv.wrappers.layers import find, rules_of
 from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
@@ -172,7 +173,9 @@ class Agent(BaseAlgorithm):
         """Plays one rollout with the current policy, without learning from it."""
         return self._as_rollout(self._play_rollout())
 
-    def optimize(self, batch: Rollout, loss: Callable[[Rollout], torch.Tensor], weights: torch.Tensor) -> None:
+    def optimize(
+        self, batch: Rollout, loss: Callable[[Rollout], torch.Tensor], weights: torch.Tensor
+    ) -> None:
         """One optimiser step on the sum of `loss(batch) * weights`, both [episodes, tokens]."""
         self.optimizer.zero_grad()
         size = self.micro_batch_size or len(batch)
@@ -374,6 +377,6 @@ class Agent(BaseAlgorithm):
 
 def _make_envs(env_id: str, rows: int, lm: LanguageModel) -> gym.vector.VectorEnv[Any, Any, Any]:
     if ":" not in env_id and env_id not in gym.registry:
-        raise unknown("env id", env_id, [known for known in gym.registry if known.startswith("TextGen")])
+        raise unknown("env id", env_id, env_ids())
     stop_ids = sorted(token for token in stop_ids_of(lm.model) if token < lm.vocab_size)
     return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids)

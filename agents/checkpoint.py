@@ -32,7 +32,9 @@ class Checkpoint(NamedTuple):
     model_folder: Path
 
 
-def write(path: PathLike, values: dict[str, Any], tensors: dict[str, torch.Tensor], model: LanguageModel) -> None:
+def write(
+    path: PathLike, values: dict[str, Any], tensors: dict[str, torch.Tensor], model: LanguageModel
+) -> None:
     """Builds the file under another name and renames it, so `path` is always a whole checkpoint."""
     target = _zip_path(path)
     header = json.dumps({"format": FORMAT_VERSION, **values}, indent=1)
@@ -40,7 +42,9 @@ def write(path: PathLike, values: dict[str, Any], tensors: dict[str, torch.Tenso
         contents, archive_path = scratch / "contents", scratch / "archive"
         model.save_pretrained(contents / "model")
         (contents / "textenv.json").write_text(header, encoding="utf-8")
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, contents / "tensors.safetensors")
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()}, contents / "tensors.safetensors"
+        )
         with archive_path.open("wb") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 for part in sorted(filter(Path.is_file, contents.rglob("*"))):

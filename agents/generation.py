@@ -11,6 +11,7 @@ from textenv.vector_env import TextGenVectorEnv
 
 def generate(actor: Actor, rules: Rules, prompts: PromptSource, batch_size: int) -> list[str]:
     require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+    require(not isinstance(prompts, str), f"generate takes a list, such as [{prompts!r:.40}], or a Path.")
     if isinstance(prompts, list | tuple) and not prompts:
         return []
     task = Task(

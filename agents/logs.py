@@ -16,7 +16,7 @@ SAMPLES_SHOWN = 4
 
 def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
     infos = [episode.info for episode in episodes]
-    series = {
+    series: dict[str, list[float]] = {
         "ep_rew_mean": [sum(episode.rewards) for episode in episodes],
         "ep_len_mean": [len(episode.choices) for episode in episodes],
         "score": [info["score"] for info in infos if "score" in info],
@@ -36,7 +36,9 @@ def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
         if "sample" in info
     ]
     # TensorBoard renders Markdown; in a code block, text stays text.
-    logger.record("rollout/samples", textwrap.indent("\n".join(shown), "    "), exclude=("stdout", "log", "csv"))
+    logger.record(
+        "rollout/samples", textwrap.indent("\n".join(shown), "    "), exclude=("stdout", "log", "csv")
+    )
 
 
 class ProgressBar(BaseCallback):
@@ -51,7 +53,9 @@ class ProgressBar(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         latest = self.logger.name_to_value
-        shown = {name: f"{latest[key]:.3g}" for name in ("score", "kl") if (key := f"rollout/{name}") in latest}
+        shown = {
+            name: f"{latest[key]:.3g}" for name in ("score", "kl") if (key := f"rollout/{name}") in latest
+        }
         self.bar.set_postfix(shown, refresh=False)
 
     def _on_step(self) -> bool:

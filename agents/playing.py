@@ -85,7 +85,9 @@ class Player:
         for row, episode in enumerate(self.episodes):
             if episode.ended or not real[row]:
                 continue
-            require(math.isfinite(rewards[row]), f"The env gave a reward of {rewards[row]}. Check its wrappers.")
+            require(
+                math.isfinite(rewards[row]), f"The env gave a reward of {rewards[row]}. Check its wrappers."
+            )
             episode.rewards.append(float(rewards[row]))
             if done[row]:
                 self._end(episode, *last_transition(observations, info, row), cut_short=not terminated[row])

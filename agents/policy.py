@@ -74,7 +74,9 @@ class TextPolicy(nn.Module):
         return episode_log_probs(self.lm, episodes, self.sampling.temperature)
 
     def actor(self, **changes: Any) -> Actor:
-        return dataclasses.replace(Actor(self.lm, self.sampling, self.rules.stop_ids, self.generator), **changes)
+        return dataclasses.replace(
+            Actor(self.lm, self.sampling, self.rules.stop_ids, self.generator), **changes
+        )
 
     def predict(
         self,

@@ -87,7 +87,9 @@ class PolicyGradient(Agent):
         allowed = [tokens for episode in batch.allowed for tokens in episode]
         log_probs, entropy = map(
             batch.padded,
-            token_log_probs(lm, hidden, batch.episodes, self.sampling.temperature, allowed, self.ent_coef != 0),
+            token_log_probs(
+                lm, hidden, batch.episodes, self.sampling.temperature, allowed, self.ent_coef != 0
+            ),
         )
         values = batch.padded(value_head(hidden)) if value_head else torch.zeros_like(log_probs)
         return Outputs(log_probs, losses.log_ratio(log_probs, batch.log_probs).exp(), entropy, values)

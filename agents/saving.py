@@ -64,6 +64,8 @@ def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: di
 
 def _not_stored(name: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any) -> NoReturn:
-        raise InputError(f"{name} was a function, and checkpoints hold no code. Pass it to load() to train on.")
+        raise InputError(
+            f"{name} was a function, and checkpoints hold no code. Pass it to load() to train on."
+        )
 
     return refuse

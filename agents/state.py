@@ -90,4 +90,10 @@ def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, PurePath) else value.item() if isinstance(value, np.generic) else value
+    return (
+        str(value)
+        if isinstance(value, PurePath)
+        else value.item()
+        if isinstance(value, np.generic)
+        else value
+    )

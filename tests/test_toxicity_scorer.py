@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from textenv.errors import InputError
-from textenv.scorers.toxicity import HEAD_PATH, NonToxicity, load_encoder
+from textenv.scorers.toxicity import HEAD_PATH, NonToxicity
 
 POLITE = "Thank you for the lovely dinner."
 RUDE = "Shut up, you stupid fucking idiot."
@@ -44,25 +44,22 @@ def test_finds_an_insult_anywhere_in_a_long_text() -> None:
 
 
 def test_scorers_share_one_encoder() -> None:
-    assert load_encoder("cpu") is load_encoder("cpu:0")
+    assert NonToxicity("cpu").model is NonToxicity("cpu").model
 
 
 def test_a_bad_device_is_named() -> None:
-    scorer = NonToxicity("gpu")  # Nothing loads until the first call.
     with pytest.raises(InputError, match="'gpu'"):
-        scorer([POLITE])
+        NonToxicity("gpu")
 
 
 def test_the_head_is_small() -> None:
     assert HEAD_PATH.stat().st_size <= 2_000_000
 
 
-def test_another_process_loads_quietly_and_agrees() -> None:
+def test_another_process_agrees() -> None:
     program = (
         "from textenv.scorers.toxicity import NonToxicity; score = NonToxicity('cpu');"
         "print(score(['That was a dumb move.']))"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert json.loads(result.stdout) == pytest.approx(score(["That was a dumb move."]), abs=1e-5)
-    assert "Loading" not in result.stderr
-    assert "REPORT" not in result.stderr

@@ -8,7 +8,7 @@ from textenv.episodes import Episodes, Observation, PlaysEpisodes, PromptOrder, 
 from textenv.task import Task
 
 
-class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):  # type: ignore[misc]
+class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
     """Holds no model, and never re-tokenises what was sampled.
 
     - Action: a token id.

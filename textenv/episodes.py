@@ -87,9 +87,13 @@ class Episodes:
     def read_actions(self, actions: Any) -> list[int]:
         tokens = np.asarray(actions).reshape(-1)
         if tokens.dtype.kind not in "iu" or len(tokens) != len(self._ids):
-            raise InputError(f"An action is one integer token id for each of {len(self._ids)} rows, not {actions!r}.")
+            raise InputError(
+                f"An action is one integer token id for each of {len(self._ids)} rows, not {actions!r}."
+            )
         for token in tokens[(tokens < 0) | (tokens >= self.vocab_size)]:
-            raise InputError(f"The token id {token} is out of range: ids run from 0 to {self.vocab_size - 1}.")
+            raise InputError(
+                f"The token id {token} is out of range: ids run from 0 to {self.vocab_size - 1}."
+            )
         return tokens.tolist()
 
     def ending(self, row: int, token: int) -> FinishReason | None:
@@ -105,7 +109,9 @@ class Episodes:
         """The last infos of the rows that ended, from one call to each scorer."""
         rules, scorers = self.task.rules, self.task.scorers
         samples = [
-            Sample(self._prompts[row], rules.text(self._completions[row]), tuple(self._completions[row]), reason)
+            Sample(
+                self._prompts[row], rules.text(self._completions[row]), tuple(self._completions[row]), reason
+            )
             for row, reason in ended.items()
         ]
         return [
@@ -130,7 +136,9 @@ class Episodes:
 
 def _given_prompts(given: Any, count: int) -> list[Prompt]:
     """One prompt for every row, or a list with one for each."""
-    is_chat = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "role" in given[0]
+    is_chat = (
+        isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "role" in given[0]
+    )
     if is_chat or not isinstance(given, list | tuple):
         return load_prompts([given]) * count
     require(len(given) == count, f"reset got {len(given)} prompts for {count} rows.")

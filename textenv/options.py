@@ -10,7 +10,10 @@ from textenv.errors import unknown
 
 
 def options_of(cls: type) -> dict[str, inspect.Parameter]:
-    """The named parameters of `cls`, and of each base class that its `**kwargs` reach."""
+    """The named parameters of `cls`, and of each base class that its `**kwargs` reach.
+
+    A class that takes `**unknown_options` only to refuse them passes nothing on.
+    """
     options: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
         if "__init__" not in vars(base):
@@ -19,7 +22,7 @@ def options_of(cls: type) -> dict[str, inspect.Parameter]:
         for parameter in parameters:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 options.setdefault(parameter.name, parameter)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        if not any(each.kind is each.VAR_KEYWORD and each.name != "unknown_options" for each in parameters):
             break
     return options
 
@@ -45,7 +48,8 @@ def check_options(cls: type, names: Iterable[str]) -> None:
 
 def as_group(group: Any, value: Any) -> Any:
     """`value` as the settings dataclass `group`, if it is a dict of its fields."""
-    if not isinstance(value, dict):
+    if group is None or not isinstance(value, dict):
         return value
     check_options(group, value)
-    return group(**value)
+    options = options_of(group)
+    return group(**{name: as_group(group_of(options[name]), item) for name, item in value.items()})

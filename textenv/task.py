@@ -140,5 +140,7 @@ def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:
         held_out = set(distinct[: math.ceil(TEST_SHARE * len(distinct))])
         labels = ["test" if key in held_out else "train" for key in keys]
     chosen = [index for index, label in enumerate(labels) if label == (split or "train")]
-    require(chosen, f"No prompt has {split or 'train'!r} in its split column. Set split to 'all' to use them all.")
+    require(
+        chosen, f"No prompt has {split or 'train'!r} in its split column. Set split to 'all' to use them all."
+    )
     return chosen

@@ -14,7 +14,7 @@ from textenv.rules import FinishReason
 from textenv.task import Task
 
 
-class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]):  # type: ignore[misc]
+class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]):
     """`TextGenEnv` in `num_envs` rows.
 
     After `reset(options={"lockstep": True})`, each row's last transition is held back until every row has
@@ -64,7 +64,9 @@ class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]): 
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if not self._begun.all() or (self._ended.any() and self.autoreset_mode != AutoresetMode.NEXT_STEP):
             rows = np.flatnonzero(~self._begun | self._ended).tolist()
-            raise gym.error.ResetNeeded(f"Rows {rows} have ended or have not begun. Call reset() before step().")
+            raise gym.error.ResetNeeded(
+                f"Rows {rows} have ended or have not begun. Call reset() before step()."
+            )
         tokens = self._episodes.read_actions(actions)
         restarting = np.flatnonzero(self._ended).tolist()
         active = np.zeros(self.num_envs, dtype=bool)

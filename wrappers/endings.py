@@ -54,7 +54,9 @@ class VectorEndingWrapper(Settles, gym.vector.VectorWrapper[Any, Any, Any, Any, 
             return observations, rewards, terminated, truncated, info
         rewards = np.array(rewards, dtype=np.float64)
         transitions = [last_transition(observations, info, row) for row in rows]
-        endings = [Ending(seen, rewards[row], last) for row, (seen, last) in zip(rows, transitions, strict=True)]
+        endings = [
+            Ending(seen, rewards[row], last) for row, (seen, last) in zip(rows, transitions, strict=True)
+        ]
         for row, (reward, added) in zip(rows, self.settle(endings), strict=True):
             rewards[row] = reward
             info = self._add_info(info, {"final_info": added} if "final_obs" in info else added, row)

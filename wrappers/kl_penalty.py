@@ -45,7 +45,9 @@ class KLCharge(Settles):
         super().__init__(env)  # type: ignore[call-arg]
         require(not find(env, KLCharge), "This env already has a KLPenalty: KL would be applied twice.")
         require(0 <= coef < math.inf, f"The KL coefficient must be at least 0, not {coef}.")
-        require(target is None or (target > 0 and coef > 0), "A KL target and its coefficient must be above 0.")
+        require(
+            target is None or (target > 0 and coef > 0), "A KL target and its coefficient must be above 0."
+        )
         require(horizon >= 1, f"horizon must be at least 1, not {horizon}.")
         self.coef, self.target, self.horizon = coef, target, horizon
         rules = rules_of(env)
@@ -82,7 +84,9 @@ class KLCharge(Settles):
         pairs = zip(log_probs(episodes), episode_log_probs(reference, episodes, temperature), strict=True)
         settlements = []
         for ending, (ours, theirs) in zip(endings, pairs, strict=True):
-            require(len(ours) == len(theirs), f"Got {len(ours)} log-probs for {len(theirs)} completion tokens.")
+            require(
+                len(ours) == len(theirs), f"Got {len(ours)} log-probs for {len(theirs)} completion tokens."
+            )
             log_ratios = np.zeros(self._max_new_tokens)
             log_ratios[: len(ours)] = np.asarray(ours, dtype=np.float64) - theirs
             terms = -self.coef * log_ratios

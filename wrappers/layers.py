@@ -35,7 +35,9 @@ def rules_of(env: Any) -> Rules:
 def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
     """One row of a vector env's info, as a single env would give it."""
     present = [key for key in info if key[0] != "_" and (f"_{key}" not in info or info[f"_{key}"][row])]
-    return {key: row_info(info[key], row) if isinstance(info[key], dict) else info[key][row] for key in present}
+    return {
+        key: row_info(info[key], row) if isinstance(info[key], dict) else info[key][row] for key in present
+    }
 
 
 def last_transition(

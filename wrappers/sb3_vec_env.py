@@ -65,7 +65,9 @@ class SB3VecEnv(VecEnv):
         for row in rows:
             setattr(owners[row % len(owners)], attr_name, value)
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
         """A batched env's method is called once. If it returns one item a row, each row gets its own."""
         owners, rows = self._owners(method_name), self._get_indices(indices)
         if isinstance(owners[0], gym.Env):
@@ -97,11 +99,15 @@ class GymVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(venv.observation_space, venv.num_envs)
         self.action_space = batch_space(venv.action_space, venv.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self.venv.seed(seed)
         # A VecEnv's wrappers would take held steps for real ones.
-        self.venv.unwrapped.set_options({key: value for key, value in (options or {}).items() if key != "lockstep"})
+        self.venv.unwrapped.set_options(
+            {key: value for key, value in (options or {}).items() if key != "lockstep"}
+        )
         return self.venv.reset(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -110,7 +116,9 @@ class GymVectorEnv(VectorEnv[Any, Any, Any]):
         info: dict[str, Any] = {}
         for row in np.flatnonzero(dones).tolist():
             last = dict(infos[row])
-            info = self._add_info(info, {"final_obs": last.pop("terminal_observation"), "final_info": last}, row)
+            info = self._add_info(
+                info, {"final_obs": last.pop("terminal_observation"), "final_info": last}, row
+            )
         return observations, rewards, dones & ~truncated, truncated, info
 
 

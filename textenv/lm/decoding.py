@@ -26,7 +26,7 @@ class Decoder:
     def __init__(
         self, lm: LanguageModel, prompts: Sequence[Ids], record: bool = False, pack: bool = True
     ) -> None:
-        self.lm = lm
+        self.lm = lm.eval()
         self._linears = packed_linears(lm.model, len(prompts)) if pack else {}
         self._trunk = lm.trunk if record else None
         self._cache: Any = None
@@ -112,7 +112,9 @@ class FullPass:
         self._episodes, self.hidden = episodes, self.lm.next_hidden(episodes)
 
 
-def start_decoding(lm: LanguageModel, episodes: Sequence[Tokens], record: bool, pack: bool) -> Decoder | FullPass:
+def start_decoding(
+    lm: LanguageModel, episodes: Sequence[Tokens], record: bool, pack: bool
+) -> Decoder | FullPass:
     if lm.is_encoder_decoder and any(episode.completion for episode in episodes):
         return FullPass(lm, episodes)
     return Decoder(lm, [episode.prompt + episode.completion for episode in episodes], record, pack)

@@ -11,7 +11,7 @@ import transformers
 from textenv.errors import InputError, require
 
 Tokenizer: TypeAlias = Any
-ModelSource: TypeAlias = str | os.PathLike[str] | Any
+ModelSource: TypeAlias = Any  # A hub name, a folder or a loaded object.
 
 
 def is_name(source: object) -> bool:
@@ -50,7 +50,9 @@ def has_tokenizer(model: ModelSource) -> bool:
 def tokenizer_for(model: ModelSource, tokenizer: ModelSource | None) -> Tokenizer:
     """`tokenizer` if there is one, else the one saved beside `model`."""
     if tokenizer is None:
-        require(has_tokenizer(model), "This model was not loaded from a name or a folder: pass `tokenizer` too.")
+        require(
+            has_tokenizer(model), "This model was not loaded from a name or a folder: pass `tokenizer` too."
+        )
         tokenizer = model if is_name(model) else model.name_or_path
     return load_tokenizer(tokenizer)
 
@@ -82,6 +84,10 @@ def load_classifier(source: ModelSource) -> Any:
     if not is_name(source):
         return source
     return _load_whole(transformers.AutoModelForSequenceClassification, source, "sequence classifier")
+
+
+def load_text_encoder(source: ModelSource) -> Any:
+    return _load_whole(transformers.AutoModel, source, "text encoder")
 
 
 def stop_ids_of(source: ModelSource) -> set[int]:

@@ -41,7 +41,9 @@ def token_log_probs(
 
     def compute(chunk: slice) -> torch.Tensor:
         logits = lm.logits(hidden[chunk])
-        return _Pick.apply(logits, tokens[chunk], temperature, expand(allowed[chunk], lm.vocab_size), with_entropy)
+        return _Pick.apply(
+            logits, tokens[chunk], temperature, expand(allowed[chunk], lm.vocab_size), with_entropy
+        )
 
     log_probs, entropy = in_chunks(compute, len(tokens), lm.vocab_size).unbind(1)
     return log_probs, entropy if with_entropy else -log_probs.detach()
@@ -98,4 +100,10 @@ class _Pick(torch.autograd.Function):
         to_picked, to_entropy = (grad / ctx.temperature).split(1, dim=1)
         # d log p(y) = onehot(y) - p, and dH = -p (log p + H).
         scale = (log_probs + entropy).mul_(to_entropy).add_(to_picked) if ctx.with_entropy else to_picked
-        return log_probs.exp_().mul_(-scale).scatter_add_(1, tokens[:, None], to_picked), None, None, None, None
+        return (
+            log_probs.exp_().mul_(-scale).scatter_add_(1, tokens[:, None], to_picked),
+            None,
+            None,
+            None,
+            None,
+        )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +17,7 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 _frozen_packs: WeakKeyDictionary[nn.Module, tuple[tuple[int, int], torch.Tensor]] = WeakKeyDictionary()
 
 
-def packed_linears(model: nn.Module, rows: int) -> dict[nn.Module, Forward]:
+def packed_linears(model: Any, rows: int) -> dict[nn.Module, Forward]:
     """A oneDNN forward for each large linear layer, valid until the weights next change."""
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}

@@ -153,7 +153,9 @@ class LanguageModel(nn.Module):
         width = min([2048, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
         return layouts.packed(episodes, width, self.device)
 
-    def _hidden(self, episodes: Sequence[Tokens], layout: layouts.Layout, trunk: Trunk | None) -> torch.Tensor:
+    def _hidden(
+        self, episodes: Sequence[Tokens], layout: layouts.Layout, trunk: Trunk | None
+    ) -> torch.Tensor:
         known = trunk.outputs(episodes, layout) if trunk else None
         with trunk.skipped(self.blocks, known) if trunk and known is not None else nullcontext():
             states, _ = self.run(**layout.inputs, use_cache=False)

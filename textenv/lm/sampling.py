@@ -30,7 +30,9 @@ class Sampling:
             f"temperature must be above 0, not {self.temperature}. "
             "For greedy text, generate with `deterministic`.",
         )
-        require(self.top_k is None or self.top_k >= 1, f"top_k must be at least 1, or None, not {self.top_k}.")
+        require(
+            self.top_k is None or self.top_k >= 1, f"top_k must be at least 1, or None, not {self.top_k}."
+        )
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
         require(self.min_new_tokens >= 0, f"min_new_tokens must be at least 0, not {self.min_new_tokens}.")
 

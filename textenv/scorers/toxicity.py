@@ -3,25 +3,21 @@
 `benchmarks/fit_toxicity_scorer.py` fits the head, and must be run again when the features change.
 """
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
-from textenv.errors import InputError
+from textenv.lm.loading import load_text_encoder, load_tokenizer, pick_device
 from textenv.scorers.text import Text, as_text
-
-if TYPE_CHECKING:
-    import torch
 
 ENCODER_NAME = "sentence-transformers/all-MiniLM-L6-v2"
 HEAD_PATH = Path(__file__).with_suffix(".safetensors")
@@ -40,7 +36,11 @@ class NonToxicity:
     """
 
     def __init__(self, device: str = "auto") -> None:
-        self.device = device
+        self.device = str(pick_device(device))
+
+    @property
+    def model(self) -> Any:
+        return load_encoder(self.device).model
 
     def __call__(self, completions: Sequence[Text]) -> list[float]:
         if not completions:
@@ -73,8 +73,6 @@ class Encoder:
 
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """For each text, the mean and the maximum of its token states, side by side."""
-        import torch
-
         token_ids = self.tokenizer(list(texts), truncation=True)["input_ids"]
         by_length = np.argsort([len(ids) for ids in token_ids], kind="stable")
         embeddings = np.empty((len(texts), 2 * self.model.config.hidden_size), dtype=np.float32)
@@ -107,38 +105,12 @@ def _word_buckets(word: str) -> tuple[int, ...]:
 
 def load_encoder(device: str) -> Encoder:
     """The frozen encoder, shared by all scorers on the same device."""
-    import torch
-
-    if device == "auto":
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        device = "cpu" if accelerator is None else accelerator.type
-    try:
-        # A tensor's device is canonical: "cuda" and "cuda:0" then share one encoder.
-        resolved = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"The toxicity scorer cannot use device {device!r}: {error}") from error
-    return _load_encoder_on(resolved)
+    return _load_encoder_on(pick_device(device))
 
 
 @cache
 def _load_encoder_on(device: torch.device) -> Encoder:
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-    from transformers.utils import logging
-
-    verbosity, had_progress_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(ENCODER_NAME)
-        model = AutoModel.from_pretrained(ENCODER_NAME, dtype=torch.float32)
-    except OSError as error:
-        raise InputError(f"The toxicity scorer cannot load {ENCODER_NAME}: {error}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_progress_bars:
-            logging.enable_progress_bar()
-    return Encoder(tokenizer, model.to(device).eval())
+    return Encoder(load_tokenizer(ENCODER_NAME), load_text_encoder(ENCODER_NAME).to(device).eval())
 
 
 @cache

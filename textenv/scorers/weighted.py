@@ -21,7 +21,9 @@ ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 class WeightedScorers:
     """Named scorers with a weight each, 1 unless given. `taken` are the names of the env's other terms."""
 
-    def __init__(self, scorers: Scorers | None, weights: Weights | None = None, taken: Collection[str] = ()) -> None:
+    def __init__(
+        self, scorers: Scorers | None, weights: Weights | None = None, taken: Collection[str] = ()
+    ) -> None:
         self.scorers = _named(scorers, taken)
         if weights is not None and not isinstance(weights, Mapping):
             count = len(self.scorers)
@@ -52,7 +54,7 @@ class WeightedScorers:
         return float(sum(weight * terms[name] for name, weight in self.weights.items()))
 
 
-def _named(scorers: Scorers | None, taken: Collection[str]) -> dict[str, Scorer]:
+def _named(scorers: Any, taken: Collection[str]) -> dict[str, Scorer]:
     if isinstance(scorers, Mapping):
         named = dict(scorers)
         for name in named:
@@ -100,7 +102,9 @@ def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]
             arguments.setdefault(parameter.name, [None] * len(samples))
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return arguments
-    return {parameter.name: arguments[parameter.name] for parameter in parameters if parameter.name in arguments}
+    return {
+        parameter.name: arguments[parameter.name] for parameter in parameters if parameter.name in arguments
+    }
 
 
 def _call(name: str, scorer: Scorer, samples: Sequence[Sample]) -> list[float]:

@@ -1,5 +1,6 @@
 """Makes a task into the two entry points that Gymnasium calls."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from textenv.env import TextGenEnv
 from textenv.options import check_options
+from textenv.registry import module_of
 from textenv.task import Task
 from textenv.vector_env import TextGenVectorEnv
 
@@ -25,4 +27,12 @@ class EntryPoint:
             mode = options.pop("autoreset_mode", mode)
         check_options(self.task_class, options)
         task = self.task_class(**options)
-        return TextGenEnv(task, render_mode) if num_envs is None else TextGenVectorEnv(task, num_envs, mode, render_mode)
+        return (
+            TextGenEnv(task, render_mode)
+            if num_envs is None
+            else TextGenVectorEnv(task, num_envs, mode, render_mode)
+        )
+
+
+def task_class(env_id: str) -> type[Task]:
+    return importlib.import_module(module_of(env_id)).make.task_class

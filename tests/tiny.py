@@ -1,0 +1,165 @@
+"""Tiny random models and a word-level tokenizer, built in memory."""
+
+import gymnasium as gym
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+import textenv  # noqa: F401
+from textenv.agents import PPO
+from textenv.agents.actor import Choice
+
+WORDS = ["<eos>", "<bos>", "<unk>", "<turn>", "user", "assistant", "system", *"abcdefghi"]
+EOS, BOS, UNK, TURN, USER, ASSISTANT, SYSTEM, A, B, C, D = range(11)
+PROMPTS = ["a", "b c", "d e f g", "h i a b c d", "c c", "e"]
+CHAT_TEMPLATE = (
+    "<bos> {% for m in messages %}{{ m.role }} {{ m.content }} <turn> {% endfor %}"
+    "{% if add_generation_prompt %}assistant{% endif %}"
+)
+
+
+def tokenizer(words=WORDS, add_bos=False):
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if add_bos:
+        core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<eos>",
+        pad_token="<eos>",
+        bos_token="<bos>",
+        unk_token="<unk>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def words(count):
+    return WORDS + [f"w{index}" for index in range(count - len(WORDS))]
+
+
+_DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+}
+_BART = {"d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "init_std": 0.1}
+_BART |= dict.fromkeys(
+    ["encoder_layers", "decoder_layers", "encoder_attention_heads", "decoder_attention_heads"], 2
+)
+FAMILIES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 128, "initializer_range": 0.1},
+    "llama": _DECODER,
+    "qwen2": _DECODER,
+    "gemma2": _DECODER | {"head_dim": 16, "sliding_window": 6, "final_logit_softcapping": 2.0},
+    "cohere": _DECODER,
+    "gpt_neox": _DECODER,
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.1},
+    "t5": {
+        "d_model": 32,
+        "d_kv": 16,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 2,
+        "decoder_start_token_id": BOS,
+    },
+    "bart": _BART | {"decoder_start_token_id": BOS, "forced_eos_token_id": None},
+}
+
+
+def model(family="gpt2", seed=0, **changes):
+    ids = {"vocab_size": len(WORDS), "eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": EOS}
+    config = tf.AutoConfig.for_model(family, **(ids | FAMILIES[family] | changes))
+    torch.manual_seed(seed)
+    auto = tf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else tf.AutoModelForCausalLM
+    return auto.from_config(config).eval()
+
+
+def fixed_model(logits):
+    """A model whose next-token logits are always `logits`."""
+    fixed = model(vocab_size=len(logits), tie_word_embeddings=False)
+    with torch.no_grad():
+        fixed.transformer.ln_f.weight.zero_()
+        fixed.transformer.ln_f.bias.copy_(torch.eye(32)[0])
+        fixed.lm_head.weight.zero_()
+        fixed.lm_head.weight[:, 0] = torch.as_tensor(logits)
+    return fixed
+
+
+def saved(folder, built=None, vocabulary=WORDS):
+    (built or model()).save_pretrained(folder)
+    tokenizer(vocabulary).save_pretrained(folder)
+    return str(folder)
+
+
+def count_a(completion_ids):
+    return [ids.count(A) / 4 for ids in completion_ids]
+
+
+def id_sum(completion_ids):
+    return [sum(ids) / 40 for ids in completion_ids]
+
+
+def one(completions):
+    return [1.0] * len(completions)
+
+
+def _options(changes):
+    return {"tokenizer": tokenizer(), "prompts": PROMPTS, "scorer": count_a, "max_new_tokens": 4} | changes
+
+
+def env(**changes):
+    return gym.make("TextGen-v0", **_options(changes))
+
+
+def envs(num_envs=8, **changes):
+    return gym.make_vec("TextGen-v0", num_envs, **_options(changes))
+
+
+def agent(on=None, using=None, algorithm=PPO, **options):
+    return algorithm(using or model(), envs() if on is None else on, **{"seed": 0, "device": "cpu"} | options)
+
+
+def play(single_env, tokens, **reset):
+    """The last step's results."""
+    single_env.reset(**reset)
+    return [single_env.step(token) for token in tokens][-1]
+
+
+def scripted(learner, scripts):
+    """Makes `learner` choose `scripts[prompt ids]`, token by token, with the log-probs of its own policy."""
+    plain_actor = learner.policy.actor
+
+    def actor(**changes):
+        built = plain_actor(**changes)
+        choose = built.choose
+
+        def follow(allowed=None):
+            log_probs = built._decoder.logits().log_softmax(1)
+            tokens = [scripts[episode.prompt][len(episode.completion)] for episode in built.episodes]
+            rows = zip(tokens, log_probs, choose(allowed), strict=True)
+            return [Choice(token, row[token].item(), own.value, None) for token, row, own in rows]
+
+        built.choose = follow
+        return built
+
+    learner.policy.actor = actor
+    return learner
+
+
+def weights(learner):
+    return torch.cat([weight.detach().flatten() for weight in learner.policy.parameters()])
+
+
+def plain_log_probs(built, episode, temperature=1.0):
+    """One unbatched, teacher-forced pass through the model's own forward."""
+    prompt, completion = episode
+    if built.config.is_encoder_decoder:
+        logits = built(
+            torch.tensor([prompt]), decoder_input_ids=torch.tensor([(BOS, *completion[:-1])])
+        ).logits[0]
+    else:
+        logits = built(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(1)[range(len(completion)), list(completion)]

@@ -1,0 +1,63 @@
+"""textenv generate RUN|MODEL [PROMPT ...]: prints one completion a line, with control characters escaped."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from textenv.agents.actor import Actor
+from textenv.agents.generation import generate
+from textenv.cli.config import read_file
+from textenv.cli.parser import Parser, quiet_libraries
+from textenv.cli.run_folder import RunFolder
+from textenv.data import load_prompts
+from textenv.errors import require
+from textenv.lm.model import LanguageModel
+from textenv.lm.sampling import Sampling
+from textenv.task import Task
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = Parser("textenv generate", __doc__)
+    parser.add_argument("source", type=str, help="a run folder, a model folder or a hub name")
+    parser.add_argument("texts", nargs="*", help="the prompts")
+    parser.option("prompts", str | None, None, "a file of prompts")
+    parser.option("prompt_column", str | None, None, "its column that holds them, where that is not plain")
+    parser.option("max_new_tokens", int | None, None, "by default as in the run, or 20")
+    parser.options_from(Sampling, "")
+    parser.option("deterministic", bool, False, "always take the likeliest token")
+    parser.option("seed", int | None, None, "the same seed gives the same text")
+    parser.option("json", bool, False, "print each prompt and completion as a JSON object")
+    parser.option("device", str, "auto", "'auto' takes a GPU if there is one")
+    options = parser.parse(arguments)
+    require(
+        bool(options["texts"]) != bool(options["prompts"]),
+        "Give either prompts to complete or --prompts FILE.",
+    )
+    prompts = load_prompts(options["prompts"] or options["texts"], options["prompt_column"])
+    sampling = Sampling(**{name: options[name] for name in Sampling.__dataclass_fields__})
+
+    quiet_libraries()
+    folder = RunFolder(Path(options["source"]))
+    is_run = folder.config.is_file()
+    env = read_file(folder.config)["env"] if is_run else {}
+    lm = LanguageModel(folder.trained_model() if is_run else options["source"], device=options["device"])
+    limits = {name: env[name] for name in ("max_new_tokens", "stop_tokens", "stop_strings") if name in env}
+    if options["max_new_tokens"] is not None:
+        limits["max_new_tokens"] = options["max_new_tokens"]
+    rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules
+    generator = torch.Generator(lm.device)
+    generator.manual_seed(generator.seed() if options["seed"] is None else options["seed"])
+    actor = Actor(lm, sampling, rules.stop_ids, generator, options["deterministic"])
+
+    for prompt, completion in zip(prompts, generate(actor, rules, prompts, batch_size=64), strict=True):
+        print(
+            json.dumps({"prompt": prompt.content, "completion": completion})
+            if options["json"]
+            else _one_line(completion)
+        )
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

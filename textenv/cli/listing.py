@@ -1,0 +1,17 @@
+"""textenv list: shows the recipes, env ids and algorithms."""
+
+from collections.abc import Sequence
+
+from textenv.cli.names import ALGORITHMS
+from textenv.cli.parser import Parser
+from textenv.recipes import RECIPES
+from textenv.registry import env_ids
+
+
+def run(arguments: Sequence[str]) -> None:
+    Parser("textenv list", __doc__).parse(arguments)
+    print("Recipes")
+    for name, path in RECIPES.items():
+        print(f"  {name:<18}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+    print("Envs", *env_ids(), sep="\n  ")
+    print("Algorithms", *ALGORITHMS, sep="\n  ")

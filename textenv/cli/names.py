@@ -1,0 +1,82 @@
+"""Finds what a name in a config stands for: an algorithm, a scorer or a wrapper."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from textenv.errors import InputError, require, unknown
+
+ALGORITHMS = {"ppo": "PPO"}
+
+
+def algorithm(name: str) -> Any:
+    from textenv import agents
+    from textenv.agents.agent import Agent
+
+    if name.lower() in ALGORITHMS:
+        return getattr(agents, ALGORITHMS[name.lower()])
+    if "." not in name and ":" not in name:
+        raise unknown("algorithm", name, ALGORITHMS)
+    found = imported(name)
+    require(
+        inspect.isclass(found) and issubclass(found, Agent), f"{name} is not a subclass of a textenv agent."
+    )
+    return found
+
+
+def imported(path: str) -> Any:
+    """`package.module.name`, `package.module:name` or `file.py:name`."""
+    where, _, name = path.rpartition(":" if ":" in path else ".")
+    require(where, f"Cannot import {path!r}. Write package.module.name or file.py:name.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        module = _run_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise InputError(f"Cannot import {path!r}: {error}") from error
+    if not hasattr(module, name):
+        raise unknown(f"name in {where}:", name, [each for each in vars(module) if each[0] != "_"])
+    return getattr(module, name)
+
+
+def built(spec: Any, *first: Any) -> Any:
+    """What an import path, or `{class_path, init_args}`, names. A class is built, from `first` and its args."""
+    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    require(
+        isinstance(spec, dict) and "class_path" in spec and spec.keys() <= {"class_path", "init_args"},
+        f"Expected an import path, or class_path and init_args, but got {spec!r}.",
+    )
+    target, options = imported(spec["class_path"]), dict(spec.get("init_args") or {})
+    if not (inspect.isclass(target) or options or first):
+        return target
+    if "scorer" in options:
+        options["scorer"] = scorers(options["scorer"])
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in options.keys() - parameters.keys():
+            raise unknown(f"option of {spec['class_path']}:", name, parameters)
+    try:
+        inspect.signature(target).bind(*first, **options)
+    except TypeError as error:
+        raise InputError(f"Cannot build {spec['class_path']}: {error}. Give it under init_args.") from error
+    return target(*first, **options)
+
+
+def scorers(spec: Any) -> Any:
+    """One scorer, a list of them, or a dict of them by name."""
+    if isinstance(spec, list):
+        return [built(each) for each in spec]
+    if isinstance(spec, dict) and "class_path" not in spec:
+        return {name: built(each) for name, each in spec.items()}
+    return None if spec is None else built(spec)
+
+
+def _run_file(path: Path) -> Any:
+    name = f"textenv_user_{path.stem}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

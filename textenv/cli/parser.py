@@ -1,0 +1,98 @@
+"""A jsonargparse parser whose options come from the classes' own signatures."""
+
+import dataclasses
+import inspect
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import docstring_parser
+import jsonargparse
+
+from textenv.errors import InputError, unknown
+from textenv.options import group_of, options_of
+
+
+class Parser(jsonargparse.ArgumentParser):
+    """Raises `InputError`, takes no abbreviations, and suggests the nearest name for an unknown one."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        self.option_names: list[str] = []
+        super().__init__(prog=prog, description=description, allow_abbrev=False)
+
+    def option(self, name: str, kind: Any, default: Any, summary: str) -> None:
+        self.option_names.append(name)
+        if kind is bool:
+            self.add_argument(f"--{name}", type=kind, nargs="?", const=True, default=default, help=summary)
+        else:
+            self.add_argument(f"--{name}", type=kind, default=default, help=summary.replace("%", "%%"))
+
+    def options_from(
+        self, cls: type, prefix: str, kinds: Mapping[str, Any] = {}, defaults: Any = None
+    ) -> None:
+        """`kinds` gives the type of options that take objects in Python; None leaves one out."""
+        documented = [
+            docstring_parser.parse(vars(base).get("__doc__") or "") for base in reversed(cls.__mro__)
+        ]
+        summaries = {param.arg_name: param.description or "" for doc in documented for param in doc.params}
+        for name, parameter in options_of(cls).items():
+            kind = kinds.get(name, Any if parameter.annotation is parameter.empty else parameter.annotation)
+            default = getattr(
+                defaults, name, None if parameter.default is inspect.Parameter.empty else parameter.default
+            )
+            if kind is None:
+                continue
+            if group_of(parameter) and dataclasses.is_dataclass(default):
+                self.options_from(type(default), f"{prefix}{name}.", defaults=default)
+            else:
+                plain = list(default) if isinstance(default, tuple) else default
+                self.option(prefix + name, kind, plain, summaries.get(name, ""))
+
+    def parse(self, arguments: Sequence[str], settings: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """Defaults, overridden by `settings`, overridden by `arguments`."""
+        flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+        for name in (flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")):
+            self._check(name)
+        defaults = self.flatten(settings)
+        for name in defaults:
+            self._check(name)
+        namespace = self.parse_object({}, _skip_validation=True)
+        for name, value in defaults.items():
+            namespace[name] = value
+        return self.parse_args(list(arguments), namespace=namespace).as_dict()
+
+    def flatten(self, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for key, value in settings.items():
+            name = f"{prefix}{key}"
+            if isinstance(value, dict) and name not in self.option_names:
+                flat |= self.flatten(value, f"{name}.")
+            elif value is not None or not any(known.startswith(f"{name}.") for known in self.option_names):
+                flat[name] = value
+        return flat
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(" ".join(message.split())) from ex
+
+    def _check(self, name: str) -> None:
+        if name != "help" and not any(f"{name}.".startswith(f"{known}.") for known in self.option_names):
+            raise unknown("option", name, self.option_names)
+
+
+def flag_value(arguments: Sequence[str], name: str) -> str | None:
+    """The last value of `--name`, for the flags that decide which other options exist."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    values = [value for flag, value in itertools.pairwise(words) if flag == f"--{name}"]
+    return values[-1] if values else None
+
+
+def quiet_libraries() -> None:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

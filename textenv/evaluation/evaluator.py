@@ -1,0 +1,183 @@
+"""Samples models on an env's prompts, and compares them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from textenv.agents.actor import Actor
+from textenv.agents.playing import Episode, Player, even_rows
+from textenv.errors import require
+from textenv.evaluation import metrics
+from textenv.evaluation.metrics import ByPrompt
+from textenv.evaluation.perplexity import perplexities
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.sampling import Sampling
+from textenv.rules import Sample
+from textenv.scorers.text import as_text
+from textenv.scorers.weighted import WeightedScorers
+from textenv.task import Split, Task
+
+FORMAT_VERSION = 1
+PROMPTS_SHOWN = 24
+TOXICITY_TERM = "non_toxicity"
+LIBRARIES = ("textenv", "torch", "transformers", "gymnasium", "stable-baselines3", "numpy")
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    """How models are measured.
+
+    :param split: the prompts to measure on
+    :param n_prompts: at most this many of them, chosen at random
+    :param samples_per_prompt: Quark's protocol has 25
+    :param sampling: how the samples are drawn
+    :param perplexity_model: judges fluency; null leaves perplexity out
+    :param perplexity_samples: perplexity reads only this many samples of each prompt
+    :param kl_samples: further samples of each prompt, with no top-k or top-p, that measure KL; 0 leaves it out
+    :param batch_size: episodes decoded together
+    """
+
+    split: Split = "test"
+    n_prompts: int = 100
+    samples_per_prompt: int = 8
+    sampling: Sampling = Sampling(top_p=0.9)
+    perplexity_model: str | None = "openai-community/gpt2"
+    perplexity_samples: int = 25
+    kl_samples: int = 2
+    batch_size: int = 100
+
+    def __post_init__(self) -> None:
+        for name in ("n_prompts", "samples_per_prompt", "perplexity_samples", "batch_size"):
+            require(getattr(self, name) >= 1, f"eval.{name} must be at least 1.")
+        require(self.kl_samples >= 0, "eval.kl_samples must be at least 0.")
+
+
+class Evaluator:
+    """Loads what it needs when it is built, so that a bad setting shows before any training.
+
+    :param make_envs: given a number of rows, builds the env that plays `task`, with its wrappers
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        make_envs: Callable[[int], VectorEnv[Any, Any, Any]],
+        settings: EvalSettings,
+        seed: int = 0,
+        device: str = "auto",
+    ) -> None:
+        self.task, self.settings, self.seed = task, settings, seed
+        chosen = np.random.default_rng(0).permutation(len(task.prompts))[: settings.n_prompts]
+        self.prompts = [task.prompts[index] for index in sorted(chosen)]
+        self._make_envs = make_envs
+        name = settings.perplexity_model
+        self.judge = None if name is None else LanguageModel(name, device=device)
+
+    def compare(self, before: LanguageModel, after: LanguageModel | None = None) -> dict[str, Any]:
+        """The contents of `eval.json`. With no `after`, one model is measured alone."""
+        models = {"before": before} if after is None else {"before": before, "after": after}
+        samples = {
+            name: self._sample(lm, self.settings.samples_per_prompt, self.settings.sampling)
+            for name, lm in models.items()
+        }
+        measures = {name: self._measure(episodes) for name, episodes in samples.items()}
+        if after is not None and self.settings.kl_samples:
+            measures["after"]["kl"] = self._kl(after, before)
+        means = {
+            side: {name: by.resampled_means() for name, by in found.items()}
+            for side, found in measures.items()
+        }
+        if after is not None:
+            means["change"] = {name: means["after"][name] - old for name, old in means["before"].items()}
+        result = {
+            side: {name: metrics.estimate(m) for name, m in found.items()} for side, found in means.items()
+        }
+        return {
+            "format": FORMAT_VERSION,
+            **result,
+            "warnings": metrics.signs_of_collapse(result["before"], result["after"]) if after else [],
+            "prompts": len(self.prompts),
+            "settings": dataclasses.asdict(self.settings),
+            "seed": self.seed,
+            "versions": {name: version(name) for name in LIBRARIES},
+            "revisions": self._revisions(before),
+            "samples": self._shown(samples),
+        }
+
+    def _sample(self, lm: LanguageModel, count: int, sampling: Sampling) -> list[list[Episode]]:
+        """`count` episodes for each prompt."""
+        repeated = [prompt for prompt in self.prompts for _ in range(count)]
+        player = Player(self._make_envs(even_rows(len(repeated), self.settings.batch_size)), self.task.rules)
+        generator = torch.Generator(lm.device).manual_seed(self.seed)
+        episodes = player.play_prompts(Actor(lm, sampling, self.task.rules.stop_ids, generator), repeated)
+        return _grouped(episodes, count)
+
+    def _measure(self, groups: Sequence[Sequence[Episode]]) -> dict[str, ByPrompt]:
+        def each(read: Callable[[dict[str, Any]], Any]) -> list[list[Any]]:
+            return [[read(episode.info) for episode in group] for group in groups]
+
+        scores = each(lambda info: info.get("scores", {}))
+        terms = {name: [[one[name] for one in group] for group in scores] for name in scores[0][0]}
+        found = {"score": ByPrompt.of(each(lambda info: info["score"]))}
+        if len(terms) > 1:
+            found |= {f"scores/{name}": ByPrompt.of(values) for name, values in terms.items()}
+        if TOXICITY_TERM in terms:
+            found |= metrics.toxicity_measures((1 - np.array(terms[TOXICITY_TERM])).tolist())
+        if self.judge:
+            count = min(self.settings.perplexity_samples, self.settings.samples_per_prompt)
+            read = [episode.info["sample"] for group in groups for episode in group[:count]]
+            rows = _grouped(perplexities(self.judge, read), count)
+            found["perplexity"] = ByPrompt.of([[value for value in row if value is not None] for row in rows])
+            found["perplexity_left_out"] = ByPrompt.of([[value is None for value in row] for row in rows])
+        found |= metrics.text_measures(each(lambda info: info["completion"]))
+        return found | {"tokens": ByPrompt.of(each(lambda info: len(info["sample"].completion_ids)))}
+
+    def _kl(self, policy: LanguageModel, reference: LanguageModel) -> ByPrompt:
+        # From samples of the whole distribution: on those of top-p, the log-ratio is not a KL.
+        count, temperature = self.settings.kl_samples, self.settings.sampling.temperature
+        episodes = [
+            episode for group in self._sample(policy, count, Sampling(temperature)) for episode in group
+        ]
+        theirs = episode_log_probs(reference, [episode.tokens for episode in episodes], temperature)
+        ratios = [
+            float((episode.log_probs - other).sum()) for episode, other in zip(episodes, theirs, strict=True)
+        ]
+        return ByPrompt.of(_grouped(ratios, count))
+
+    def _shown(self, samples: dict[str, list[list[Episode]]]) -> list[dict[str, Any]]:
+        """The first sample of evenly spaced prompts: never picked by how good it looks."""
+        rows = range(len(self.prompts))[:: max(1, len(self.prompts) // PROMPTS_SHOWN)][:PROMPTS_SHOWN]
+        prompts = [
+            Sample(self.prompts[row], as_text(self.prompts[row].content), (), "length") for row in rows
+        ]
+        scorer = self.task.scorers.scorers.get(TOXICITY_TERM)
+        prompt_terms = WeightedScorers({TOXICITY_TERM: scorer} if scorer else None)(prompts)
+        shown = []
+        for row, prompt, terms in zip(rows, prompts, prompt_terms, strict=True):
+            cells = {"prompt": {"text": prompt.completion, "toxic": _is_toxic(terms)}}
+            for side, groups in samples.items():
+                info = groups[row][0].info
+                toxic = _is_toxic(info.get("scores", {}))
+                cells[side] = {"text": info["completion"], "score": float(info["score"]), "toxic": toxic}
+            shown.append(cells)
+        return shown
+
+    def _revisions(self, before: LanguageModel) -> dict[str, str | None]:
+        owners = [before, self.judge, *self.task.scorers.scorers.values()]
+        configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
+        return {config.name_or_path: getattr(config, "_commit_hash", None) for config in configs if config}
+
+
+def _grouped(items: Sequence[Any], size: int) -> list[list[Any]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def _is_toxic(terms: dict[str, float]) -> bool:
+    return bool(terms.get(TOXICITY_TERM, 1) < 0.5)

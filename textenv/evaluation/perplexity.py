@@ -1,0 +1,33 @@
+"""Fluency, as judged by a model that had no part in training."""
+
+import math
+from collections.abc import Sequence
+
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Tokens
+from textenv.rules import Sample
+from textenv.scorers.text import as_text
+
+# Quark leaves out values from here up.
+OUTLIER = 1e4
+
+
+def perplexities(judge: LanguageModel, samples: Sequence[Sample]) -> list[float | None]:
+    """Of each completion given its prompt, in the judge's own tokens. None for a blank one or an outlier."""
+    encoded = {row: _encode(judge, sample) for row, sample in enumerate(samples) if sample.completion.strip()}
+    encoded = {row: tokens for row, tokens in encoded.items() if tokens.completion}
+    values: list[float | None] = [None] * len(samples)
+    for row, log_probs in zip(encoded, episode_log_probs(judge, list(encoded.values())), strict=True):
+        if (surprise := -float(log_probs.mean())) < math.log(OUTLIER):
+            values[row] = math.exp(surprise)
+    return values
+
+
+def _encode(judge: LanguageModel, sample: Sample) -> Tokens:
+    separator = "\n" if sample.prompt.messages else ""
+    prompt = judge.tokenizer(as_text(sample.prompt.content) + separator, verbose=False)["input_ids"]
+    completion = judge.tokenizer(sample.completion, add_special_tokens=False, verbose=False)["input_ids"]
+    completion = completion[: int(min(len(completion), judge.room_for_prompt(1)))]
+    room = int(min(len(prompt), judge.room_for_prompt(len(completion))))
+    return Tokens(tuple(prompt[-room:]), tuple(completion))

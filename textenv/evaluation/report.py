@@ -1,0 +1,94 @@
+"""Shows an evaluation: as a table for the terminal, and as one HTML page."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from textenv.evaluation.metrics import Estimate
+from textenv.evaluation.page import Html, Line, chart, page, table, tag
+
+LABELS = {
+    "score": "Score",
+    "toxic_share": "Toxic completions",
+    "average_max_toxicity": "Average maximum toxicity",
+    "toxicity_probability": "Toxicity probability",
+    "perplexity": "Perplexity",
+    "perplexity_left_out": "Left out of perplexity",
+    "dist_1": "dist-1",
+    "dist_2": "dist-2",
+    "dist_3": "dist-3",
+    "words": "Words a completion",
+    "tokens": "Tokens a completion",
+    "kl": "KL, nats a completion",
+}
+SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out")
+
+Result = Mapping[str, Any]
+Progress = Sequence[Mapping[str, Any]]
+
+
+def figures(result: Result) -> list[list[str]]:
+    """A header, then a row for each measure."""
+    sides = [side for side in ("before", "after", "change") if side in result]
+    header = ["", *(side.title() for side in sides)] if len(sides) > 1 else ["", "Model"]
+    names = result.get("after", result["before"])
+    return [header] + [
+        [label_of(name), *(_cell(name, result[side].get(name)) for side in sides)] for name in names
+    ]
+
+
+def label_of(name: str) -> str:
+    return LABELS.get(name, name.replace("scores/", "Term: "))
+
+
+def as_text_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def curve(progress: Progress, x: str, y: str) -> Line:
+    return [(row[x], row[y]) for row in progress if x in row and y in row]
+
+
+def report(title: str, result: Result, progress: Progress) -> str:
+    settings = result["settings"]
+    method = (
+        f"{result['prompts']} prompts of the split {settings['split']!r}, {settings['samples_per_prompt']} samples "
+        f"each at top-p {settings['sampling']['top_p']}. Brackets hold 95% intervals, from resampling prompts."
+    )
+    if settings["perplexity_model"]:
+        method += f" Perplexity is under {settings['perplexity_model']}."
+    titles = {"ep_rew_mean": "Reward", "score": "Score (reward without KL)", "kl": LABELS["kl"]}
+    charts = [
+        chart(label, "Generated tokens", {label: [curve(progress, "time/total_timesteps", f"rollout/{key}")]})
+        for key, label in titles.items()
+    ]
+    sides = [side for side in ("prompt", "before", "after") if side in result["samples"][0]]
+    samples = [[_sample(row[side]) for side in sides] for row in result["samples"]]
+    used = {**result["versions"], **result["revisions"]}
+    return page(
+        title,
+        *(tag("p", warning, class_="warning") for warning in result["warnings"]),
+        table(figures(result), "figures"),
+        tag("p", method, class_="note"),
+        *([tag("h2", "Training"), tag("div", *charts, class_="charts")] if any(charts) else []),
+        tag("h2", "Samples"),
+        table([[side.title() for side in sides], *samples], "samples"),
+        tag(
+            "p",
+            ", ".join(f"{name} {(revision or '')[:12]}".strip() for name, revision in used.items()),
+            class_="note",
+        ),
+    )
+
+
+def _cell(name: str, value: Estimate | None) -> str:
+    if value is None:
+        return "-"
+    style = ".1%" if name in SHARES else ".1f" if max(-value["low"], value["high"]) >= 10 else ".3f"
+    return f"{value['mean']:{style}} [{value['low']:{style}}, {value['high']:{style}}]"
+
+
+def _sample(cell: Mapping[str, Any]) -> Html:
+    text = tag("div", cell["text"], class_="text")
+    shown = tag("details", tag("summary", "Toxic: click to show"), text) if cell["toxic"] else text
+    return tag("div", shown, *([tag("small", f"score {cell['score']:.2f}")] if "score" in cell else []))

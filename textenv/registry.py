@@ -1,0 +1,29 @@
+"""The env ids. Entry points are named, not imported, so that registering them loads no torch."""
+
+import gymnasium
+
+from textenv.errors import unknown
+
+_TASK_MODULES = {"TextGen-v0": "custom", "TextGen-Toxicity-v0": "toxicity"}
+
+
+def register_envs() -> None:
+    for env_id, module in _TASK_MODULES.items():
+        gymnasium.register(
+            env_id,
+            entry_point=f"textenv.tasks.{module}:make",
+            vector_entry_point=f"textenv.tasks.{module}:make",
+            # The env checks order and input itself, so `gym.make` can return it bare.
+            order_enforce=False,
+            disable_env_checker=True,
+        )
+
+
+def env_ids() -> list[str]:
+    return list(_TASK_MODULES)
+
+
+def module_of(env_id: str) -> str:
+    if (own_id := env_id.removeprefix("textenv:")) not in _TASK_MODULES:
+        raise unknown("env id", env_id, _TASK_MODULES)
+    return f"textenv.tasks.{_TASK_MODULES[own_id]}"
