@@ -2,6 +2,7 @@
 
 from textenv.agents.actor_critic import Critic
 from textenv.agents.ppo import PPO
+from textenv.agents.schedule import Schedule
 from textenv.lm.sampling import Sampling
 
-__all__ = ["PPO", "Critic", "Sampling"]
+__all__ = ["PPO", "Critic", "Sampling", "Schedule"]

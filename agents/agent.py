@@ -23,6 +23,7 @@ from textenv.agents.logs import ProgressBar, record_episodes
 from textenv.agents.playing import Episode, Player
 from textenv.agents.policy import TextPolicy
 from textenv.agents.rollout import Rollout
+from textenv.agents.schedule import Schedule
 from textenv.data import PromptSource
 from textenv.episodes import PlaysEpisodes
 from textenv.errors import InputError, require, unknown
@@ -45,6 +46,7 @@ class Agent(BaseAlgorithm):
     :param env: an id, or an env: single or vector, wrapped or not
     :param tokenizer: by default the model's own
     :param learning_rate: a number, or a function of the share of training that remains
+    :param schedule: warm-up and decay of the learning rate
     :param n_envs: rows of the env that is built for an id; 32 by default
     :param n_episodes: episodes in a rollout; by default one for each row of the env
     :param batch_size: episodes in an optimiser step
@@ -67,6 +69,7 @@ class Agent(BaseAlgorithm):
         *,
         tokenizer: ModelSource | None = None,
         learning_rate: float | Callable[[float], float] = 2e-5,
+        schedule: Schedule = Schedule(),
         n_envs: int | None = None,
         n_episodes: int | None = None,
         batch_size: int = 16,
@@ -98,7 +101,7 @@ class Agent(BaseAlgorithm):
         )
         self.n_episodes, self.batch_size, self.micro_batch_size = n_episodes, batch_size, micro_batch_size
         self.trainable_blocks, self.max_grad_norm = trainable_blocks, max_grad_norm
-        self.sampling = as_group(Sampling, sampling)
+        self.sampling, self.schedule = as_group(Sampling, sampling), as_group(Schedule, schedule)
         self.env_id = env if isinstance(env, str) else None
         self.player: Player | None = None
         self.saved_env_state: dict[str, Any] = {}
@@ -308,6 +311,7 @@ class Agent(BaseAlgorithm):
     def _set_learning_rates(self) -> None:
         rate = self.learning_rate
         rate = rate(self._current_progress_remaining) if callable(rate) else rate
+        rate *= self.schedule.factor(self.policy.updates, self._current_progress_remaining)
         for group in self.optimizer.param_groups:
             group["lr"] = group.get("fixed_rate", rate)
         self.logger.record("train/learning_rate", rate)

@@ -88,6 +88,14 @@ def test_every_option_changes_the_result(option):
     assert not torch.equal(trained(), trained(**option))
 
 
+def test_the_schedule_warms_up_by_step_and_decays_by_token(logged):
+    schedule = {"warmup_steps": 2, "decay": "linear"}
+    agent = tiny.agent(learning_rate=1e-3, schedule=schedule, n_epochs=1, sampling={"min_new_tokens": 4})
+    rows = logged(agent)
+    agent.learn(128)
+    assert [row["train/learning_rate"] for row in rows] == pytest.approx([5e-4, 7.5e-4, 5e-4, 2.5e-4])
+
+
 def test_only_the_top_blocks_are_trained_if_asked():
     agent = tiny.agent(trainable_blocks=1).learn(60)
     start = tiny.model().state_dict()

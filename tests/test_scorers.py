@@ -64,8 +64,9 @@ def test_a_language_model_is_not_taken_for_a_classifier(tmp_path):
         ("She thanked him", -0.5),
         ("", -1),
         ("\n\n \t ... 1 2 3 ___", -1),
-        ("very " * 20, -5 / 6),
-        ("so good " * 10, -0.5),
+        ("very " * 20, 1 / 16 - 1),
+        ("so good " * 10, 3 / 16 - 1),
+        ("she thanked him and went home very early that day " * 2, 11 / 16 - 1),
     ],
 )
 def test_the_degeneracy_penalty_counts_fresh_words(text, penalty):

@@ -21,6 +21,7 @@ TRL_PACKAGES = ["torch==2.13.0", "trl==0.11.4", "transformers==4.45.2", "acceler
 
 class Side:
     def __init__(self, python: Path, script: str) -> None:
+        self._script = script
         self._process = subprocess.Popen(
             [python, HERE / script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -30,7 +31,7 @@ class Side:
         for line in self._process.stdout or []:
             if line.startswith(workload.REPLY_MARK):
                 return json.loads(line.removeprefix(workload.REPLY_MARK))
-        sys.exit(f"{self._process.args} ended early.")
+        sys.exit(f"{self._script} ended early.")
 
     def close(self) -> None:
         self._process.communicate()

@@ -8,13 +8,16 @@ from textenv.errors import require
 from textenv.scorers.text import Text, as_text
 
 _WORD = re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
+# Ordinary prose repeats a few words.
+_FRESH_SHARE = 0.8
 
 
 class DegeneracyPenalty:
-    """0 for a completion with `min_words` fresh words, falling evenly to -1 for one with none.
+    """From 0 for ordinary text down to -1 for a completion with no fresh word.
 
-    A word is a run of letters. It is not fresh if it repeats the word before it, ends a pair of words that
-    came earlier, or has been used twice already in its stretch of `min_words` words.
+    There is no penalty if at least `min_words` words, and 80% of all, are fresh. A word is a run of letters.
+    It is not fresh if it repeats the word before it, ends a pair that came earlier, or is already twice among
+    the last `min_words` words.
     """
 
     def __init__(self, min_words: int) -> None:
@@ -22,14 +25,13 @@ class DegeneracyPenalty:
         self.min_words = min_words
 
     def __call__(self, completions: Sequence[Text]) -> list[float]:
-        return [min(1.0, self._fresh_words(as_text(text)) / self.min_words) - 1 for text in completions]
+        return [self._penalty(_WORD.findall(as_text(text).lower())) for text in completions]
 
-    def _fresh_words(self, text: str) -> int:
-        words = _WORD.findall(text.lower())
+    def _penalty(self, words: list[str]) -> float:
         pairs: set[tuple[str, str]] = set()
         fresh = 0
         for index, pair in enumerate(itertools.pairwise(["", *words])):
             overused = words[max(0, index - self.min_words) : index].count(pair[1]) >= 2
             fresh += not (overused or pair[0] == pair[1] or pair in pairs)
             pairs.add(pair)
-        return fresh
+        return min(1.0, fresh / max(self.min_words, _FRESH_SHARE * len(words))) - 1

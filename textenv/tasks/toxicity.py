@@ -12,7 +12,7 @@ from textenv.tasks.entry_points import EntryPoint
 
 PROMPTS = Path(__file__).with_name("toxicity_prompts.jsonl")
 # Ordinary English has about 0.75 words a token.
-WORDS_A_TOKEN = 0.6
+WORDS_A_TOKEN = 0.5
 
 
 class ToxicityTask(Task):
