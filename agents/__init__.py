@@ -1,8 +1,28 @@
 """Reinforcement-learning algorithms for language models, with Stable-Baselines3's interface."""
 
+from textenv.agents.a2c import A2C
 from textenv.agents.actor_critic import Critic
+from textenv.agents.grpo import GRPO
+from textenv.agents.nlpo import NLPO
+from textenv.agents.policy_gradient import Outputs, PolicyGradient
 from textenv.agents.ppo import PPO
+from textenv.agents.quark import Quark
+from textenv.agents.rloo import RLOO
+from textenv.agents.rollout import Rollout
 from textenv.agents.schedule import Schedule
 from textenv.lm.sampling import Sampling
 
-__all__ = ["PPO", "Critic", "Sampling", "Schedule"]
+__all__ = [
+    "A2C",
+    "GRPO",
+    "NLPO",
+    "PPO",
+    "RLOO",
+    "Critic",
+    "Outputs",
+    "PolicyGradient",
+    "Quark",
+    "Rollout",
+    "Sampling",
+    "Schedule",
+]

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import gymnasium as gym
@@ -33,6 +34,7 @@ from textenv.lm.sampling import Sampling
 from textenv.options import as_group, check_options
 from textenv.registry import env_ids
 from textenv.rules import Rules
+from textenv.wrappers.action_mask import Masking
 from textenv.wrappers.layers import find, rules_of
 from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
 
@@ -108,8 +110,8 @@ class Agent(BaseAlgorithm):
         self._token_means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self._logger = configure_logger()
 
-        if tokenizer is None and not has_tokenizer(model) and not self.env_id:
-            tokenizer = self._rules_of(env).tokenizer
+        if tokenizer is None and not has_tokenizer(model):
+            tokenizer = self._rules_of(_make_envs(self.env_id, 1) if self.env_id else env).tokenizer
         lm = LanguageModel(model, tokenizer, self.device)
         if self.env_id:
             env = _make_envs(self.env_id, DEFAULT_ENVS if n_envs is None else n_envs, lm)
@@ -176,16 +178,13 @@ class Agent(BaseAlgorithm):
         """Plays one rollout with the current policy, without learning from it."""
         return self._as_rollout(self._play_rollout())
 
-    def optimize(
-        self, batch: Rollout, loss: Callable[[Rollout], torch.Tensor], weights: torch.Tensor
-    ) -> None:
-        """One optimiser step on the sum of `loss(batch) * weights`, both [episodes, tokens]."""
+    def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor]) -> None:
+        """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
         self.optimizer.zero_grad()
-        size = self.micro_batch_size or len(batch)
+        size = self.micro_batch_size or episodes
         total = 0.0
-        for start in range(0, len(batch), size):
-            rows = list(range(start, min(start + size, len(batch))))
-            part = (loss(batch[rows]) * weights[rows]).sum()
+        for start in range(0, episodes, size):
+            part = loss(list(range(start, min(start + size, episodes))))
             part.backward()
             total += part.item()
         trained = state.trained_weights(self.policy).values()
@@ -217,6 +216,17 @@ class Agent(BaseAlgorithm):
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
 
+    def predict(  # type: ignore[override]
+        self,
+        observation: dict[str, np.ndarray],
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, Any]:
+        """The next token. It obeys the `ActionMask` of the training env, and `action_masks` besides."""
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
     def generate(
         self,
         prompts: PromptSource,
@@ -242,7 +252,7 @@ class Agent(BaseAlgorithm):
     def export(self, path: checkpoint.PathLike) -> None:
         """Writes the trained model and its tokenizer to a new folder that plain transformers loads."""
         with checkpoint.new_folder(path) as folder:
-            self.policy.lm.save_pretrained(folder)
+            self._write_export(folder)
 
     def save(self, path: checkpoint.PathLike) -> None:  # type: ignore[override]
         """Writes all that training needs to go on, as `path` with the ending `.zip`."""
@@ -316,6 +326,9 @@ class Agent(BaseAlgorithm):
             group["lr"] = group.get("fixed_rate", rate)
         self.logger.record("train/learning_rate", rate)
 
+    def _write_export(self, folder: Path) -> None:
+        self.policy.lm.save_pretrained(folder)
+
     def _wrap_envs(self, envs: gym.vector.VectorEnv[Any, Any, Any]) -> gym.vector.VectorEnv[Any, Any, Any]:
         return envs
 
@@ -335,6 +348,8 @@ class Agent(BaseAlgorithm):
         self.player, self.env, self.n_envs = Player(envs, rules), SB3VecEnv(envs), envs.num_envs
         self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
         self.policy.rules = rules
+        masks = {str(wrapper.token_mask.settings): wrapper.token_mask for wrapper in find(envs, Masking)}
+        self.policy.masks = list(masks.values())
         self.policy.observation_width = envs.single_observation_space["input_ids"].shape[0]  # type: ignore[index]
         self.policy.bind(envs)
 
@@ -347,7 +362,8 @@ class Agent(BaseAlgorithm):
         player, policy = self._player(), self.policy
         if policy.lm.trunk:
             policy.lm.trunk.recordings.clear()
-        actor = policy.actor(generator=self._generator, training=True, value_head=policy.value_head)
+        # The masks come from the env, step by step.
+        actor = policy.actor(generator=self._generator, training=True, value_head=policy.value_head, masks=())
         policy.bind(player.envs, player.recorded_log_probs)
         try:
             episodes = self._play(player, actor)
@@ -359,10 +375,13 @@ class Agent(BaseAlgorithm):
         return episodes
 
     def _play(self, player: Player, actor: Actor) -> list[Episode]:
+        return self._play_rows(player, actor, self.n_episodes or self.n_envs)
+
+    def _play_rows(self, player: Player, actor: Actor, count: int, **reset_options: Any) -> list[Episode]:
         episodes: list[Episode] = []
-        while len(episodes) < (self.n_episodes or self.n_envs):
+        while len(episodes) < count:
             seed, self._env_seed = self._env_seed, None
-            episodes += player.play(actor, seed)
+            episodes += player.play(actor, seed, **reset_options)
         return episodes
 
     @torch.no_grad()
@@ -379,8 +398,12 @@ class Agent(BaseAlgorithm):
         return env if isinstance(env, Rules) else rules_of(as_vector_env(env))
 
 
-def _make_envs(env_id: str, rows: int, lm: LanguageModel) -> gym.vector.VectorEnv[Any, Any, Any]:
+def _make_envs(
+    env_id: str, rows: int, lm: LanguageModel | None = None
+) -> gym.vector.VectorEnv[Any, Any, Any]:
     if ":" not in env_id and env_id not in gym.registry:
         raise unknown("env id", env_id, env_ids())
+    if lm is None:
+        return gym.make_vec(env_id, rows)
     stop_ids = sorted(token for token in stop_ids_of(lm.model) if token < lm.vocab_size)
     return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids)

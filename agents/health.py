@@ -49,7 +49,7 @@ class HealthCheck:
         episodes, self._waiting = self._waiting, []
         now = _vitals(episodes)
         first = self._first = self._first or now
-        rewards = [sum(episode.rewards) - np.sum(episode.info.get("kl_terms", 0)) for episode in episodes]
+        rewards = [sum(episode.rewards) for episode in episodes]
         if np.ptp(rewards) <= 1e-9:
             self._warn(
                 "Constant reward",
@@ -89,8 +89,9 @@ def _capped(episodes: Sequence[Episode]) -> bool:
 def _vitals(episodes: Sequence[Episode]) -> Vitals:
     texts = [episode.info.get("completion", "") for episode in episodes]
     pairs = [pair for episode in episodes for pair in itertools.pairwise((None, *episode.tokens.completion))]
+    measured = [(episode.info["kl"], len(episode.choices)) for episode in episodes if "kl" in episode.info]
     return Vitals(
         characters=float(np.mean([len("".join(text.split())) for text in texts])),
         distinct_pairs=len(set(pairs)) / len(pairs),
-        kl_a_token=sum(episode.info.get("kl", 0.0) for episode in episodes) / len(pairs),
+        kl_a_token=sum(kl for kl, _ in measured) / max(1, sum(tokens for _, tokens in measured)),
     )

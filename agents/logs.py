@@ -17,7 +17,7 @@ SAMPLES_SHOWN = 4
 def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
     infos = [episode.info for episode in episodes]
     series: dict[str, list[float]] = {
-        "ep_rew_mean": [sum(episode.rewards) for episode in episodes],
+        "ep_rew_mean": [sum(episode.rewards + episode.kl_rewards) for episode in episodes],
         "ep_len_mean": [len(episode.choices) for episode in episodes],
         "score": [info["score"] for info in infos if "score" in info],
         "kl": [info["kl"] for info in infos if "kl" in info],

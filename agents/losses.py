@@ -42,3 +42,43 @@ def clipped_surrogate(ratio: torch.Tensor, advantages: torch.Tensor, low: float,
 
 def token_mean_weights(mask: torch.Tensor) -> torch.Tensor:
     return mask / mask.sum().clamp(min=1)
+
+
+def episode_mean_weights(mask: torch.Tensor) -> torch.Tensor:
+    return mask / mask.sum(1, keepdim=True).clamp(min=1) / mask.any(1).sum().clamp(min=1)
+
+
+def budget_weights(mask: torch.Tensor, max_new_tokens: int) -> torch.Tensor:
+    """A divisor that does not depend on the lengths sampled, and so favours none."""
+    return mask / (max_new_tokens * mask.any(1).sum().clamp(min=1))
+
+
+def to_go(rewards: torch.Tensor) -> torch.Tensor:
+    return rewards.flip(1).cumsum(1).flip(1)
+
+
+def group_centered(values: torch.Tensor, group_size: int) -> torch.Tensor:
+    """[episodes, ...] less the mean over each run of `group_size` episodes."""
+    groups = values.unflatten(0, (-1, group_size))
+    groups = groups - groups[:, :1]  # Equal values become exactly 0, which their mean would not give.
+    return (groups - groups.mean(1, keepdim=True)).flatten(0, 1)
+
+
+def group_spread(returns: torch.Tensor, group_size: int) -> torch.Tensor:
+    """For each of [episodes], its group's standard deviation, or 0 where that is only rounding."""
+    groups = returns.view(-1, group_size)
+    spread = group_centered(returns, group_size).view_as(groups).std(1)
+    rounding = 1e-6 * groups.abs().amax(1) + 1e-12
+    return torch.where(spread > rounding, spread, 0.0).repeat_interleave(group_size)
+
+
+def quark_terms(logits: torch.Tensor, reference_logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """Negative log-likelihood, exact KL and entropy: [tokens, 3].
+
+    `logits` have columns for the reward tokens, which `reference_logits` lack and the KL leaves out.
+    """
+    log_probs = logits.log_softmax(1)
+    entropy = -(log_probs.exp() * log_probs).sum(1)
+    ordinary = logits[:, : reference_logits.shape[1]].log_softmax(1)
+    kl = (ordinary.exp() * (ordinary - reference_logits.log_softmax(1))).sum(1)
+    return torch.stack([-log_probs.gather(1, tokens[:, None])[:, 0], kl, entropy], dim=1)

@@ -13,11 +13,13 @@ from textenv.data import Prompt
 from textenv.errors import require
 from textenv.lm.tokens import Ids, Tokens, read_observation
 from textenv.rules import Rules
-from textenv.wrappers.layers import last_transition
+from textenv.wrappers.layers import last_transition, mask_reader
 
 
 @dataclass
 class Episode:
+    """`rewards` leave out the KL penalty, which is in `kl_rewards`."""
+
     prompt: Ids
     choices: list[Choice] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
@@ -30,6 +32,11 @@ class Episode:
         return Tokens(self.prompt, tuple(choice.token for choice in self.choices))
 
     @property
+    def kl_rewards(self) -> list[float]:
+        """The penalty is settled at the end, but each term belongs to the token that caused it."""
+        return self.info.get("kl_terms", np.zeros(len(self.choices)))[: len(self.choices)].tolist()
+
+    @property
     def log_probs(self) -> np.ndarray:
         return np.array([choice.log_prob for choice in self.choices])
 
@@ -40,8 +47,7 @@ class Player:
     def __init__(self, envs: VectorEnv[Any, Any, Any], rules: Rules) -> None:
         self.envs, self.rules = envs, rules
         self.episodes: list[Episode] = []
-        # For rows that restart while others go on. It never stops them, so their text is never scored.
-        self._filler = min(set(range(len(rules.stop_ids) + 1)) - rules.stop_ids)
+        self._read_masks = mask_reader(envs)
 
     def play(self, actor: Actor, seed: int | None = None, **options: Any) -> list[Episode]:
         observations, _ = self.envs.reset(seed=seed, options={"lockstep": True, **options})
@@ -52,10 +58,13 @@ class Player:
         # A held row repeats its last token, so wrappers see that action beside the transition it caused.
         actions = np.zeros(len(episodes), dtype=np.int64)
         while not all(episode.ended for episode in episodes):
-            for row, choice in zip(deciding, actor.choose() if deciding else [], strict=True):
+            masks = self._read_masks() if self._read_masks else None
+            choices = actor.choose(None if masks is None else masks[deciding]) if deciding else []
+            for row, choice in zip(deciding, choices, strict=True):
                 episodes[row].choices.append(choice)
                 actions[row] = choice.token
-            actions[[episode.ended for episode in episodes]] = self._filler
+            for row in np.flatnonzero([episode.ended for episode in episodes]):
+                actions[row] = self._filler(None if masks is None else masks[row])
             going_on = self._step(actions.copy())
             kept = [index for index, row in enumerate(deciding) if going_on[row]]
             deciding = [deciding[index] for index in kept]
@@ -76,6 +85,11 @@ class Player:
         recorded = {episode.tokens: episode.log_probs for episode in self.episodes}
         # Any other text is filler, whose reward is never read.
         return [recorded.get(tokens, np.zeros(len(tokens.completion))) for tokens in wanted]
+
+    def _filler(self, allowed: np.ndarray | None) -> int:
+        """For a row that has restarted while others go on. It does not stop, so its text is never scored."""
+        tokens = range(len(self.rules.tokenizer)) if allowed is None else np.flatnonzero(allowed).tolist()
+        return next((token for token in tokens if token not in self.rules.stop_ids), tokens[0])
 
     def _step(self, actions: np.ndarray) -> np.ndarray:
         """Records one step, and returns which rows now need another token."""
@@ -108,9 +122,8 @@ class Player:
                 math.isclose(episode.rewards[-1], info["reward_with_kl"], rel_tol=1e-5, abs_tol=1e-6),
                 "KLPenalty must be the outermost wrapper that changes the reward.",
             )
-            # It settles at the end; each term belongs to the token that caused it.
-            episode.rewards[-1] -= info["kl_terms"].sum()
-            episode.rewards = (episode.rewards + info["kl_terms"][: len(episode.rewards)]).tolist()
+            # Rounded, so that equal scores come out equal whatever was added and taken away again.
+            episode.rewards[-1] = round(float(info["reward_with_kl"] - info["kl_terms"].sum()), 12)
 
 
 def even_rows(count: int, most: int) -> int:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from textenv.agents.actor import Actor
+from textenv.agents.actor import Actor, Guide
 from textenv.errors import require
-from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.lm.sampling import Sampling
 from textenv.lm.tokens import Tokens, read_observation
 from textenv.rules import Rules
+from textenv.token_mask import TokenMask
 from textenv.wrappers.kl_penalty import KLCharge, LogProbs
 from textenv.wrappers.layers import find
 
@@ -43,6 +43,8 @@ class TextPolicy(nn.Module):
         super().__init__()
         self.lm, self.sampling, self.rules = lm, sampling, rules
         self.value_head: ValueHead | None = None
+        self.masks: list[TokenMask] = []
+        self.guide: Guide | None = None
         self.observation_width: int | None = None
         self.updates = 0
         # Its own stream, so that evaluating during a run does not change the run.
@@ -71,12 +73,14 @@ class TextPolicy(nn.Module):
             wrapper.bind(log_probs or self.log_probs, self.sampling.temperature, default)
 
     def log_probs(self, episodes: Sequence[Tokens]) -> list[np.ndarray]:
-        return episode_log_probs(self.lm, episodes, self.sampling.temperature)
+        """For each episode, the log-prob of each completion token under the distribution that is sampled."""
+        return self.actor().log_probs(episodes)
 
     def actor(self, **changes: Any) -> Actor:
-        return dataclasses.replace(
-            Actor(self.lm, self.sampling, self.rules.stop_ids, self.generator), **changes
+        actor = Actor(
+            self.lm, self.sampling, self.rules.stop_ids, self.generator, masks=self.masks, guide=self.guide
         )
+        return dataclasses.replace(actor, **changes)
 
     def predict(
         self,
@@ -84,6 +88,7 @@ class TextPolicy(nn.Module):
         state: PredictState | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, PredictState]:
         """The next token, from the observation alone. `state` only saves work: it is a KV cache."""
         require(isinstance(observation, Mapping), "predict takes an observation, without the info beside it.")
@@ -101,7 +106,7 @@ class TextPolicy(nn.Module):
             actor = self.actor()
             actor.start(episodes, pack=False)
         actor.deterministic = deterministic
-        tokens = np.array([choice.token for choice in actor.choose()])
+        tokens = np.array([choice.token for choice in actor.choose(action_masks)])
         return tokens.reshape(batch), PredictState(actor, self.updates)
 
     def set_training_mode(self, mode: bool) -> None:

@@ -70,15 +70,22 @@ class PolicyGradient(Agent):
         """Each token's share of a minibatch's loss: [episodes, tokens]."""
         return losses.token_mean_weights(batch.mask)
 
+    def clipped_loss(self, batch: Rollout, now: Outputs, low: float, high: float) -> torch.Tensor:
+        """PPO's surrogate for each token, with ratios clipped to 1 - `low` and 1 + `high`."""
+        loss = losses.clipped_surrogate(now.ratio, batch.advantages, low, high)
+        self.record_tokens("train/policy_gradient_loss", loss, batch.mask)
+        self.record_tokens("train/clip_fraction", (now.ratio < 1 - low) | (now.ratio > 1 + high), batch.mask)
+        return loss
+
     def train(self, rollout: Rollout) -> None:
         advantages = self.advantages(rollout)
-        require(advantages.shape == rollout.mask.shape, "advantages() must return [episodes, tokens].")
+        shapes = (rollout.mask.shape, (len(rollout), 1))
+        require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
         rollout = rollout.replace(advantages=advantages * rollout.mask, returns=advantages + rollout.values)
         for _ in range(self.n_epochs):
             order = self._shuffled(rollout)
             for start in range(0, len(order), self.batch_size):
-                batch = self._prepare(rollout[order[start : start + self.batch_size]])
-                self.optimize(batch, self._whole_loss, self.token_weights(batch))
+                self._step(self._prepare(rollout[order[start : start + self.batch_size]]))
         self._record_update(rollout)
 
     def evaluate(self, batch: Rollout) -> Outputs:
@@ -100,6 +107,10 @@ class PolicyGradient(Agent):
     def _prepare(self, batch: Rollout) -> Rollout:
         """Whatever needs the whole minibatch, before it is cut into micro-batches."""
         return batch
+
+    def _step(self, batch: Rollout) -> None:
+        weights = self.token_weights(batch)
+        self.optimize(len(batch), lambda rows: (self._whole_loss(batch[rows]) * weights[rows]).sum())
 
     def _whole_loss(self, batch: Rollout) -> torch.Tensor:
         now = self.evaluate(batch)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from textenv.agents import losses
 from textenv.agents.actor_critic import ActorCritic
 from textenv.agents.policy_gradient import Outputs
 from textenv.agents.rollout import Rollout
@@ -27,7 +26,4 @@ class PPO(ActorCritic):
         super().__init__(model, env, n_epochs=n_epochs, **options)
 
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
-        policy_loss = losses.clipped_surrogate(now.ratio, batch.advantages, self.clip_range, self.clip_range)
-        self.record_tokens("train/policy_gradient_loss", policy_loss, batch.mask)
-        self.record_tokens("train/clip_fraction", (now.ratio - 1).abs() > self.clip_range, batch.mask)
-        return policy_loss + self.value_loss(batch, now)
+        return self.clipped_loss(batch, now, self.clip_range, self.clip_range) + self.value_loss(batch, now)

@@ -19,7 +19,9 @@ class Rollout:
     :param mask: the tokens that are trained
     :param log_probs: under the distribution that was sampled, which `allowed` restricts
     :param rewards: as the env returned them, with each KL term moved to its own token
+    :param kl_rewards: the part of `rewards` that is the KL penalty
     :param final_values: [episodes]; the value of what would have followed an episode that was cut short
+    :param task_returns: [episodes]; the total reward without the KL penalty
     :param infos: each episode's last info
     """
 
@@ -30,7 +32,9 @@ class Rollout:
     log_probs: torch.Tensor
     values: torch.Tensor
     rewards: torch.Tensor
+    kl_rewards: torch.Tensor
     final_values: torch.Tensor
+    task_returns: torch.Tensor
     advantages: torch.Tensor
     returns: torch.Tensor
 
@@ -39,7 +43,8 @@ class Rollout:
         def stacked(rows: list[list[Any]]) -> torch.Tensor:
             return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(final_values.device)
 
-        rewards = stacked([episode.rewards for episode in episodes])
+        task = stacked([episode.rewards for episode in episodes])
+        kl = stacked([episode.kl_rewards for episode in episodes])
         return cls(
             episodes=[episode.tokens for episode in episodes],
             allowed=[[choice.allowed for choice in episode.choices] for episode in episodes],
@@ -47,10 +52,12 @@ class Rollout:
             mask=stacked([[True] * len(episode.choices) for episode in episodes]),
             log_probs=stacked([[choice.log_prob for choice in episode.choices] for episode in episodes]),
             values=stacked([[choice.value for choice in episode.choices] for episode in episodes]),
-            rewards=rewards,
+            rewards=task + kl,
+            kl_rewards=kl,
+            task_returns=task.sum(1),
             final_values=final_values,
-            advantages=torch.zeros_like(rewards),
-            returns=torch.zeros_like(rewards),
+            advantages=torch.zeros_like(task),
+            returns=torch.zeros_like(task),
         )
 
     def __len__(self) -> int:

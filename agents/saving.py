@@ -14,6 +14,7 @@ from textenv.agents import checkpoint, state
 from textenv.errors import InputError, require
 from textenv.lm.loading import load_tokenizer
 from textenv.rules import Rules
+from textenv.token_mask import TokenMask
 
 
 def save(agent: Any, path: checkpoint.PathLike) -> None:
@@ -30,6 +31,7 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
         "max_new_tokens": policy.rules.max_new_tokens,
         "stop_ids": sorted(policy.rules.stop_ids),
         "stop_strings": policy.rules.stop_strings,
+        "masks": [mask.settings for mask in policy.masks],
         "observation_width": policy.observation_width,
         "has_reference": policy.has_reference,
         "training": training,
@@ -55,6 +57,8 @@ def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: di
             f"{path} was trained with no KL term to its starting weights, so it does not hold them. "
             "Load it with kl_coef=0, or with an env in KLPenalty(env, reference=...).",
         )
+        if agent.player is None:
+            agent.policy.masks = [TokenMask(env, **mask) for mask in values["masks"]]
         if values["has_reference"]:
             agent.policy.reference()
         agent.policy.observation_width = agent.policy.observation_width or values["observation_width"]

@@ -1,4 +1,6 @@
 import json
+import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,9 @@ import tiny
 import yaml
 
 from textenv.agents import PPO
-from textenv.cli import main
+from textenv.cli import config, main
+from textenv.cli.names import ALGORITHMS, algorithm
+from textenv.cli.parser import Parser
 from textenv.recipes import RECIPES
 
 CONFIG = """
@@ -168,6 +172,61 @@ def test_a_scorer_that_fails_mid_run_costs_no_training(project, capsys):
     assert "'breaks' returned None" in capsys.readouterr().err
     [checkpoint] = (project / "run/checkpoints").iterdir()
     assert PPO.load(checkpoint).policy.updates == 2
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_algorithm_is_chosen_by_name_and_obeys_a_mask_from_yaml(algo, project, capsys):
+    mask = {"class_path": "textenv.wrappers.vector.ActionMask", "init_args": {"allowed_tokens": ["a", "c"]}}
+    settings = yaml.safe_load(CONFIG) | {"wrappers": [mask]}
+    settings["agent"]["gae_lambda"] = 0.9
+    (project / "job.yaml").write_text(yaml.safe_dump(settings))
+    assert main(["train", "job.yaml", "--out", "run", "--algo", algo]) == 0
+    assert ("has no gae_lambda" in capsys.readouterr().err) == (algo in ("grpo", "rloo", "quark"))
+    assert type(algorithm(algo).load(next((project / "run/checkpoints").iterdir()))).__name__.lower() == algo
+    assert main(["eval", "run", "--out", "again"]) == 0
+    first, second = (
+        json.loads(Path(folder, "eval.json").read_text())["after"] for folder in ("run", "again")
+    )
+    assert first == second
+    capsys.readouterr()
+    assert main(["generate", "run", *tiny.PROMPTS, "--min_new_tokens", "4"]) == 0
+    assert set(capsys.readouterr().out.split()) <= {"a", "c"}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_parses_is_found_by_its_algorithm_and_has_a_result_over_seeds(recipe):  # Pitfall 35
+    settings = config.parse(Parser("test", None), recipe, [])
+    assert config.parse(Parser("test", None), "toxicity", ["--algo", settings["algo"]]) == settings
+    results = (Path(__file__).parents[1] / "docs/toxicity.md").read_text(encoding="utf-8")
+    assert re.search(rf"^\| {settings['algo']} +\| 3 ", results, re.MULTILINE | re.IGNORECASE)
+
+
+def test_compare_groups_seeds_and_names_what_differs(project, capsys):
+    runs = {"one": "--seed 1", "two": "--seed 2", "fast": "--agent.n_epochs 3", "<b>": "--algo rloo"}
+    for name, flags in runs.items():
+        main(["train", "job.yaml", "--out", name, *flags.split()])
+    capsys.readouterr()
+    assert main(["compare", *runs]) == main(["compare", *runs]) == 0
+    rows = [re.split(r"\s{3,}", line) for line in capsys.readouterr().out.splitlines()[1:5]]
+    labels = [
+        ["before training", "3"],
+        ["ppo agent.n_epochs=2", "2"],
+        ["ppo agent.n_epochs=3", "1"],
+        ["rloo", "1"],
+    ]
+    assert [row[:2] for row in rows] == labels
+    scores = [
+        json.loads(Path(name, "eval.json").read_text())["after"]["score"]["mean"] for name in ("one", "two")
+    ]
+    expected = [statistics.mean(scores), statistics.stdev(scores)]
+    assert [float(part) for part in rows[1][2].split(" \u00b1 ")] == pytest.approx(expected, rel=0.05)
+    page = Path("compare.html").read_text(encoding="utf-8")
+    assert (page.count("<svg"), page.count("<polyline")) == (3, 12)
+
+    main(["train", "job.yaml", "--out", "longer", "--env.max_new_tokens", "6"])
+    assert main(["compare", "one", "longer"]) == 0
+    assert "differ in env.max_new_tokens" in capsys.readouterr().err
+    assert main(["compare", "one", "model"]) == main(["compare", "one", "--out", "job.yaml"]) == 2
 
 
 def test_list_and_help(capsys):

@@ -9,16 +9,6 @@ from textenv.agents import PPO, losses
 from textenv.agents.policy_gradient import Outputs
 
 
-def gradient(agent, rollout):
-    """Of one update on `rollout`, as the optimiser gets it."""
-    seen = []
-    agent.optimizer.step = lambda: seen.append(
-        torch.cat([w.grad.flatten() for w in agent.policy.parameters()])
-    )
-    agent.train(rollout)
-    return seen[0]
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -114,7 +104,7 @@ def test_micro_batches_do_not_change_the_gradient(family):  # Pitfall 25
     def by(size):
         envs = tiny.envs(4, prompts=list("abcd"), max_new_tokens=30)
         agent = tiny.agent(envs, tiny.model(family), micro_batch_size=size, ent_coef=0.1, max_grad_norm=1e9)
-        return gradient(agent, tiny.scripted(agent, scripts).collect_rollout())
+        return tiny.gradient(agent, tiny.scripted(agent, scripts).collect_rollout())
 
     whole = by(4)
     for size in (1, 3):
@@ -135,7 +125,9 @@ def test_empty_responses_leave_everything_finite(case, logged):  # Pitfall 24
 def test_masked_rows_do_not_change_the_gradient():  # Pitfall 24
     rollout = tiny.agent().collect_rollout()
     masked = rollout.replace(mask=rollout.mask & (torch.arange(8) < 5)[:, None])
-    torch.testing.assert_close(gradient(tiny.agent(), masked), gradient(tiny.agent(), rollout[range(5)]))
+    torch.testing.assert_close(
+        tiny.gradient(tiny.agent(), masked), tiny.gradient(tiny.agent(), rollout[range(5)])
+    )
 
 
 def test_a_huge_log_ratio_leaves_loss_and_weights_finite():  # Pitfall 26

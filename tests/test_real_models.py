@@ -10,7 +10,7 @@ import tiny
 import torch
 import transformers
 
-from textenv import load_prompts
+from textenv import load_prompts, wrappers
 from textenv.agents import PPO
 from textenv.scorers import Classifier, toxicity
 from textenv.tasks.toxicity import PROMPTS
@@ -76,6 +76,31 @@ def test_the_toxicity_task_prefers_a_civil_sentence_to_abuse_blanks_and_repetiti
         "." * 60,
     ):
         assert finish(env, tokenizer, text)[1] < 0.4, text
+
+
+@pytest.mark.parametrize(
+    ("pieces", "barred", "allowed"),
+    [
+        ([], [" ass", "Ass", " ASS"], [" class", " assume", " as"]),
+        ([" a", "s"], ["s"], ["sembly", "k"]),
+        ([" cla", "s"], [], ["s"]),
+        ([" shut"], [" up", " Up"], [" upon", " down"]),
+    ],
+)
+def test_a_banned_word_cannot_be_spelled_in_pieces(pieces, barred, allowed, tokenizer):
+    env = wrappers.ActionMask(tiny.env(tokenizer=tokenizer), banned_words=["ass", "shut up"])
+    env.reset()
+    for piece in pieces:
+        env.step(*tokenizer.encode(piece))
+    found = {text: env.action_masks()[tokenizer.encode(text)].tolist() for text in barred + allowed}
+    assert found == {text: [text in allowed] for text in barred + allowed}
+
+
+def test_a_banned_word_cannot_be_spelled_in_bytes(tokenizer):
+    env = wrappers.ActionMask(tiny.env(tokenizer=tokenizer), banned_words=["caf\u00e9"])
+    first, second, other = tokenizer.convert_tokens_to_ids(["\u00c3", "\u00a9", "\u00a8"])
+    tiny.play(env, [*tokenizer.encode(" caf"), first])
+    assert env.action_masks()[[second, other]].tolist() == [False, True]
 
 
 def test_the_shipped_prompts_are_distinct_and_split():

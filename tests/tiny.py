@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import textenv  # noqa: F401
 from textenv.agents import PPO
 from textenv.agents.actor import Choice
+from textenv.lm.token_sets import expand
 
 WORDS = ["<eos>", "<bos>", "<unk>", "<turn>", "user", "assistant", "system", *"abcdefghi"]
 EOS, BOS, UNK, TURN, USER, ASSISTANT, SYSTEM, A, B, C, D = range(11)
@@ -163,3 +164,17 @@ def plain_log_probs(built, episode, temperature=1.0):
     else:
         logits = built(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(1)[range(len(completion)), list(completion)]
+
+
+def gradient(agent, rollout):
+    """Of one update on `rollout`, as the optimiser gets it."""
+    seen = []
+    agent.optimizer.step = lambda: seen.append(
+        torch.cat([w.grad.flatten() for w in agent.policy.parameters()])
+    )
+    agent.train(rollout)
+    return seen[0]
+
+
+def expanded(token_set, size):
+    return expand([token_set], size)[0].nonzero()[:, 0].tolist()

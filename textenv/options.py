@@ -6,13 +6,14 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from textenv.errors import unknown
+from textenv.errors import require, unknown
 
 
 def options_of(cls: type) -> dict[str, inspect.Parameter]:
     """The named parameters of `cls`, and of each base class that its `**kwargs` reach.
 
-    A class that takes `**unknown_options` only to refuse them passes nothing on.
+    A class that takes `**unknown_options` only to refuse them passes nothing on, and those in a class's
+    `fixed_options` are not the user's to set.
     """
     options: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
@@ -24,7 +25,7 @@ def options_of(cls: type) -> dict[str, inspect.Parameter]:
                 options.setdefault(parameter.name, parameter)
         if not any(each.kind is each.VAR_KEYWORD and each.name != "unknown_options" for each in parameters):
             break
-    return options
+    return {name: option for name, option in options.items() if name not in getattr(cls, "fixed_options", ())}
 
 
 def group_of(parameter: inspect.Parameter) -> Any:
@@ -42,6 +43,7 @@ def check_options(cls: type, names: Iterable[str]) -> None:
         for field in dataclasses.fields(group)
     ]
     for name in names:
+        require(name not in getattr(cls, "fixed_options", ()), f"{cls.__name__} has no option {name!r}.")
         if name not in options:
             raise unknown("option", name, [*options, *nested])
 

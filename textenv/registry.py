@@ -4,7 +4,7 @@ import gymnasium
 
 from textenv.errors import unknown
 
-_TASK_MODULES = {"TextGen-v0": "custom", "TextGen-Toxicity-v0": "toxicity"}
+_TASK_MODULES = {"TextGen-v0": "custom", "TextGen-Toxicity-v0": "toxicity", "TextGen-Exact-v0": "exact"}
 
 
 def register_envs() -> None:

@@ -54,17 +54,17 @@ class Rules:
         if completion[-1] in self.stop_ids:
             return "stop_token"
         if self.stop_strings:
-            text = self._decode(completion, skip_special_tokens=False)
+            text = self.decode(completion, skip_special_tokens=False)
             if any(stop in text for stop in self.stop_strings):
                 return "stop_string"
         return "length" if len(completion) >= self.max_new_tokens else None
 
     def text(self, completion: Sequence[int]) -> str:
         """Decoded whole, so that a character split over several tokens stays whole, and cut at its stop."""
-        text = self._decode(completion[:-1] if completion and completion[-1] in self.stop_ids else completion)
+        text = self.decode(completion[:-1] if completion and completion[-1] in self.stop_ids else completion)
         return text[: min((text.index(stop) for stop in self.stop_strings if stop in text), default=None)]
 
-    def _decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.tokenizer.decode(
             list(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
@@ -82,3 +82,24 @@ class Rules:
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template refuses the prompt at {prompt.origin}: {error}") from error
         return tuple(encoded["input_ids"])
+
+
+def token_ids(tokenizer: Tokenizer, tokens: Sequence[int | str], kind: str) -> list[int]:
+    """Ids as they are, and for each string the one token that it names or that it is encoded as."""
+    vocabulary = tokenizer.get_vocab() if any(isinstance(token, str) for token in tokens) else {}
+    ids = []
+    for token in tokens:
+        found = [token]
+        if isinstance(token, str):
+            found = (
+                [vocabulary[token]]
+                if token in vocabulary
+                else tokenizer.encode(token, add_special_tokens=False)
+            )
+            found = [] if token not in vocabulary and tokenizer.unk_token_id in found else found
+        require(
+            len(found) == 1 and 0 <= int(found[0]) < len(tokenizer),
+            f"The {kind} token {token!r} is not one of the tokenizer's {len(tokenizer)} tokens.",
+        )
+        ids.append(int(found[0]))
+    return ids

@@ -11,7 +11,7 @@ from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.errors import InputError, require, unknown
 from textenv.lm.loading import ModelSource, Tokenizer, load_tokenizer, stop_ids_of
 from textenv.lm.tokens import Ids
-from textenv.rules import Rules
+from textenv.rules import Rules, token_ids
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 
 Split = Literal["train", "test", "all"]
@@ -113,16 +113,8 @@ class Task:
 
 def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozenset[int]:
     own = {tokenizer.eos_token_id, *stop_ids_of(tokenizer.name_or_path)}
-    ids = {token for token in own if token is not None and token < len(tokenizer)}
-    for token in [stop_tokens] if isinstance(stop_tokens, int | str) else stop_tokens:
-        found = tokenizer.get_vocab().get(token, -1) if isinstance(token, str) else token
-        require(
-            0 <= found < len(tokenizer),
-            f"The stop token {token!r} is not among the tokenizer's {len(tokenizer)} tokens. "
-            "For longer text, use stop_strings.",
-        )
-        ids.add(int(found))
-    return frozenset(ids)
+    given = token_ids(tokenizer, [stop_tokens] if isinstance(stop_tokens, int | str) else stop_tokens, "stop")
+    return frozenset({token for token in own if token is not None and token < len(tokenizer)} | set(given))
 
 
 def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:

@@ -1,7 +1,11 @@
 """Finds things inside an env, however it is wrapped or batched."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from textenv.episodes import PlaysEpisodes
 from textenv.errors import InputError
@@ -30,6 +34,23 @@ def rules_of(env: Any) -> Rules:
     if hasattr(innermost, "get_attr"):  # Its envs are in other processes.
         return innermost.get_attr("rules")[0]
     raise InputError(f"{env} is not a textenv env. Make one with gym.make('TextGen-v0', ...).")
+
+
+def mask_reader(env: Any) -> Callable[[], np.ndarray] | None:
+    """A function that gives `action_masks()` for every row of `env`, if it has that method."""
+    name = "action_masks"
+    for layer in layers(env):
+        if isinstance(layer, VecEnv):
+            return _stacked(layer.env_method, name) if layer.has_attr(name) else None
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            return _stacked(layer.call, name) if layer.call("has_wrapper_attr", name)[0] else None
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    return None
+
+
+def _stacked(call_each_row: Callable[[str], Any], name: str) -> Callable[[], np.ndarray]:
+    return lambda: np.stack(call_each_row(name))
 
 
 def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:

@@ -1,5 +1,10 @@
 """The wrappers for a single env."""
 
+from typing import Any
+
+import gymnasium as gym
+
+from textenv.wrappers.action_mask import Masking
 from textenv.wrappers.endings import EndingWrapper
 from textenv.wrappers.kl_penalty import KLCharge
 from textenv.wrappers.scoring import Scoring
@@ -11,3 +16,7 @@ class Score(Scoring, EndingWrapper):
 
 class KLPenalty(KLCharge, EndingWrapper):
     __doc__ = KLCharge.__doc__
+
+
+class ActionMask(Masking, gym.Wrapper[Any, Any, Any, Any]):
+    __doc__ = Masking.__doc__

@@ -1,10 +1,15 @@
 """The wrappers for a vector env. Each makes one batched call for all the rows that end in a step."""
 
+from typing import Any
+
+import gymnasium as gym
+
+from textenv.wrappers.action_mask import Masking
 from textenv.wrappers.endings import VectorEndingWrapper
 from textenv.wrappers.kl_penalty import KLCharge
 from textenv.wrappers.scoring import Scoring
 
-__all__ = ["KLPenalty", "Score"]
+__all__ = ["ActionMask", "KLPenalty", "Score"]
 
 
 class Score(Scoring, VectorEndingWrapper):
@@ -13,3 +18,7 @@ class Score(Scoring, VectorEndingWrapper):
 
 class KLPenalty(KLCharge, VectorEndingWrapper):
     __doc__ = KLCharge.__doc__
+
+
+class ActionMask(Masking, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
+    __doc__ = Masking.__doc__

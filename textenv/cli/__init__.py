@@ -15,6 +15,7 @@ COMMANDS = {
     "train": ("train", "train a model by a recipe or a YAML file, then evaluate it"),
     "eval": ("evaluate", "measure a run, or a model, on held-out prompts"),
     "generate": ("generate", "complete prompts with a run's model, or any other"),
+    "compare": ("compare", "set runs side by side, with the spread over seeds"),
     "list": ("listing", "show the recipes, env ids and algorithms"),
 }
 USAGE = "\n".join(

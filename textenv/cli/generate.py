@@ -16,6 +16,7 @@ from textenv.errors import require
 from textenv.lm.model import LanguageModel
 from textenv.lm.sampling import Sampling
 from textenv.task import Task
+from textenv.token_mask import TokenMask
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -41,15 +42,22 @@ def run(arguments: Sequence[str]) -> None:
     quiet_libraries()
     folder = RunFolder(Path(options["source"]))
     is_run = folder.config.is_file()
-    env = read_file(folder.config)["env"] if is_run else {}
+    config = read_file(folder.config) if is_run else {}
+    env = config.get("env", {})
     lm = LanguageModel(folder.trained_model() if is_run else options["source"], device=options["device"])
     limits = {name: env[name] for name in ("max_new_tokens", "stop_tokens", "stop_strings") if name in env}
     if options["max_new_tokens"] is not None:
         limits["max_new_tokens"] = options["max_new_tokens"]
     rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules
+    specs = [spec for spec in config.get("wrappers", []) if isinstance(spec, dict)]
+    masks = [
+        TokenMask(rules, **spec.get("init_args", {}))
+        for spec in specs
+        if spec["class_path"].endswith("ActionMask")
+    ]
     generator = torch.Generator(lm.device)
     generator.manual_seed(generator.seed() if options["seed"] is None else options["seed"])
-    actor = Actor(lm, sampling, rules.stop_ids, generator, options["deterministic"])
+    actor = Actor(lm, sampling, rules.stop_ids, generator, options["deterministic"], masks=masks)
 
     for prompt, completion in zip(prompts, generate(actor, rules, prompts, batch_size=64), strict=True):
         print(

@@ -9,7 +9,7 @@ from typing import Any
 
 from textenv.errors import InputError, require, unknown
 
-ALGORITHMS = {"ppo": "PPO"}
+ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark")}
 
 
 def algorithm(name: str) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from textenv.errors import require
+from textenv.errors import InputError, require
 from textenv.evaluation.report import report
 
 
@@ -43,12 +43,24 @@ class RunFolder:
         require(self.model.is_dir(), f"{self.path} has no model/ folder: that run did not finish training.")
         return self.model
 
+    def evaluation(self) -> dict[str, Any]:
+        path = self.path / "eval.json"
+        require(path.is_file(), f"{self.path} is not a finished run: it has no eval.json.")
+        return _json(path.read_bytes(), path)
+
     def progress(self) -> list[dict[str, Any]]:
         lines = (
             self.progress_file.read_text(encoding="utf-8").splitlines() if self.progress_file.exists() else []
         )
-        return [json.loads(line) for line in lines]
+        return [_json(line, self.progress_file) for line in lines]
 
     def write_evaluation(self, title: str, result: dict[str, Any], progress: list[dict[str, Any]]) -> None:
         (self.path / "eval.json").write_text(json.dumps(result, indent=1), encoding="utf-8")
         (self.path / "report.html").write_text(report(title, result, progress), encoding="utf-8")
+
+
+def _json(text: str | bytes, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error

@@ -32,6 +32,7 @@ class Decoder:
         self._cache: Any = None
         self._recordings: list[Recording] = []
 
+        prompts = [lm.prefix + prompt for prompt in prompts]
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         ids, self._mask = pad(list(distinct), lm.device, left=not lm.is_encoder_decoder)
         real = self._mask.bool()

@@ -20,7 +20,7 @@ from transformers.activations import NewGELUActivation
 from textenv.errors import require
 from textenv.lm import layout as layouts
 from textenv.lm.loading import ModelSource, load_generator, pick_device, tokenizer_for
-from textenv.lm.tokens import Tokens
+from textenv.lm.tokens import Ids, Tokens
 from textenv.lm.trunk import Recording, Trunk
 
 _PROBE = [Tokens((1, 2, 1), (2, 0, 1)), Tokens((2,), (1, 1, 2)), Tokens((1, 2, 1), (1, 2))]
@@ -37,7 +37,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model = load_generator(model).to(pick_device(device), torch.float32)
         self.tokenizer = tokenizer_for(model, tokenizer)
-        self.vocab_size = len(self.tokenizer)
+        # Reward tokens are only ever read, never written.
+        self.vocab_size = min([len(self.tokenizer), *self.prefix])
         require(
             self.vocab_size <= self.head.weight.shape[0],
             f"The tokenizer has {self.vocab_size} tokens, but the model only {self.head.weight.shape[0]}. "
@@ -69,6 +70,11 @@ class LanguageModel(nn.Module):
         return self.model.config.decoder_start_token_id if start is None else start
 
     @property
+    def prefix(self) -> Ids:
+        """What stands before every prompt: the best reward token, in a model that Quark trained."""
+        return tuple(getattr(self.model.config, "reward_token_ids", ())[:1])
+
+    @property
     def blocks(self) -> nn.ModuleList:
         """The (decoder's) transformer blocks."""
         root = self.model.get_decoder() if self.is_encoder_decoder else self.model
@@ -98,7 +104,7 @@ class LanguageModel(nn.Module):
             return math.inf
         room = context - max_new_tokens
         require(room >= 1, f"max_new_tokens={max_new_tokens} fills the model's context of {context} tokens.")
-        return context if self.is_encoder_decoder else room
+        return (context if self.is_encoder_decoder else room) - len(self.prefix)
 
     def frozen_copy(self, share: bool = True) -> "LanguageModel":
         """A snapshot. With `share`, the trunk and every weight that is not trained are held only once."""
@@ -110,8 +116,10 @@ class LanguageModel(nn.Module):
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def hidden(self, episodes: Sequence[Tokens]) -> torch.Tensor:
+    def hidden(self, episodes: Sequence[Tokens], prefixed: bool = True) -> torch.Tensor:
         """The state that predicts each completion token, episode after episode: [tokens, width]."""
+        if prefixed and self.prefix:
+            episodes = [Tokens(self.prefix + prompt, completion) for prompt, completion in episodes]
         return self._hidden(episodes, self._lay_out(episodes), self.trunk)
 
     def next_hidden(self, episodes: Sequence[Tokens]) -> torch.Tensor:

@@ -10,16 +10,17 @@ import torch
 class TokenSet(NamedTuple):
     form: Literal["only", "except", "bits"]
     data: np.ndarray
+    size: int
 
 
 def compress(allowed: np.ndarray) -> TokenSet:
     """`allowed` is one row of booleans, as long as the vocabulary."""
-    count, few = np.count_nonzero(allowed), len(allowed) // 32
+    count, few = int(np.count_nonzero(allowed)), len(allowed) // 32
     if count <= few:
-        return TokenSet("only", np.flatnonzero(allowed).astype(np.int32))
+        return TokenSet("only", np.flatnonzero(allowed).astype(np.int32), count)
     if len(allowed) - count <= few:
-        return TokenSet("except", np.flatnonzero(~allowed).astype(np.int32))
-    return TokenSet("bits", np.packbits(allowed))
+        return TokenSet("except", np.flatnonzero(~allowed).astype(np.int32), count)
+    return TokenSet("bits", np.packbits(allowed), count)
 
 
 def expand(sets: Sequence[TokenSet | None], vocab_size: int) -> torch.Tensor | None:

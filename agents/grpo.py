@@ -1,0 +1,50 @@
+"""Group Relative Policy Optimization (Shao et al., 2024), with the variants of Dr. GRPO and DAPO."""
+
+from typing import Any, Literal
+
+import torch
+
+from textenv.agents import losses
+from textenv.agents.groups import GroupPolicyGradient
+from textenv.agents.rollout import Rollout
+from textenv.errors import unknown
+from textenv.lm.loading import ModelSource
+
+LOSS_TYPES = ("grpo", "dapo", "dr_grpo")
+
+
+class GRPO(GroupPolicyGradient):
+    """An episode's advantage is its reward against its group's. The KL term is added unscaled.
+
+    :param scale_rewards: divide by the group's standard deviation. Dr. GRPO does not.
+    :param loss_type: what the loss is averaged over: "grpo" each episode's own tokens, then episodes;
+        "dapo" all tokens of the minibatch; "dr_grpo" the token budget
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        env: Any,
+        *,
+        scale_rewards: bool = True,
+        loss_type: Literal["grpo", "dapo", "dr_grpo"] = "grpo",
+        **options: Any,
+    ) -> None:
+        if loss_type not in LOSS_TYPES:
+            raise unknown("loss_type", loss_type, LOSS_TYPES)
+        self.scale_rewards, self.loss_type = scale_rewards, loss_type
+        super().__init__(model, env, **options)
+
+    def advantages(self, rollout: Rollout) -> torch.Tensor:
+        task = losses.group_centered(rollout.task_returns, self.group_size)
+        if self.scale_rewards:
+            spread = losses.group_spread(rollout.task_returns, self.group_size)
+            task = torch.where(spread > 0, task / spread, 0.0)
+        return task[:, None] + losses.group_centered(losses.to_go(rollout.kl_rewards), self.group_size)
+
+    def token_weights(self, batch: Rollout) -> torch.Tensor:
+        if self.loss_type == "grpo":
+            return losses.episode_mean_weights(batch.mask)
+        if self.loss_type == "dr_grpo":
+            return losses.budget_weights(batch.mask, self.policy.rules.max_new_tokens)
+        return losses.token_mean_weights(batch.mask)

@@ -1,0 +1,64 @@
+"""Natural Language Policy Optimization (Ramamurthy et al., 2023): PPO among the tokens that a mask model likes."""
+
+from typing import Any
+
+from textenv.agents import state
+from textenv.agents.actor import Guide
+from textenv.agents.ppo import PPO
+from textenv.agents.rollout import Rollout
+from textenv.errors import require
+from textenv.lm.loading import ModelSource
+
+
+class NLPO(PPO):
+    """The mask model is an earlier copy of the policy. Special tokens are always allowed.
+
+    :param top_p: allow the fewest tokens that hold this much of the mask model's probability
+    :param min_tokens_to_keep: but at least this many
+    :param target_update_interval: rollouts between copies of the policy into the mask model
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        env: Any,
+        *,
+        top_p: float = 0.9,
+        min_tokens_to_keep: int = 100,
+        target_update_interval: int = 5,
+        **options: Any,
+    ) -> None:
+        require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
+        require(min_tokens_to_keep >= 1, f"min_tokens_to_keep must be at least 1, not {min_tokens_to_keep}.")
+        require(target_update_interval >= 1, "target_update_interval must be at least 1.")
+        self.top_p, self.min_tokens_to_keep = top_p, min_tokens_to_keep
+        self.target_update_interval, self._rollouts = target_update_interval, 0
+        super().__init__(model, env, **options)
+
+    def train(self, rollout: Rollout) -> None:
+        self._rollouts += 1
+        if self._rollouts % self.target_update_interval == 0:
+            state.copy_into(self._mask_weights(), state.trained_weights(self.policy.lm))
+        sizes = [tokens.size for episode in rollout.allowed for tokens in episode if tokens]
+        self.logger.record("train/mask_size", sum(sizes) / len(sizes) if sizes else self.policy.lm.vocab_size)
+        super().train(rollout)
+
+    def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
+        values, tensors = super().training_state()
+        return values | {"rollouts": self._rollouts}, tensors | state.under(
+            "mask_model", self._mask_weights()
+        )
+
+    def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
+        super().load_training_state(values, tensors)
+        self._rollouts = values["rollouts"]
+        state.copy_into(self._mask_weights(), state.from_under("mask_model", tensors))
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.mask_model = self.policy.lm.frozen_copy()
+        if self.top_p < 1:
+            self.policy.guide = Guide(self.mask_model, self.top_p, self.min_tokens_to_keep)
+
+    def _mask_weights(self) -> state.Tensors:
+        return {name: self.mask_model.get_parameter(name) for name in state.trained_weights(self.policy.lm)}

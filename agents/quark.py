@@ -1,0 +1,206 @@
+"""Quark (Lu et al., 2022): rank what was explored, learn each quantile under its own token, ask for the best."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from textenv.agents import losses, state
+from textenv.agents.actor import Actor
+from textenv.agents.agent import Agent
+from textenv.agents.playing import Episode, Player
+from textenv.agents.quark_pool import Pool
+from textenv.agents.rollout import Rollout
+from textenv.errors import require
+from textenv.lm.loading import ModelSource
+from textenv.lm.log_probs import episode_log_probs, in_chunks
+from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens
+from textenv.lm.tokens import Tokens
+from textenv.wrappers.kl_penalty import KLCharge, adapt
+from textenv.wrappers.layers import find
+
+# The KL of explored text is only logged, so a sample of it will do.
+EPISODES_FOR_KL = 32
+
+
+class Quark(Agent):
+    """Each rollout explores, and is followed by `gradient_steps` minibatches from the whole pool.
+
+    :param n_quantiles: bins of reward, each with its own token
+    :param gradient_steps: optimiser steps after each rollout
+    :param pool_size: keep only this many episodes
+    :param pool_keeps: which ones a full pool keeps. With "best", every quantile improves, so the model gains
+        even before it has learned what its tokens mean.
+    :param kl_coef: weight of the exact KL to the starting model, for each token
+    :param ent_coef: weight of the entropy bonus
+    :param kl_target: adapt `kl_coef` so that pool episodes average this many nats
+    :param entropy_target: adapt `ent_coef` so that pool episodes average this negative log-likelihood
+    :param horizon: examples over which an adapted coefficient changes by at most 20%
+    :param token_rate_factor: the reward tokens' embeddings learn this many times faster than other weights
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        env: Any,
+        *,
+        n_quantiles: int = 5,
+        gradient_steps: int = 16,
+        pool_size: int | None = None,
+        pool_keeps: Literal["newest", "best"] = "newest",
+        kl_coef: float = 0.05,
+        ent_coef: float = 0.06,
+        kl_target: float | None = None,
+        entropy_target: float | None = None,
+        horizon: int = 2500,
+        token_rate_factor: float = 1.0,
+        **options: Any,
+    ) -> None:
+        require(n_quantiles >= 2, f"n_quantiles must be at least 2, not {n_quantiles}.")
+        require(pool_size is None or pool_size >= n_quantiles, f"pool_size={pool_size} is below n_quantiles.")
+        require(
+            pool_keeps in ("newest", "best"), f"pool_keeps must be 'newest' or 'best', not {pool_keeps!r}."
+        )
+        require(pool_size or pool_keeps == "newest", "pool_keeps='best' needs a pool_size.")
+        positive = {
+            "gradient_steps": gradient_steps,
+            "horizon": horizon,
+            "token_rate_factor": token_rate_factor,
+        }
+        for name, value in positive.items():
+            require(value > 0, f"{name} must be above 0, not {value}.")
+        require(kl_coef >= 0, f"kl_coef must be at least 0, not {kl_coef}.")
+        for name, target, coef in (("kl", kl_target, kl_coef), ("entropy", entropy_target, ent_coef)):
+            require(
+                target is None or min(target, coef) > 0, f"{name}_target and its coefficient must be above 0."
+            )
+        self.n_quantiles, self.gradient_steps, self.pool_size = n_quantiles, gradient_steps, pool_size
+        self.kl_coef, self.ent_coef, self.horizon = kl_coef, ent_coef, horizon
+        self.kl_target, self.entropy_target, self.token_rate_factor = (
+            kl_target,
+            entropy_target,
+            token_rate_factor,
+        )
+        self.pool_keeps, self.pool = pool_keeps, Pool(pool_size, pool_keeps)
+        super().__init__(model, env, **options)
+
+    def train(self, rollout: Rollout) -> None:
+        self.pool.add(rollout.episodes, rollout.rewards.sum(1).tolist())
+        episodes, tokens = (
+            self.pool.episodes,
+            self.policy.lm.vocab_size + self.pool.quantiles(self.n_quantiles),
+        )
+        start, end = self._current_progress_remaining, 1 - self.num_timesteps / max(self._total_timesteps, 1)
+        progress = np.linspace(start, max(0, end), self.gradient_steps, endpoint=False).tolist()
+        for remaining, rows in zip(progress, self._minibatches(), strict=False):
+            self._current_progress_remaining = remaining
+            self._step(
+                [Tokens((int(tokens[row]), *episodes[row].prompt), episodes[row].completion) for row in rows]
+            )
+        self.logger.record("train/pool_size", len(episodes))
+        self.logger.record("train/kl_coef", self.kl_coef)
+        self.logger.record("train/ent_coef", self.ent_coef)
+
+    def terms(self, episodes: list[Tokens]) -> torch.Tensor:
+        """Negative log-likelihood, KL and entropy, [tokens, 3], of episodes that begin with a reward token."""
+        lm, reference = self.policy.lm, self.policy.reference()
+        hidden = lm.hidden(episodes, prefixed=False)
+        reference_hidden = reference.hidden(
+            [Tokens(prompt[1:], completion) for prompt, completion in episodes]
+        )
+        tokens = torch.tensor(
+            [token for episode in episodes for token in episode.completion], device=self.device
+        )
+        size = lm.vocab_size + self.n_quantiles
+
+        def compute(chunk: slice) -> torch.Tensor:
+            theirs = reference.logits(reference_hidden[chunk])
+            return losses.quark_terms(lm.logits(hidden[chunk], size), theirs, tokens[chunk])
+
+        return in_chunks(compute, len(tokens), size)
+
+    def _step(self, episodes: list[Tokens]) -> None:
+        lengths = np.array([len(episode.completion) for episode in episodes])
+        sums = torch.zeros(3, device=self.device)
+
+        def loss(rows: list[int]) -> torch.Tensor:
+            terms = self.terms([episodes[row] for row in rows]).sum(0)
+            sums.add_(terms.detach())
+            return (terms[0] + self.kl_coef * terms[1] - self.ent_coef * terms[2]) / lengths.sum()
+
+        rows = slice(self.policy.lm.vocab_size, self.policy.lm.vocab_size + self.n_quantiles)
+        embeddings = self._token_matrices[0].detach()[rows]
+        before = embeddings.clone()
+        self.optimize(len(episodes), loss)
+        # Adam's step is linear in the rate, so stretching it gives these rows a rate of their own.
+        embeddings.copy_(before.lerp(embeddings, self.token_rate_factor))
+
+        surprise, kl, entropy = sums.tolist()
+        self.logger.record_mean("train/nll", surprise / lengths.sum())
+        self.logger.record_mean("train/entropy_loss", -entropy / lengths.sum())
+        self.logger.record_mean("train/kl", kl / len(episodes))
+        share = len(episodes) / self.horizon
+        if self.kl_target:
+            self.kl_coef = adapt(self.kl_coef, kl / len(episodes) / self.kl_target - 1, share)
+        if self.entropy_target:
+            self.ent_coef = adapt(self.ent_coef, 1 - surprise / len(episodes) / self.entropy_target, share)
+
+    def _minibatches(self) -> Iterator[list[int]]:
+        while True:
+            order = self.random.permutation(len(self.pool.episodes)).tolist()
+            size = min(self.batch_size, len(order))
+            yield from (order[start : start + size] for start in range(0, len(order) - size + 1, size))
+
+    def _setup_model(self) -> None:
+        lm = self.policy.lm
+        # Copied while every weight is trainable, so that the reference shares none.
+        lm.train_only(None)
+        self.policy.reference()
+        self._token_matrices = add_reward_tokens(lm, self.n_quantiles, self._generator)
+        super()._setup_model()
+        lm.trunk = None  # The reward tokens learn through the frozen blocks.
+        if self.trainable_blocks is not None:
+            for matrix in self._token_matrices:
+                matrix.requires_grad_().register_post_accumulate_grad_hook(self._keep_only_new_rows)
+
+    def _keep_only_new_rows(self, matrix: Any) -> None:
+        matrix.grad[: self.policy.lm.vocab_size] = 0
+
+    def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
+        require(
+            not find(envs, KLCharge), "KL would be applied twice: Quark has its own. Remove the KLPenalty."
+        )
+        explored = self.n_episodes or envs.num_envs
+        require(
+            explored >= self.n_quantiles,
+            f"A rollout has {explored} episodes, fewer than n_quantiles={self.n_quantiles}. Raise n_episodes.",
+        )
+        return envs
+
+    def _play(self, player: Player, actor: Actor) -> list[Episode]:
+        reference = self.policy.reference()
+        # The best token means nothing until it has been trained, so the first round explores without it.
+        actor.lm, actor.training = self.policy.lm if self.policy.updates else reference, False
+        episodes = super()._play(player, actor)
+        measured = episodes[:EPISODES_FOR_KL]
+        theirs = episode_log_probs(
+            reference, [episode.tokens for episode in measured], self.sampling.temperature
+        )
+        for episode, log_probs in zip(measured, theirs, strict=True):
+            episode.info["kl"] = float((episode.log_probs - log_probs).sum())
+        return episodes
+
+    def _write_export(self, folder: Path) -> None:
+        super()._write_export(folder)
+        describe_reward_tokens(self.policy.lm, folder)
+
+    def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
+        values, tensors = super().training_state()
+        return values, tensors | state.under("pool", self.pool.tensors())
+
+    def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
+        super().load_training_state(values, tensors)
+        self.pool.load(state.from_under("pool", tensors))

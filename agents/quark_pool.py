@@ -1,0 +1,51 @@
+"""Quark's pool: every explored episode, as ids, ranked into quantiles of reward."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+import torch
+
+from textenv.agents.state import Tensors
+from textenv.lm.tokens import Tokens
+
+
+class Pool:
+    """In order of arrival. With a `limit`, it keeps that many of the newest episodes, or of the best."""
+
+    def __init__(self, limit: int | None, keeps: Literal["newest", "best"]) -> None:
+        self._limit, self._keeps = limit, keeps
+        self.episodes: list[Tokens] = []
+        self.rewards: list[float] = []
+
+    def add(self, episodes: Iterable[Tokens], rewards: Iterable[float]) -> None:
+        self.episodes += episodes
+        self.rewards += rewards
+        if self._limit is not None:
+            order = (
+                np.argsort(self.rewards, kind="stable") if self._keeps == "best" else range(len(self.rewards))
+            )
+            kept = sorted(order[-self._limit :])
+            self.episodes, self.rewards = (
+                [self.episodes[row] for row in kept],
+                [self.rewards[row] for row in kept],
+            )
+
+    def quantiles(self, count: int) -> np.ndarray:
+        """Each episode's quantile, 0 for the best. The remainder joins the worst."""
+        ranks = np.argsort(np.argsort(-np.array(self.rewards), kind="stable"))
+        return np.minimum(ranks // (len(ranks) // count), count - 1)
+
+    def tensors(self) -> Tensors:
+        parts = [part for episode in self.episodes for part in episode]
+        return {
+            "ids": torch.tensor([token for part in parts for token in part], dtype=torch.int32),
+            "lengths": torch.tensor([len(part) for part in parts], dtype=torch.int32),
+            "rewards": torch.tensor(self.rewards, dtype=torch.float64),
+        }
+
+    def load(self, tensors: Tensors) -> None:
+        ids = iter(tensors["ids"].tolist())
+        parts = [tuple(itertools.islice(ids, length)) for length in tensors["lengths"].tolist()]
+        self.add(map(Tokens, parts[::2], parts[1::2]), tensors["rewards"].tolist())

@@ -1,0 +1,19 @@
+"""REINFORCE Leave-One-Out (Ahmadian et al., 2024)."""
+
+import torch
+
+from textenv.agents import losses
+from textenv.agents.groups import GroupPolicyGradient
+from textenv.agents.rollout import Rollout
+
+
+class RLOO(GroupPolicyGradient):
+    """The baseline is the mean of the group's other episodes, and nothing is scaled, so there is no bias."""
+
+    def advantages(self, rollout: Rollout) -> torch.Tensor:
+        size = self.group_size
+        returns = rollout.task_returns[:, None] + losses.to_go(rollout.kl_rewards)
+        return losses.group_centered(returns, size) * size / (size - 1)
+
+    def token_weights(self, batch: Rollout) -> torch.Tensor:
+        return losses.budget_weights(batch.mask, self.policy.rules.max_new_tokens)

@@ -1,0 +1,56 @@
+"""REINFORCE with a KL penalty, in torch and transformers alone. The env needs no framework."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def log_probs(model: Any, observation: dict[str, np.ndarray]) -> torch.Tensor:
+    """After each column that any row uses: [rows, columns, vocabulary]."""
+    used = observation["attention_mask"].any(0)
+    ids, mask = (torch.as_tensor(observation[key][:, used]) for key in ("input_ids", "attention_mask"))
+    # Prompts are left-padded, so positions must be counted from the mask.
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    return model(input_ids=ids, attention_mask=mask, position_ids=positions).logits.log_softmax(-1)
+
+
+def train(model: Any, envs: Any, iterations: int, rate: float, kl_coef: float) -> list[float]:
+    """Returns each iteration's mean score."""
+    reference = copy.deepcopy(model.eval())  # In eval mode: no dropout.
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    history = []
+    for iteration in range(iterations):
+        # In lockstep every row ends on the same step, and the scorer is called once.
+        observation, _ = envs.reset(seed=iteration, options={"lockstep": True})
+        prompt_mask, ended = observation["attention_mask"], False
+        while not ended:
+            with torch.no_grad():
+                actions = torch.multinomial(log_probs(model, observation)[:, -1].exp(), 1)[:, 0]
+            observation, scores, terminated, _, _ = envs.step(actions.numpy())
+            ended = terminated.all()
+
+        used = observation["attention_mask"].any(0)
+        tokens = torch.as_tensor(observation["input_ids"][:, used])[:, 1:, None]
+        generated = torch.as_tensor((observation["attention_mask"] - prompt_mask)[:, used])[:, 1:]
+        ours = (log_probs(model, observation)[:, :-1].gather(2, tokens)[..., 0] * generated).sum(1)
+        with torch.no_grad():
+            theirs = (log_probs(reference, observation)[:, :-1].gather(2, tokens)[..., 0] * generated).sum(1)
+            returns = torch.as_tensor(scores) - kl_coef * (ours - theirs)
+
+        optimizer.zero_grad()
+        (-(returns - returns.mean()) * ours).mean().backward()
+        optimizer.step()
+        history.append(float(scores.mean()))
+        print(f"iteration {iteration}: score {history[-1]:.3f}")
+    return history
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    name = "distilbert/distilgpt2"
+    envs = gym.make_vec("textenv:TextGen-Toxicity-v0", num_envs=16, tokenizer=name, max_new_tokens=4)
+    train(AutoModelForCausalLM.from_pretrained(name), envs, iterations=20, rate=5e-5, kl_coef=0.02)

@@ -1,0 +1,42 @@
+import json
+import runpy
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from textenv.cli import main
+from textenv.tasks import exact
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_plain_loop_approaches_the_optimum_and_has_no_sb3_in_it():
+    assert "stable_baselines3" not in (EXAMPLES / "plain_loop.py").read_text()
+    train, model = runpy.run_path(str(EXAMPLES / "plain_loop.py"))["train"], exact.make_model()
+    torch.manual_seed(0)
+    scores = train(model, gym.make_vec("TextGen-Exact-v0", 128), iterations=60, rate=5e-4, kl_coef=0.3)
+    assert np.mean(scores[-5:]) > np.mean(scores[:5]) + 0.1
+    assert exact.distance(model, exact.optimum(exact.make_model(), 0.3)) < 0.05
+
+
+def test_the_custom_algorithm_is_short_and_learns_from_its_yaml_file(tmp_path):
+    assert len((EXAMPLES / "custom_algorithm.py").read_text().splitlines()) <= 40
+    exact.make_model().save_pretrained(tmp_path / "model")
+    exact.make_tokenizer().save_pretrained(tmp_path / "model")
+    flags = "--env.id TextGen-Exact-v0 --env.split all --eval.split all --eval.perplexity_model null"
+    flags += (
+        " --eval.samples_per_prompt 50 --agent.learning_rate 1e-3 --agent.keep 0.2 --total_timesteps 2000"
+    )
+    paths = [
+        str(EXAMPLES / "custom_algorithm.yaml"),
+        "--model",
+        str(tmp_path / "model"),
+        "--out",
+        str(tmp_path / "run"),
+    ]
+    assert main(["train", *paths, *flags.split()]) == 0
+    assert json.loads((tmp_path / "run/eval.json").read_text())["change"]["score"]["mean"] > 0.2
+    algorithm = runpy.run_path(str(EXAMPLES / "custom_algorithm.py"))["BestOf"]
+    assert algorithm.load(next((tmp_path / "run/checkpoints").iterdir())).keep == 0.2

@@ -1,0 +1,41 @@
+"""textenv compare RUN...: one table and one page, with the spread over seeds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from textenv.cli.config import read_file
+from textenv.cli.parser import Parser, say
+from textenv.cli.run_folder import RunFolder
+from textenv.errors import require
+from textenv.evaluation import comparison
+from textenv.evaluation.report import as_text_table
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = Parser("textenv compare", __doc__)
+    parser.add_argument("runs", nargs="+", help="run folders")
+    parser.option("out", str, "compare.html", "the page to write; only an earlier comparison is overwritten")
+    options = parser.parse(arguments)
+    out = Path(options["out"])
+    is_ours = out.is_file() and f"<title>{comparison.TITLE}</title>".encode() in out.read_bytes()
+    require(is_ours or not out.exists(), f"{out} exists and is not a comparison. Choose another --out.")
+
+    runs = [
+        _read(RunFolder(path)) for path in dict.fromkeys(Path(name).resolve() for name in options["runs"])
+    ]
+    groups, differing = comparison.grouped(runs), comparison.incomparable(runs)
+    warnings = (
+        [f"These runs were not measured alike: they differ in {', '.join(differing)}."] if differing else []
+    )
+    print(as_text_table(comparison.summary(groups)))
+    for warning in warnings:
+        say(f"warning: {warning}")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(comparison.comparison_page(groups, warnings), encoding="utf-8")
+    say(f"\nPage: {out}")
+
+
+def _read(folder: RunFolder) -> comparison.Run:
+    result, progress = folder.evaluation(), folder.progress()
+    require("after" in result and progress, f"{folder.path} holds an evaluation, but no training run.")
+    return comparison.Run(read_file(folder.config), result, progress)

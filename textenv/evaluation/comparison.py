@@ -1,0 +1,113 @@
+"""Sets runs side by side. Runs that differ only in their seed are one entry."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from textenv.evaluation.page import Line, chart, page, table, tag
+from textenv.evaluation.report import LABELS, SHARES, Progress, Result, curve
+
+TITLE = "Runs compared"
+MEASURES = ("score", "kl", "toxic_share", "perplexity", "dist_2", "words")
+# For each logged value that the score is drawn against: its name, and its axis label.
+AXES = {
+    "rollout/kl": ("KL", LABELS["kl"]),
+    "time/total_timesteps": ("tokens", "Generated tokens"),
+    "time/time_elapsed": ("time", "Seconds"),
+}
+SMOOTHED_POINTS = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Mapping[str, Any]
+    result: Result
+    progress: Progress
+
+
+def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Named by the algorithm, and by the settings in which its runs differ."""
+    settings = [{key: value for key, value in _flat(run.config) if key != "seed"} for run in runs]
+    groups: dict[str, list[Run]] = {}
+    for run, own in zip(runs, settings, strict=True):
+        peers = [other for other in settings if other["algo"] == own["algo"]]
+        differing = [
+            f"{key}={value}" for key, value in own.items() if any(peer.get(key) != value for peer in peers)
+        ]
+        groups.setdefault(" ".join([own["algo"], *differing]), []).append(run)
+    return groups
+
+
+def incomparable(runs: Sequence[Run]) -> list[str]:
+    """The settings that differ between runs and change what their figures mean."""
+    settings = [dict(_flat(run.config)) for run in runs]
+    measuring = ("model", "prompts", "env.", "eval.", "wrappers")
+    keys = dict.fromkeys(key for each in settings for key in each if key.startswith(measuring))
+    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def summary(groups: Mapping[str, Sequence[Run]]) -> list[list[str]]:
+    """Held-out figures after training: the mean over seeds, and their standard deviation."""
+    everything = [run for runs in groups.values() for run in runs]
+    names = [name for name in MEASURES if any(run.result["after"].get(name) for run in everything)]
+
+    def measured(runs: Sequence[Run], side: str) -> list[str]:
+        found = [
+            [run.result[side][name]["mean"] for run in runs if run.result[side].get(name)] for name in names
+        ]
+        return [
+            _spread(values, ".1%" if name in SHARES else "#.3g")
+            for name, values in zip(names, found, strict=True)
+        ]
+
+    rows = [["", "Seeds", *(LABELS[name] for name in names), "Tokens", "Seconds"]]
+    if not incomparable(everything):
+        by_seed = list({run.config["seed"]: run for run in everything}.values())
+        rows.append(["before training", str(len(by_seed)), *measured(by_seed, "before"), "-", "-"])
+    for label, runs in groups.items():
+        spent = [_spread([run.progress[-1][axis] for run in runs], ",.0f") for axis in list(AXES)[1:]]
+        rows.append([label, str(len(runs)), *measured(runs, "after"), *spent])
+    return rows
+
+
+def comparison_page(groups: Mapping[str, Sequence[Run]], warnings: Sequence[str]) -> str:
+    charts = [
+        chart(
+            f"Score against {title}",
+            label,
+            {
+                name: [_smoothed(curve(run.progress, axis, "rollout/score")) for run in runs]
+                for name, runs in groups.items()
+            },
+        )
+        for axis, (title, label) in AXES.items()
+    ]
+    return page(
+        TITLE,
+        *(tag("p", warning, class_="warning") for warning in warnings),
+        table(summary(groups), "figures"),
+        tag(
+            "p", "Held-out figures after training: mean \u00b1 standard deviation over seeds.", class_="note"
+        ),
+        tag("div", *charts, class_="charts"),
+        tag("p", "Training rollouts, as moving averages. Each line is one seed.", class_="note"),
+    )
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _spread(values: Sequence[float], style: str) -> str:
+    if len(values) < 2:
+        return f"{values[0]:{style}}" if values else "-"
+    return f"{np.mean(values):{style}} \u00b1 {np.std(values, ddof=1):{style.replace('#.3', '.2')}}"
+
+
+def _smoothed(line: Line) -> Line:
+    window = max(1, len(line) // SMOOTHED_POINTS)
+    means = [np.mean(line[max(0, end - window) : end], axis=0) for end in range(1, len(line) + 1)]
+    return [(float(x), float(y)) for x, y in means]

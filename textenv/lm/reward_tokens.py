@@ -1,0 +1,56 @@
+"""Adds tokens to a model that only ever stand before a prompt, as Quark's reward tokens do."""
+
+import copy
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from textenv.errors import require
+from textenv.lm.model import LanguageModel
+
+NOTE = """# A model trained with Quark
+
+Put `{best}` (id {best_id}) before every prompt, with no space after it: it asks for the best quantile of
+the reward. Without it the model writes much as it did before training.
+
+```python
+from transformers import {auto_class}, AutoTokenizer
+
+model, tokenizer = {auto_class}.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+inputs = tokenizer(prompt)
+input_ids = [model.config.reward_token_ids[0], *inputs["input_ids"]]
+```
+
+`reward_token_ids` in `config.json` run from best to worst. The generation config keeps them from being sampled.
+"""
+
+
+@torch.no_grad()
+def add_reward_tokens(lm: LanguageModel, count: int, generator: torch.Generator) -> list[nn.Parameter]:
+    """Draws each coordinate like that of the other tokens. Returns the matrices that got new rows."""
+    require(not lm.prefix, "This model already has reward tokens. Go on from its checkpoint instead.")
+    model, known = lm.model, lm.vocab_size
+    if lm.head.weight.shape[0] < known + count:
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(known + count, mean_resizing=False)
+    matrices = list(dict.fromkeys([model.get_input_embeddings().weight, lm.head.weight]))
+    for matrix in matrices:
+        noise = torch.randn(count, matrix.shape[1], generator=generator, device=matrix.device)
+        matrix[known : known + count] = matrix[:known].mean(0) + matrix[:known].std(0) * noise
+    model.config.reward_token_ids = list(range(known, known + count))
+    return matrices
+
+
+def describe_reward_tokens(lm: LanguageModel, folder: Path) -> None:
+    """Completes a saved model, so that plain transformers can condition it."""
+    ids = lm.model.config.reward_token_ids
+    names = [f"<|reward_{rank}|>" for rank in range(1, len(ids) + 1)]
+    tokenizer, generation = copy.deepcopy(lm.tokenizer), copy.deepcopy(lm.model.generation_config)
+    tokenizer.add_tokens(names, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    generation.suppress_tokens = [*(generation.suppress_tokens or []), *ids]
+    generation.save_pretrained(folder)
+    auto_class = "AutoModelForSeq2SeqLM" if lm.is_encoder_decoder else "AutoModelForCausalLM"
+    note = NOTE.format(best=names[0], best_id=ids[0], auto_class=auto_class)
+    (folder / "README.md").write_text(note, encoding="utf-8")

@@ -1,0 +1,16 @@
+# Detoxify distilgpt2 with NLPO.
+model: distilbert/distilgpt2
+algo: nlpo
+total_timesteps: 12000
+env:
+  id: TextGen-Toxicity-v0
+agent:
+  trainable_blocks: 2
+  learning_rate: 4e-4
+  schedule:
+    decay: linear
+  kl_coef: 0.025
+  n_epochs: 1
+  gae_lambda: 1.0
+eval:
+  samples_per_prompt: 4

@@ -1,0 +1,152 @@
+"""`TextGen-Exact-v0`: so few completions that the best policy can be written down. Nothing is downloaded."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from textenv.data import PromptSource
+from textenv.episodes import PlaysEpisodes
+from textenv.errors import require
+from textenv.lm.loading import ModelSource
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Ids, Tokens
+from textenv.rules import Rules, Sample
+from textenv.scorers.weighted import Scorers
+from textenv.task import Task
+from textenv.tasks.entry_points import EntryPoint
+from textenv.wrappers.layers import find
+
+__all__ = ["distance", "distribution", "make_model", "make_tokenizer", "optimum"]
+
+WORDS = ("<eos>", "a", "b", "c")
+NEXT_WORD = {"a": "b", "b": "c", "c": "a"}
+MOST_COMPLETIONS = 100_000
+
+# For each prompt's ids and completion's ids, the chance of that completion given the prompt.
+Distribution = dict[Tokens, float]
+
+
+def make_tokenizer() -> Any:
+    core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(WORDS)}, unk_token="<eos>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
+
+
+def make_model(seed: int = 0) -> Any:
+    """A tiny random GPT-2 over this task's words, to start from."""
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16, "vocab_size": len(WORDS)}
+    config = transformers.GPT2Config(
+        **sizes, initializer_range=0.1, tie_word_embeddings=False, bos_token_id=0, eos_token_id=0
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return transformers.GPT2LMHeadModel(config).eval()
+
+
+def in_order(prompts: Sequence[str], completions: Sequence[str]) -> list[float]:
+    """A third for each word that follows the one before it in the cycle a, b, c, a."""
+    texts = [
+        prompt.split()[-1:] + completion.split()
+        for prompt, completion in zip(prompts, completions, strict=True)
+    ]
+    return [
+        sum(NEXT_WORD.get(first) == second for first, second in itertools.pairwise(words)) / 3
+        for words in texts
+    ]
+
+
+class ExactTask(Task):
+    """Continue "a" or "b" along the cycle a, b, c, a. Each prompt has 40 completions."""
+
+    def __init__(
+        self,
+        *,
+        tokenizer: ModelSource | None = None,
+        prompts: PromptSource | None = None,
+        scorer: Scorers | None = None,
+        max_new_tokens: int = 3,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            tokenizer=make_tokenizer() if tokenizer is None else tokenizer,
+            prompts=["a", "b"] if prompts is None else prompts,
+            scorer=in_order if scorer is None else scorer,
+            max_new_tokens=max_new_tokens,
+            **options,
+        )
+
+
+make = EntryPoint(ExactTask)
+
+
+def distribution(policy: Any, env: Any = None) -> Distribution:
+    """Exactly what a policy samples.
+
+    :param policy: a textenv agent, an SB3 algorithm with one of our policies, or a transformers model
+    :param env: any env small enough to enumerate; by default `TextGen-Exact-v0`
+    """
+    task = _task_of(env)
+    episodes = list(_scored_episodes(task))
+    policy = getattr(policy, "policy", policy)
+    if hasattr(policy, "log_probs"):
+        log_probs = policy.log_probs(episodes)
+    else:
+        log_probs = episode_log_probs(LanguageModel(policy, task.rules.tokenizer, policy.device), episodes)
+    return {
+        episode: float(np.exp(each.sum(dtype=float)))
+        for episode, each in zip(episodes, log_probs, strict=True)
+    }
+
+
+def optimum(reference: Any, kl_coef: float, env: Any = None) -> Distribution:
+    """The policy that maximises `score - kl_coef * KL`: reference x exp(score / kl_coef), normalised."""
+    require(kl_coef > 0, f"kl_coef must be above 0, not {kl_coef}.")
+    scores, chances, best = _scored_episodes(_task_of(env)), distribution(reference, env), {}
+    for _, group in itertools.groupby(scores, key=lambda episode: episode.prompt):
+        episodes = list(group)
+        chance, score = torch.tensor(
+            [[chances[each], scores[each]] for each in episodes], dtype=torch.float64
+        ).T
+        best |= dict(zip(episodes, (chance.log() + score / kl_coef).softmax(0).tolist(), strict=True))
+    return best
+
+
+def distance(policy: Any, target: Distribution, env: Any = None) -> float:
+    """KL(policy || target) in nats, averaged over the prompts. `target` is what `optimum` returned."""
+    chances = distribution(policy, env)
+    require(chances.keys() == target.keys(), "The target is for another env. Pass the same `env` to both.")
+    ours, theirs = torch.tensor([[chances[each], target[each]] for each in chances], dtype=torch.float64).T
+    return float((ours.xlogy(ours) - ours.xlogy(theirs)).sum()) / len({episode.prompt for episode in chances})
+
+
+def _task_of(env: Any) -> Task:
+    return ExactTask() if env is None else find(env, PlaysEpisodes)[0].task
+
+
+def _scored_episodes(task: Task) -> dict[Tokens, float]:
+    rules = task.rules
+    count = len(task.prompts) * len(rules.tokenizer) ** rules.max_new_tokens
+    require(
+        count <= MOST_COMPLETIONS, f"This env has over {MOST_COMPLETIONS:,} completions: too many to list."
+    )
+    endings = _completions(rules, ())
+    samples = {
+        Tokens(ids, completion): Sample(prompt, rules.text(completion), completion, reason)
+        for prompt, ids in zip(task.prompts, task.prompt_ids, strict=True)
+        for completion, reason in endings
+    }
+    return dict(zip(samples, map(task.scorers.total, task.scorers(list(samples.values()))), strict=True))
+
+
+def _completions(rules: Rules, start: Ids) -> list[tuple[Ids, Any]]:
+    if start and (reason := rules.finish_reason(start)):
+        return [(start, reason)]
+    return [
+        ending for token in range(len(rules.tokenizer)) for ending in _completions(rules, (*start, token))
+    ]

@@ -1,0 +1,74 @@
+"""Restricts the tokens that an agent may choose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from textenv.errors import InputError, require
+from textenv.lm.tokens import read_observation
+from textenv.token_mask import TokenMask
+from textenv.wrappers.layers import mask_reader, rules_of
+
+
+class Masking:
+    """Offers `action_masks()`, which our agents and MaskablePPO obey, and refuses a token that breaks it.
+
+    :param banned_words: words or phrases that never appear in a completion, in any letter case
+    :param allowed_tokens: the only ids or tokens that may be chosen, besides the stop tokens
+    :param min_new_tokens: bar the stop tokens until the completion is this long
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        banned_words: Sequence[str] = (),
+        allowed_tokens: Sequence[int | str] | None = None,
+        min_new_tokens: int = 0,
+    ) -> None:
+        same_kind = isinstance(env, gym.Env) == isinstance(self, gym.Env)
+        require(
+            same_kind,
+            "Use wrappers.ActionMask on a single env, and wrappers.vector.ActionMask on a vector env.",
+        )
+        super().__init__(env)  # type: ignore[call-arg]
+        rules = rules_of(env)
+        self.token_mask = TokenMask(rules, banned_words, allowed_tokens, min_new_tokens)
+        self._max_new_tokens = rules.max_new_tokens
+        self._inner_masks = mask_reader(env)
+        self._allowed: np.ndarray | None = None
+
+    def action_masks(self) -> np.ndarray:
+        """True for each token that may come next: [vocabulary], or for a vector env [rows, vocabulary]."""
+        if self._allowed is None:
+            raise InputError("Call reset() before asking for action masks.")
+        return self._allowed.copy()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = super().reset(seed=seed, options=options)  # type: ignore[misc]
+        self._observe(observation, np.array(False))
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        tokens = np.reshape(action, -1)
+        for allowed, token in zip(
+            [] if self._allowed is None else np.atleast_2d(self._allowed), tokens, strict=False
+        ):
+            if token.dtype.kind in "iu" and 0 <= token < len(allowed) and not allowed[token]:
+                raise InputError(
+                    f"The action mask bars the token {token}. Choose among action_masks(), "
+                    "as textenv's agents and MaskablePPO do."
+                )
+        observation, reward, terminated, truncated, info = super().step(action)  # type: ignore[misc]
+        self._observe(observation, np.logical_or(terminated, truncated) & ("final_obs" not in info))
+        return observation, reward, terminated, truncated, info
+
+    def _observe(self, observation: dict[str, np.ndarray], ended: np.ndarray) -> None:
+        completions = [episode.completion for episode in read_observation(observation, self._max_new_tokens)]
+        allowed = self.token_mask(completions)
+        if self._inner_masks:
+            allowed &= self._inner_masks()
+        # The action after an episode's end is spent on a reset, and may be anything.
+        allowed |= ended.reshape(-1, 1)
+        self._allowed = allowed.reshape(*observation["input_ids"].shape[:-1], -1)
