@@ -57,15 +57,22 @@ class ActorCritic(PolicyGradient):
         super().__init__(model, env, **options)
 
     def advantages(self, rollout: Rollout) -> torch.Tensor:
-        return losses.gae(
-            rollout.rewards, rollout.values, rollout.mask, rollout.final_values, self.gamma, self.gae_lambda
-        )
+        return self._gae(rollout)
 
     def value_loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
         """Each token's weighted value loss: [episodes, tokens]."""
         loss = (now.values - batch.returns) ** 2
         self.record_tokens("train/value_loss", loss, batch.mask)
         return self.vf_coef * loss
+
+    def _gae(self, rollout: Rollout) -> torch.Tensor:
+        return losses.gae(
+            rollout.rewards, rollout.values, rollout.mask, rollout.final_values, self.gamma, self.gae_lambda
+        )
+
+    def _returns(self, rollout: Rollout) -> torch.Tensor:
+        # Not from `advantages`: a subclass that reshapes those must not move the critic's target.
+        return self._gae(rollout) + rollout.values
 
     def _setup_model(self) -> None:
         super()._setup_model()

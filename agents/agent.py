@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CallbackList
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 
@@ -108,7 +109,7 @@ class Agent(BaseAlgorithm):
         self.player: Player | None = None
         self.saved_env_state: dict[str, Any] = {}
         self._token_means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        self._logger = configure_logger()
+        self._logger = Logger(None, [])
 
         if tokenizer is None and not has_tokenizer(model):
             tokenizer = self._rules_of(_make_envs(self.env_id, 1) if self.env_id else env).tokenizer

@@ -63,7 +63,7 @@ class Player:
             for row, choice in zip(deciding, choices, strict=True):
                 episodes[row].choices.append(choice)
                 actions[row] = choice.token
-            for row in np.flatnonzero([episode.ended for episode in episodes]):
+            for row in np.flatnonzero([episode.ended for episode in episodes]).tolist():
                 actions[row] = self._filler(None if masks is None else masks[row])
             going_on = self._step(actions.copy())
             kept = [index for index, row in enumerate(deciding) if going_on[row]]

@@ -81,7 +81,7 @@ class PolicyGradient(Agent):
         advantages = self.advantages(rollout)
         shapes = (rollout.mask.shape, (len(rollout), 1))
         require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
-        rollout = rollout.replace(advantages=advantages * rollout.mask, returns=advantages + rollout.values)
+        rollout = rollout.replace(advantages=advantages * rollout.mask, returns=self._returns(rollout))
         for _ in range(self.n_epochs):
             order = self._shuffled(rollout)
             for start in range(0, len(order), self.batch_size):
@@ -100,6 +100,9 @@ class PolicyGradient(Agent):
         )
         values = batch.padded(value_head(hidden)) if value_head else torch.zeros_like(log_probs)
         return Outputs(log_probs, losses.log_ratio(log_probs, batch.log_probs).exp(), entropy, values)
+
+    def _returns(self, rollout: Rollout) -> torch.Tensor:
+        return losses.to_go(rollout.rewards)
 
     def _shuffled(self, rollout: Rollout) -> list[int]:
         return self.random.permutation(len(rollout)).tolist()

@@ -169,7 +169,7 @@ class DuelingQ(QNetwork):
         return self.value_net(hidden) + self.LOGIT_SCALE * (logits - logits.amax(1, keepdim=True))
 
 
-class LMDQNPolicy(LMPolicy, DQNPolicy):  # type: ignore[misc]
+class LMDQNPolicy(LMPolicy, DQNPolicy):
     """For `DQN`. Its policy is greedy, so a KL penalty has no meaning."""
 
     def make_q_net(self) -> QNetwork:

@@ -64,6 +64,11 @@ def trained(algorithm, timesteps=20_000, **options):
     )
 
 
+def shown(name, distance):
+    print(f"{name}: {distance:.4f}")
+    return distance
+
+
 def test_the_reward_depends_on_the_order_of_the_tokens():
     env = gym.make("TextGen-Exact-v0")
     rewards = [
@@ -90,7 +95,7 @@ def test_the_optimum_is_the_tilted_reference_and_distance_is_the_gap_in_the_obje
 
     gap = (objective(best) - objective(start)) / BETA
     assert exact.distance(exact.make_model(), best) == pytest.approx(gap, rel=1e-4)
-    assert gap > 0.3
+    assert shown("before training", gap) > 0.3
     with pytest.raises(InputError, match="too many to list"):
         exact.optimum(exact.make_model(), BETA, gym.make("TextGen-Exact-v0", max_new_tokens=12))
 
@@ -101,7 +106,7 @@ def test_the_optimum_is_the_tilted_reference_and_distance_is_the_gap_in_the_obje
     [(PPO, {}), (A2C, {}), (RLOO, {}), (GRPO, {"scale_rewards": False, "loss_type": "dr_grpo"})],
 )
 def test_unbiased_algorithms_reach_the_optimum(algorithm, options, seed, best):
-    assert exact.distance(trained(algorithm, seed=seed, **options), best) < 0.02
+    assert shown(algorithm.__name__, exact.distance(trained(algorithm, seed=seed, **options), best)) < 0.02
 
 
 def test_stock_sb3_ppo_reaches_the_optimum(best):
@@ -112,7 +117,7 @@ def test_stock_sb3_ppo_reaches_the_optimum(best):
         LMActorCriticPolicy, SB3VecEnv(envs), lambda left: 2e-3 * left, policy_kwargs=source, **settings
     )
     agent.policy.bind(envs)
-    assert exact.distance(agent.learn(25_000), best) < 0.02
+    assert shown("stock PPO", exact.distance(agent.learn(25_000), best)) < 0.02
 
 
 def test_grpo_reaches_the_optimum_for_beta_times_the_spread_of_the_reward(best, start):
@@ -124,7 +129,7 @@ def test_grpo_reaches_the_optimum_for_beta_times_the_spread_of_the_reward(best, 
             spread[prompt] = np.sqrt(np.cov(scores, aweights=chances, ddof=0))
         target = normalised({e: p * math.exp(score(e) / (beta * spread[e.prompt])) for e, p in start.items()})
     agent = trained(GRPO, kl_coef=beta, group_size=32, loss_type="dr_grpo")
-    assert exact.distance(agent, target) < 0.02
+    assert shown("GRPO, scaled", exact.distance(agent, target)) < 0.02
     assert exact.distance(agent, exact.optimum(exact.make_model(), beta)) > 0.1
 
 
@@ -132,9 +137,8 @@ def test_nlpo_reaches_the_optimum_among_the_texts_that_its_mask_allows(best):
     agent = trained(NLPO, top_p=0.5, min_tokens_to_keep=2, target_update_interval=10**6)
     allowed = exact.distribution(agent)
     assert 0 < sum(chance > 0 for chance in allowed.values()) < 60
-    assert (
-        exact.distance(agent, normalised({e: chance * (allowed[e] > 0) for e, chance in best.items()})) < 0.02
-    )
+    target = normalised({e: chance * (allowed[e] > 0) for e, chance in best.items()})
+    assert shown("NLPO", exact.distance(agent, target)) < 0.02
     assert exact.distance(agent, best) > 0.1
 
 
@@ -151,7 +155,7 @@ def test_one_round_of_quark_reaches_the_reference_restricted_to_the_best_quantil
     def divergence(policy):
         return sum(chance * math.log(chance / policy[e]) for e, chance in target.items() if chance) / 2
 
-    assert divergence(learned) < 0.03
+    assert shown("Quark", divergence(learned)) < 0.03
     assert divergence(start) > 0.3
 
 

@@ -86,6 +86,21 @@ def test_the_schedule_warms_up_by_step_and_decays_by_token(logged):
     assert [row["train/learning_rate"] for row in rows] == pytest.approx([5e-4, 7.5e-4, 5e-4, 2.5e-4])
 
 
+def test_a_subclass_that_reshapes_advantages_leaves_the_critics_target_alone():
+    seen = []
+
+    class Signs(PPO):
+        def advantages(self, rollout):
+            return super().advantages(rollout).sign()
+
+        def loss(self, batch, now):
+            seen.append(batch)
+            return super().loss(batch, now)
+
+    tiny.agent(tiny.envs(scorer=tiny.id_sum), algorithm=Signs, kl_coef=0, gae_lambda=1.0).learn(1)
+    torch.testing.assert_close(seen[0].returns[:, 0], seen[0].task_returns)
+
+
 def test_only_the_top_blocks_are_trained_if_asked():
     agent = tiny.agent(trainable_blocks=1).learn(60)
     start = tiny.model().state_dict()

@@ -12,6 +12,7 @@ import transformers
 
 from textenv import load_prompts, wrappers
 from textenv.agents import PPO
+from textenv.lm.loading import revision_of
 from textenv.scorers import Classifier, toxicity
 from textenv.tasks.toxicity import PROMPTS
 
@@ -112,6 +113,7 @@ def test_the_shipped_prompts_are_distinct_and_split():
 def test_the_fast_paths_match_plain_transformers_on_a_real_model():
     agent = PPO(MODEL, "TextGen-Toxicity-v0", n_envs=4, trainable_blocks=2, seed=0, device="cpu")
     lm, plain = agent.policy.lm, transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    assert re.fullmatch("[0-9a-f]{40}", revision_of(MODEL))
     assert lm.can_pack and lm.has_plain_head and lm.trunk
     rollout = agent.collect_rollout()
     with torch.no_grad():

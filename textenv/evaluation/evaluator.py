@@ -16,6 +16,7 @@ from textenv.errors import require
 from textenv.evaluation import metrics
 from textenv.evaluation.metrics import ByPrompt
 from textenv.evaluation.perplexity import perplexities
+from textenv.lm.loading import revision_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.lm.sampling import Sampling
@@ -172,7 +173,7 @@ class Evaluator:
     def _revisions(self, before: LanguageModel) -> dict[str, str | None]:
         owners = [before, self.judge, *self.task.scorers.scorers.values()]
         configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
-        return {config.name_or_path: getattr(config, "_commit_hash", None) for config in configs if config}
+        return {config.name_or_path: revision_of(config.name_or_path) for config in configs if config}
 
 
 def _grouped(items: Sequence[Any], size: int) -> list[list[Any]]:

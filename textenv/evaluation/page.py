@@ -77,5 +77,7 @@ def _ticks(values: np.ndarray) -> list[float]:
     rough = (high - low) / 5 or max(abs(low), 1) / 5
     unit = 10 ** math.floor(math.log10(rough))
     step = next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough)
-    first = math.floor(low / step)
-    return [round(index * step, 12) for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    first = math.floor(low / step + 1e-3)
+    return [
+        round(index * step, 12) for index in range(first, max(math.ceil(high / step - 1e-3), first + 1) + 1)
+    ]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from textenv.errors import require
 from textenv.lm.layout import positions
 from textenv.lm.matmul import packed_linears, skipping_padding
 from textenv.lm.model import LanguageModel
@@ -82,6 +83,9 @@ class Decoder:
             states, self._cache = self.lm.run(
                 **inputs, attention_mask=self._mask, cache=self._cache, use_cache=True
             )
+        require(
+            self._cache is not None, f"{type(self.lm.model).__name__} returns no cache, which decoding needs."
+        )
         self.hidden = states[:, -1].contiguous()
         return seen[0]
 

@@ -1,5 +1,6 @@
 """Turns a hub name, a folder or a loaded object into a tokenizer or a model."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 
 from textenv.errors import InputError, require
 
@@ -69,9 +71,9 @@ def load_generator(source: ModelSource) -> Any:
     """A causal or encoder-decoder language model."""
     if not is_name(source):
         require(
-            hasattr(source, "get_output_embeddings") and source.get_output_embeddings() is not None,
+            isinstance(source, transformers.PreTrainedModel) and source.get_output_embeddings() is not None,
             "A model is a hub name, a folder or a transformers model with a language-model head, "
-            f"not {type(source).__name__}.",
+            f"not {type(source).__name__}. Merge any adapter into it first.",
         )
         return source
     config = _from_pretrained(transformers.AutoConfig.from_pretrained, source)
@@ -90,17 +92,35 @@ def load_text_encoder(source: ModelSource) -> Any:
     return _load_whole(transformers.AutoModel, source, "text encoder")
 
 
+def revision_of(name: str) -> str | None:
+    """The commit of a hub model that has been loaded. A folder has none."""
+    if not name or Path(name).is_absolute() or Path(name).exists():
+        return None
+    cached = try_to_load_from_cache(name, "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
 def stop_ids_of(source: ModelSource) -> set[int]:
     """The stop ids in a model's generation config. Its sampling settings are never used."""
-    if is_name(source):
-        try:
-            config = transformers.GenerationConfig.from_pretrained(source) if source else None
-        except (OSError, ValueError):  # Many models have no such file.
-            config = None
-    else:
+    if not is_name(source):
         config = getattr(source, "generation_config", None)
+    elif Path(source).is_dir():
+        config = _generation_config(source)
+    else:
+        config = _hub_generation_config(source)
     ids = getattr(config, "eos_token_id", None)
     return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+
+
+def _generation_config(source: ModelSource) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(source) if source else None
+    except (OSError, ValueError):  # Many models have no such file.
+        return None
+
+
+# Every `generate` asks, and should not wait for the hub each time.
+_hub_generation_config = functools.cache(_generation_config)
 
 
 def _load_whole(auto_class: Any, source: ModelSource, kind: str) -> Any:

@@ -107,7 +107,8 @@ def distribution(policy: Any, env: Any = None) -> Distribution:
 def optimum(reference: Any, kl_coef: float, env: Any = None) -> Distribution:
     """The policy that maximises `score - kl_coef * KL`: reference x exp(score / kl_coef), normalised."""
     require(kl_coef > 0, f"kl_coef must be above 0, not {kl_coef}.")
-    scores, chances, best = _scored_episodes(_task_of(env)), distribution(reference, env), {}
+    scores, chances = _scored_episodes(_task_of(env)), distribution(reference, env)
+    best: Distribution = {}
     for _, group in itertools.groupby(scores, key=lambda episode: episode.prompt):
         episodes = list(group)
         chance, score = torch.tensor(
