@@ -140,6 +140,6 @@ def _from_pretrained(load: Callable[..., Any], source: ModelSource, **options: A
     try:
         return load(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        where = "the folder" if Path(name).is_dir() else "no such folder, and from the Hugging Face hub"
+        where = "that folder" if Path(name).is_dir() else "the hub, and no folder has that name"
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"Cannot load the model {name!r} ({where}: {cause})") from error
+        raise InputError(f"Cannot load the model {name!r} from {where}. {cause}") from error

@@ -8,10 +8,10 @@ agent:
   n_envs: 128
   n_episodes: 384
   sampling:
-    top_p: 0.95
+    top_p: 0.98
   n_quantiles: 2
   # Sixty steps are too few for the reward tokens alone, so the pool itself is made to improve.
-  pool_size: 256
+  pool_size: 192
   pool_keeps: best
   gradient_steps: 20
   trainable_blocks: 2
