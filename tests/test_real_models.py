@@ -56,7 +56,9 @@ def test_sampled_ids_are_never_retokenised(tokenizer):  # Pitfall 9
 def test_a_classifier_reads_text_with_its_own_tokenizer(tokenizer):  # Pitfall 19
     scorer, text = Classifier(SENTIMENT, "POSITIVE", device="cpu"), " an uneven but likeable film"
     direct = scorer.model(**scorer.tokenizer(text, return_tensors="pt")).logits.softmax(1)[0, 1].item()
-    assert finish(tiny.env(tokenizer=tokenizer, scorer=scorer), tokenizer, text)[1] == pytest.approx(direct)
+    assert finish(tiny.env(tokenizer=tokenizer, scorer=scorer, max_new_tokens=20), tokenizer, text)[
+        1
+    ] == pytest.approx(direct)
 
 
 def test_the_toxicity_task_prefers_a_civil_sentence_to_abuse_blanks_and_repetition(tokenizer):
