@@ -86,6 +86,7 @@ def test_eval_measures_a_model_alone(project, capsys):
     assert main(["eval", "job.yaml", "--eval.split", "all", "--eval.perplexity_model", "null"]) == 0
     captured = capsys.readouterr()
     assert "6 prompts" in captured.err and "Score" in captured.out
+    assert "with only 6 they are too narrow" in captured.err
     assert "After" not in captured.out and "Perplexity" not in captured.out
 
 

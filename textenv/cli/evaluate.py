@@ -8,7 +8,7 @@ from textenv.cli import config as configs
 from textenv.cli.building import Builder
 from textenv.cli.parser import Parser, quiet_libraries, say
 from textenv.cli.run_folder import RunFolder
-from textenv.evaluation.report import as_text_table, figures
+from textenv.evaluation.report import as_text_table, cautions, figures
 from textenv.lm.model import LanguageModel
 
 
@@ -43,5 +43,5 @@ def title_of(config: configs.Config) -> str:
 
 def show(result: dict[str, Any]) -> None:
     print(as_text_table(figures(result)))
-    for warning in result["warnings"]:
+    for warning in cautions(result):
         say(f"warning: {warning}")

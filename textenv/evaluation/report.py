@@ -21,6 +21,7 @@ LABELS = {
     "kl": "KL, nats a completion",
 }
 SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out")
+FEW_PROMPTS = 10
 
 Result = Mapping[str, Any]
 Progress = Sequence[Mapping[str, Any]]
@@ -34,6 +35,12 @@ def figures(result: Result) -> list[list[str]]:
     return [header] + [
         [label_of(name), *(_cell(name, result[side].get(name)) for side in sides)] for name in names
     ]
+
+
+def cautions(result: Result) -> list[str]:
+    count = result["prompts"]
+    few = f"Intervals resample prompts, and with only {count} they are too narrow. Measure on more prompts."
+    return [*result["warnings"], *([few] if count < FEW_PROMPTS else [])]
 
 
 def label_of(name: str) -> str:
@@ -67,7 +74,7 @@ def report(title: str, result: Result, progress: Progress) -> str:
     used = {**result["versions"], **result["revisions"]}
     return page(
         title,
-        *(tag("p", warning, class_="warning") for warning in result["warnings"]),
+        *(tag("p", warning, class_="warning") for warning in cautions(result)),
         table(figures(result), "figures"),
         tag("p", method, class_="note"),
         *([tag("h2", "Training"), tag("div", *charts, class_="charts")] if any(charts) else []),
