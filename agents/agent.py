@@ -406,5 +406,5 @@ def _make_envs(
         raise unknown("env id", env_id, env_ids())
     if lm is None:
         return gym.make_vec(env_id, rows)
-    stop_ids = sorted(token for token in stop_ids_of(lm.model) if token < lm.vocab_size)
+    stop_ids = stop_ids_of(lm.model, lm.vocab_size)
     return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids)

@@ -112,9 +112,9 @@ class Task:
 
 
 def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozenset[int]:
-    own = {tokenizer.eos_token_id, *stop_ids_of(tokenizer.name_or_path)}
+    own = {tokenizer.eos_token_id, *stop_ids_of(tokenizer.name_or_path, len(tokenizer))}
     given = token_ids(tokenizer, [stop_tokens] if isinstance(stop_tokens, int | str) else stop_tokens, "stop")
-    return frozenset({token for token in own if token is not None and token < len(tokenizer)} | set(given))
+    return frozenset({token for token in own if token is not None} | set(given))
 
 
 def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:

@@ -24,7 +24,7 @@ class Builder:
         self.config = config
         self._options: dict[str, Any] = {name: value for name, value in config["env"].items() if name != "id"}
         self.tokenizer = load_tokenizer(self._options["tokenizer"] or config["model"])
-        own_stops = [token for token in sorted(stop_ids_of(config["model"])) if token < len(self.tokenizer)]
+        own_stops = stop_ids_of(config["model"], len(self.tokenizer))
         self._options |= {
             "tokenizer": self.tokenizer,
             "prompts": config["prompts"],

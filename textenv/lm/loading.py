@@ -100,8 +100,8 @@ def revision_of(name: str) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
-def stop_ids_of(source: ModelSource) -> set[int]:
-    """The stop ids in a model's generation config. Its sampling settings are never used."""
+def stop_ids_of(source: ModelSource, vocab_size: int) -> list[int]:
+    """The stop ids below `vocab_size` in a model's generation config. Its sampling settings are never used."""
     if not is_name(source):
         config = getattr(source, "generation_config", None)
     elif Path(source).is_dir():
@@ -109,7 +109,8 @@ def stop_ids_of(source: ModelSource) -> set[int]:
     else:
         config = _hub_generation_config(source)
     ids = getattr(config, "eos_token_id", None)
-    return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+    listed = [ids] if isinstance(ids, int) else ids or []
+    return sorted({token for token in listed if token < vocab_size})
 
 
 def _generation_config(source: ModelSource) -> Any:
