@@ -1,6 +1,20 @@
 """Reads users' files. Knows nothing of tokenizers or models, and imports neither torch nor pandas."""
 
-from textenv.data.prompts import Prompt, PromptSource, load_prompts
+from textenv.data.demonstrations import load_demonstrations, load_texts
+from textenv.data.pairs import load_pairs
+from textenv.data.prompts import PromptSource, load_prompts
+from textenv.data.records import Demonstration, Loaded, Pair, Prompt
 from textenv.data.rows import read_rows
 
-__all__ = ["Prompt", "PromptSource", "load_prompts", "read_rows"]
+__all__ = [
+    "Demonstration",
+    "Loaded",
+    "Pair",
+    "Prompt",
+    "PromptSource",
+    "load_demonstrations",
+    "load_pairs",
+    "load_prompts",
+    "load_texts",
+    "read_rows",
+]

@@ -38,6 +38,10 @@ def read_rows(source: Source, expected: Collection[str] = PROMPT_COLUMNS) -> Ite
             yield origin, row
 
 
+def source_name(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+
+
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 

@@ -1,0 +1,107 @@
+"""What the readers return."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from textenv.data.content import Content
+from textenv.errors import InputError
+
+Item = TypeVar("Item")
+
+# Why a well-formed row is left out. Each follows a count.
+DIFFERENT_CONTEXTS = "that differ before the last answer"
+EMPTY_ANSWER = "with an empty answer"
+EMPTY_TURN = "with an empty turn"
+NO_ANSWER = "with no answer"
+NO_PROMPT = "with no prompt"
+SAME_ANSWER = "with the same answer twice"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Plain `text` or chat `messages`, with the row's other columns and the place it came from."""
+
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        if (self.text is None) == (self.messages is None):
+            raise InputError("A Prompt takes exactly one of `text` and `messages`.")
+
+    @property
+    def content(self) -> str | list[dict[str, Any]]:
+        return self.text if self.text is not None else self.messages or []
+
+
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    """An answer to imitate. The row's other columns and its place are the prompt's."""
+
+    prompt: Prompt
+    answer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A better and a worse answer to one prompt. Two plain texts may come with no prompt."""
+
+    prompt: Prompt | None
+    chosen: str
+    rejected: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[Item]):
+    """What could be used, and how many were left out for each reason."""
+
+    items: list[Item]
+    skipped: dict[str, int] = field(default_factory=dict)
+
+    def summary(self) -> str:
+        """Such as `2,303 pairs; left out 4 with an empty answer`."""
+        count = len(self.items)
+        noun = type(self.items[0]).__name__.lower() if self.items else "usable row"
+        reasons = ", ".join(
+            f"{number:,} {reason.replace('differ ', 'differs ') if number == 1 else reason}"
+            for reason, number in self.skipped.items()
+        )
+        return f"{count:,} {noun}{'' if count == 1 else 's'}" + (f"; left out {reasons}" if reasons else "")
+
+
+def collect(results: Iterable[Item | str], name: str) -> Loaded[Item]:
+    """Sorts items from the reasons that stand in for unusable ones."""
+    items: list[Item] = []
+    skipped: Counter[str] = Counter()
+    for result in results:
+        if isinstance(result, str):
+            skipped[result] += 1
+        else:
+            items.append(result)
+    loaded = Loaded(items, dict(skipped.most_common()))
+    if not items:
+        raise InputError(f"{name}: {loaded.summary()}.")
+    return loaded
+
+
+def make_prompt(content: Content, fields: dict[str, Any], origin: str) -> Prompt:
+    if isinstance(content, str):
+        return Prompt(text=content, fields=fields, origin=origin)
+    return Prompt(messages=content, fields=fields, origin=origin)
+
+
+def flaw(context: Content, *answers: str) -> str | None:
+    """Why nothing can be learned from these answers to this prompt, if so."""
+    if not all(answer.strip() for answer in answers):
+        return EMPTY_ANSWER
+    if isinstance(context, str):
+        return None if context.strip() else NO_PROMPT
+    if not any(message["content"].strip() for message in context):
+        return NO_PROMPT
+    spoken = (message["content"] for message in context if message["role"] != "system")
+    return None if all(map(str.strip, spoken)) else EMPTY_TURN
