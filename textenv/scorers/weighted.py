@@ -1,6 +1,7 @@
 """Calls scorers as TRL calls reward functions, checks what they return, and adds it up."""
 
 import asyncio
+import enum
 import inspect
 import itertools
 import math
@@ -16,6 +17,18 @@ Scorers: TypeAlias = Scorer | Sequence[Scorer] | Mapping[str, Scorer]
 Weights: TypeAlias = Sequence[float] | Mapping[str, float]
 
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+class Skipped(enum.Enum):
+    SKIPPED = "SKIPPED"
+
+    def __repr__(self) -> str:
+        return "SKIPPED"
+
+
+# What a scorer returns for a completion that has no score. Its term and the total are then NaN, and the episode
+# is left out. A None or a NaN is not taken to mean this: it is more often a bug.
+SKIPPED = Skipped.SKIPPED
 
 
 class WeightedScorers:
@@ -122,9 +135,12 @@ def _call(name: str, scorer: Scorer, samples: Sequence[Sample]) -> list[float]:
             "It must return a list with one number for each."
         )
     for sample, value in zip(samples, values, strict=True):
+        if value is SKIPPED:
+            continue
         if not hasattr(value, "__float__") or isinstance(value, str) or not math.isfinite(value):
+            hint = " To leave an episode out, return textenv.scorers.SKIPPED." if value is None else ""
             raise ScorerError(
                 f"The scorer {name!r} returned {value!r:.60} for the completion {sample.completion!r:.80} "
-                f"of the prompt at {sample.prompt.origin}. A score must be a finite number."
+                f"of the prompt at {sample.prompt.origin}. A score must be a finite number.{hint}"
             )
-    return [float(value) for value in values]
+    return [math.nan if value is SKIPPED else float(value) for value in values]
