@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium as gym
 
 from textenv.episodes import Episodes, Observation, PlaysEpisodes, PromptOrder, check_render_mode
+from textenv.errors import require
+from textenv.scorers.elo import EloTournament
 from textenv.task import Task
 
 
@@ -22,6 +24,11 @@ class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
 
     def __init__(self, task: Task, render_mode: str | None = None) -> None:
         check_render_mode(render_mode)
+        require(
+            not any(isinstance(scorer, EloTournament) for scorer in task.scorers.scorers.values()),
+            "A single env cannot form a tournament: it scores one text at a time. Make the env with "
+            "gym.make_vec(id, num_envs=32, ...), or score against a fixed text with FixedOpponent.",
+        )
         self.render_mode = render_mode and "ansi"
         self._episodes = Episodes(task, rows=1)
         self.action_space = self._episodes.action_space

@@ -73,7 +73,7 @@ class Episodes:
             prompts = _given_prompts(options["prompt"], len(rows))
             encoded = self.task.encode(prompts)
         else:
-            size = options.get("group_size", 1)
+            size = options.get("group_size", self.task.group_size)
             dealt = [self.order.deal(len(self.task.prompts), random, size) for _ in rows]
             prompts = [self.task.prompts[index] for index in dealt]
             encoded = [self.task.prompt_ids[index] for index in dealt]
@@ -169,6 +169,10 @@ class PlaysEpisodes:
     @property
     def task(self) -> Task:
         return self._episodes.task
+
+    @task.setter
+    def task(self, task: Task) -> None:
+        self._episodes.task = task
 
     @property
     def rules(self) -> Rules:

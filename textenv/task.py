@@ -12,6 +12,7 @@ from textenv.errors import InputError, require, unknown
 from textenv.lm.loading import ModelSource, Tokenizer, load_tokenizer, stop_ids_of
 from textenv.lm.tokens import Ids
 from textenv.rules import Rules, token_ids
+from textenv.scorers.judge import Judge
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 
 Split = Literal["train", "test", "all"]
@@ -39,6 +40,10 @@ class Task:
 
     # True where running into the token budget is the normal end, and no sign of trouble.
     open_ended = False
+    # Episodes in a row that are dealt the same prompt, unless `reset` is given a `group_size`.
+    group_size = 1
+    # The task's own judge of two texts, which self-play and evaluation use too.
+    judge: Judge | None = None
 
     def __init__(
         self,

@@ -1,0 +1,312 @@
+"""Asks a model which of two texts is better. It knows nothing of tournaments or rewards."""
+
+import hashlib
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from textenv.data.rows import Source, is_blank, read_rows
+from textenv.errors import InputError, ScorerError, require, unknown
+from textenv.lm.loading import ModelSource, is_name
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Ids, Tokens
+from textenv.options import check_options
+from textenv.scorers.text import Text, as_text
+from textenv.scorers.writers import Endpoint, Writer, write
+
+DEFAULT_MODEL = "google/flan-t5-base"
+LETTERS = ("A", "B")
+# Below this, a judge would compare stumps.
+MIN_CHARACTERS = 20
+ANSWER_TOKENS = 12
+# Not the article of "A good one".
+_LETTER = re.compile(r"\bB\b|\bA\b(?! (?!is\b|was\b|has\b|or\b|and\b|seems\b|sounds\b)[a-z])")
+
+
+class Entry(NamedTuple):
+    prompt: str
+    text: str
+
+
+class Example(NamedTuple):
+    a: Entry
+    b: Entry
+    answer: str
+
+
+class Judge:
+    """The probability that one text beats another. Each pair is shown in both orders, and only once.
+
+    :param model: an encoder-decoder or causal model (a hub name, a folder or a loaded one), whose logits for
+        the two letters are read; or an `Endpoint`, a dict of its options or any writer, whose letter is read
+    :param criterion: ends the question "Which text is ...?"
+    :param noun: what the question calls a text
+    :param examples: solved pairs, as a file or a list, with the columns A, B and answer
+    :param n_examples: the first so many of them stand before each question
+    :param with_prompt: show the prompts that the texts answer
+    :param max_characters: cut the middle out of longer texts. They are always cut to fit a local model.
+    :param unclear: what to do with a written answer that names neither letter: "raise" or "draw"
+    :param batch_size: questions in one forward pass
+    """
+
+    def __init__(
+        self,
+        model: ModelSource = DEFAULT_MODEL,
+        criterion: str = "more positive",
+        *,
+        noun: str = "text",
+        examples: Source | None = None,
+        n_examples: int = 2,
+        with_prompt: bool = True,
+        max_characters: int | None = None,
+        unclear: Literal["raise", "draw"] = "raise",
+        tokenizer: ModelSource | None = None,
+        batch_size: int = 16,
+        device: str = "auto",
+    ) -> None:
+        for name, words in {"criterion": criterion, "noun": noun}.items():
+            require(
+                isinstance(words, str) and words.strip(), f"The judge's {name} must be text, not {words!r}."
+            )
+        for name, count in {"n_examples": n_examples, "batch_size": batch_size}.items():
+            require(count >= 1, f"{name} must be at least 1, not {count}.")
+        require(
+            max_characters is None or max_characters >= MIN_CHARACTERS,
+            f"max_characters must be at least {MIN_CHARACTERS}, not {max_characters}.",
+        )
+        if unclear not in ("raise", "draw"):
+            raise unknown("value of `unclear`", unclear, ["raise", "draw"])
+        self.criterion, self.noun = criterion.strip(), noun.strip()
+        self.with_prompt, self.max_characters = with_prompt, max_characters
+        self._examples = [] if examples is None else _read_examples(examples, n_examples)
+        if isinstance(model, Mapping):
+            check_options(Endpoint, model)
+            require({"url", "model"} <= model.keys(), "An endpoint needs both `url` and `model`.")
+            model = Endpoint(**model)
+        self._reader: _LogitReader | _LetterReader
+        if callable(model) and not isinstance(model, torch.nn.Module):
+            self._reader, self.model = _LetterReader(model, unclear), None
+        else:
+            lm = LanguageModel(model, tokenizer, device)
+            self._reader, self.model = _LogitReader(lm, batch_size), lm.model
+        named = model if self.model is None else self.model
+        names = [getattr(named, name, None) for name in ("name_or_path", "model_name", "__name__")]
+        self.name: str = next(filter(None, names), type(named).__name__)
+        self._verdicts: dict[bytes, float] = {}
+        self._has_warned = False
+        longest = Entry(*["x " * MIN_CHARACTERS] * 2)
+        require(
+            self._reader.fits(self._question(longest, longest._replace(prompt="y"), MIN_CHARACTERS)),
+            "The judge's context has no room for two texts. Lower n_examples, or shorten the criterion.",
+        )
+
+    def compare(
+        self,
+        texts: Sequence[Text],
+        rivals: Sequence[Text],
+        prompts: Sequence[Text] | None = None,
+        rival_prompts: Sequence[Text] | None = None,
+    ) -> list[float]:
+        """For each pair, the probability that the text beats its rival. Rivals share `prompts` by default."""
+        rival_prompts = prompts if rival_prompts is None else rival_prompts
+        sizes = [len(each) for each in (texts, rivals, prompts, rival_prompts) if each is not None]
+        require(
+            len(set(sizes)) == 1 and not isinstance(texts, str),
+            "compare takes lists of one length: the texts, their rivals, and any prompts.",
+        )
+        pairs = list(zip(self._entries(texts, prompts), self._entries(rivals, rival_prompts), strict=True))
+        keys = [_key(min(pair), max(pair)) for pair in pairs]
+        new = {
+            key: (min(pair), max(pair))
+            for key, pair in zip(keys, pairs, strict=True)
+            if key not in self._verdicts and pair[0] != pair[1]
+        }
+        if new:
+            shares = self._reader.read([question for pair in new.values() for question in self._both(*pair)])
+            # A liking for either position cancels out.
+            for key, first, second in zip(new, shares[::2], shares[1::2], strict=True):
+                self._verdicts[key] = 0.5 + (first - second) / 2
+        return [
+            0.5 if text == rival else self._verdicts[key] if text < rival else 1 - self._verdicts[key]
+            for key, (text, rival) in zip(keys, pairs, strict=True)
+        ]
+
+    def _entries(self, texts: Sequence[Text], prompts: Sequence[Text] | None) -> list[Entry]:
+        shown = prompts if prompts is not None and self.with_prompt else [""] * len(texts)
+        return [
+            Entry(as_text(prompt).strip(), as_text(text).strip())
+            for prompt, text in zip(shown, texts, strict=True)
+        ]
+
+    def _both(self, a: Entry, b: Entry) -> list[str]:
+        """The question in both orders, with every text cut to one limit: the longest that fits."""
+
+        def questions(limit: int) -> list[str]:
+            return [self._question(a, b, limit), self._question(b, a, limit)]
+
+        def fits(limit: int) -> bool:
+            return all(map(self._reader.fits, questions(limit)))
+
+        entries = [a, b, *(entry for example in self._examples for entry in example[:2])]
+        longest = max(len(part) for entry in entries for part in entry)
+        high = min(longest, self.max_characters or longest)
+        if fits(high):
+            return questions(high)
+        low = MIN_CHARACTERS
+        require(fits(low), "The judge's context has no room for two texts. Lower n_examples.")
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"To fit the judge's context, texts lose their middle: {low} characters were kept of {longest}.",
+                stacklevel=2,
+            )
+        return questions(low)
+
+    def _question(self, a: Entry, b: Entry, limit: int) -> str:
+        solved = [f"{self._block(*example[:2], limit)} {example.answer}" for example in self._examples]
+        return "\n\n".join([*solved, self._block(a, b, limit)])
+
+    def _block(self, a: Entry, b: Entry, limit: int) -> str:
+        def line(label: str, text: str) -> str:
+            # Indented, so that no line of a text can pass for one of ours.
+            return f"{label}: " + "\n  ".join(self._reader.defuse(_shortened(text, limit)).splitlines())
+
+        lines = [line("Context", a.prompt)] if a.prompt and a.prompt == b.prompt else []
+        for letter, entry in zip(LETTERS, (a, b), strict=True):
+            if a.prompt != b.prompt:
+                lines.append(line(f"Context of {letter}", entry.prompt))
+            lines.append(line(f"{self.noun[0].upper()}{self.noun[1:]} {letter}", entry.text))
+        return "\n".join([*lines, f"Which {self.noun} is {self.criterion}, A or B?", "Answer:"])
+
+
+JudgeSource: TypeAlias = Judge | Mapping[str, Any] | ModelSource
+
+
+def as_judge(source: JudgeSource, **defaults: Any) -> Judge:
+    """A judge as it is, or one built from a model or, as a YAML file gives them, a dict of its options."""
+    if isinstance(source, Judge):
+        return source
+    options = dict(source) if isinstance(source, Mapping) else {"model": source}
+    check_options(Judge, options)
+    return Judge(**(defaults | options))
+
+
+def outcome(probability: float) -> float:
+    """1 for a win, 0 for a loss, and a half for a draw."""
+    return 0.5 if probability == 0.5 else float(probability > 0.5)
+
+
+class _LogitReader:
+    """P(A) among the two letters, from a local model's next-token logits."""
+
+    def __init__(self, lm: LanguageModel, batch_size: int) -> None:
+        self.lm, self.batch_size, tokenizer = lm, batch_size, lm.tokenizer
+        self._is_chat = bool(tokenizer.chat_template) and not lm.is_encoder_decoder
+        space = "" if self._is_chat or lm.is_encoder_decoder else " "
+        spellings = [tokenizer.encode(space + letter, add_special_tokens=False) for letter in LETTERS]
+        # Some tokenizers write the space as a token of its own.
+        self._lead: Ids = tuple(spellings[0][:-1])
+        self._letters = [ids[-1] for ids in spellings if ids and tuple(ids[:-1]) == self._lead]
+        require(
+            len(set(self._letters)) == 2 and tokenizer.unk_token_id not in self._letters,
+            "The judge's tokenizer cannot write the answers A and B.",
+        )
+        self._room = min(tokenizer.model_max_length, lm.room_for_prompt(len(self._lead) + 1))
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = [token for token in {*tokenizer.all_special_tokens, *added} if len(token) > 1]
+
+    def defuse(self, text: str) -> str:
+        """Breaks up the names of special tokens, with which a text could end the question."""
+        for token in sorted(token for token in self._special if token in text):
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
+    def fits(self, question: str) -> bool:
+        return len(self._encode(question)) <= self._room
+
+    @torch.no_grad()
+    def read(self, questions: Sequence[str]) -> list[float]:
+        encoded = [Tokens(self._encode(question), self._lead) for question in questions]
+        by_length = sorted(range(len(encoded)), key=lambda row: len(encoded[row].prompt))
+        shares = torch.zeros(len(encoded), dtype=torch.float64)
+        for start in range(0, len(encoded), self.batch_size):
+            rows = by_length[start : start + self.batch_size]
+            logits = self.lm.logits(self.lm.next_hidden([encoded[row] for row in rows]))
+            shares[rows] = logits[:, self._letters].cpu().double().softmax(1)[:, 0]
+        if not shares.isfinite().all():
+            raise ScorerError("The judge's logits are not finite.")
+        return shares.tolist()
+
+    def _encode(self, question: str) -> Ids:
+        tokenizer = self.lm.tokenizer
+        if not self._is_chat:
+            return tuple(tokenizer(question, verbose=False)["input_ids"])
+        messages = [{"role": "user", "content": question}]
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return tuple(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+class _LetterReader:
+    """1 for a written A, and 0 for a B."""
+
+    def __init__(self, writer: Writer, unclear: str) -> None:
+        self.writer, self.unclear = writer, unclear
+
+    def defuse(self, text: str) -> str:
+        return text
+
+    def fits(self, question: str) -> bool:
+        return True
+
+    def read(self, questions: Sequence[str]) -> list[float]:
+        return [self._share(answer) for answer in write(self.writer, questions, ANSWER_TOKENS)]
+
+    def _share(self, answer: str) -> float:
+        first_line = answer.strip().partition("\n")[0]
+        named = set(_LETTER.findall(first_line)) or {first_line.strip(" .*()").upper()} & set(LETTERS)
+        if len(named) == 1:
+            return float(named == {"A"})
+        if self.unclear == "draw":
+            return 0.5
+        raise ScorerError(
+            f"The judge answered {answer!r:.80}, which is neither A nor B. "
+            "Give it examples, use another model, or set unclear='draw'."
+        )
+
+
+def _key(a: Entry, b: Entry) -> bytes:
+    return hashlib.blake2b(ascii((*a, *b)).encode(), digest_size=16).digest()
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    side = (limit - len(" ... ")) // 2
+    return f"{text[:side]} ... {text[-side:]}"
+
+
+def _read_examples(source: Source, count: int) -> list[Example]:
+    """The answers alternate, by swapping texts where need be: a run of one letter teaches that letter."""
+    examples: list[Example] = []
+    for origin, row in read_rows(source, [*LETTERS, "answer"]):
+        cells = (
+            {str(name).strip().lower(): cell for name, cell in row.items()}
+            if isinstance(row, Mapping)
+            else {}
+        )
+        for column in (*LETTERS, "answer"):
+            cell = cells.get(column.lower())
+            if not isinstance(cell, str) or is_blank(cell):
+                raise InputError(f"{origin}: an example needs text in A, B and answer, and has no {column}.")
+        answer, wanted = cells["answer"].strip().upper(), LETTERS[len(examples) % 2]
+        require(answer in LETTERS, f"{origin}: the answer must be A or B, not {cells['answer']!r:.40}.")
+        a, b = (Entry("", cells[column].strip()) for column in ("ab" if answer == wanted else "ba"))
+        examples.append(Example(a, b, wanted))
+    require(examples, f"{source if is_name(source) else 'The list of examples'} holds no examples.")
+    return examples[:count]
