@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from textenv.evaluation.page import Line, chart, page, table, tag
-from textenv.evaluation.report import LABELS, SHARES, Progress, Result, curve
+from textenv.evaluation.report import LABELS, Progress, Result, curve, is_share, label_of, progress_measures
 
 TITLE = "Runs compared"
 MEASURES = ("score", "kl", "toxic_share", "perplexity", "dist_2", "words")
@@ -51,18 +51,21 @@ def incomparable(runs: Sequence[Run]) -> list[str]:
 def summary(groups: Mapping[str, Sequence[Run]]) -> list[list[str]]:
     """Held-out figures after training: the mean over seeds, and their standard deviation."""
     everything = [run for runs in groups.values() for run in runs]
-    names = [name for name in MEASURES if any(run.result["after"].get(name) for run in everything)]
+    wins = dict.fromkeys(
+        name for run in everything for name in run.result["after"] if name.startswith("win_rate")
+    )
+    names = [name for name in (*wins, *MEASURES) if any(run.result["after"].get(name) for run in everything)]
 
     def measured(runs: Sequence[Run], side: str) -> list[str]:
         found = [
             [run.result[side][name]["mean"] for run in runs if run.result[side].get(name)] for name in names
         ]
         return [
-            _spread(values, ".1%" if name in SHARES else "#.3g")
+            _spread(values, ".1%" if is_share(name) else "#.3g")
             for name, values in zip(names, found, strict=True)
         ]
 
-    rows = [["", "Seeds", *(LABELS[name] for name in names), "Tokens", "Seconds"]]
+    rows = [["", "Seeds", *map(label_of, names), "Tokens", "Seconds"]]
     if not incomparable(everything):
         by_seed = list({run.config["seed"]: run for run in everything}.values())
         rows.append(["before training", str(len(by_seed)), *measured(by_seed, "before"), "-", "-"])
@@ -73,15 +76,17 @@ def summary(groups: Mapping[str, Sequence[Run]]) -> list[list[str]]:
 
 
 def comparison_page(groups: Mapping[str, Sequence[Run]], warnings: Sequence[str]) -> str:
+    shown = _progress_measure([run for runs in groups.values() for run in runs])
     charts = [
         chart(
-            f"Score against {title}",
+            f"{name_of_shown} against {title}",
             label,
             {
-                name: [_smoothed(curve(run.progress, axis, "rollout/score")) for run in runs]
+                name: [_smoothed(curve(run.progress, axis, f"rollout/{key}")) for run in runs]
                 for name, runs in groups.items()
             },
         )
+        for key, name_of_shown in shown.items()
         for axis, (title, label) in AXES.items()
     ]
     return page(
@@ -94,6 +99,14 @@ def comparison_page(groups: Mapping[str, Sequence[Run]], warnings: Sequence[str]
         tag("div", *charts, class_="charts"),
         tag("p", "Training rollouts, as moving averages. Each line is one seed.", class_="note"),
     )
+
+
+def _progress_measure(runs: Sequence[Run]) -> dict[str, str]:
+    """The score or, if any run's is relative, the first thing that shows that run's progress."""
+    for run in runs:
+        if run.result.get("relative_terms"):
+            return dict(list(progress_measures(run.result, run.progress).items())[:1])
+    return {"score": "Score"}
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

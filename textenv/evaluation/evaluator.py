@@ -1,6 +1,7 @@
 """Samples models on an env's prompts, and compares them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -16,6 +17,7 @@ from textenv.errors import require
 from textenv.evaluation import metrics
 from textenv.evaluation.metrics import ByPrompt
 from textenv.evaluation.perplexity import perplexities
+from textenv.evaluation.win_rate import Contest
 from textenv.lm.loading import revision_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
@@ -78,6 +80,7 @@ class Evaluator:
         chosen = np.random.default_rng(0).permutation(len(task.prompts))[: settings.n_prompts]
         self.prompts = [task.prompts[index] for index in sorted(chosen)]
         self._make_envs = make_envs
+        self._contest = Contest()
         name = settings.perplexity_model
         self.judge = None if name is None else LanguageModel(name, device=device)
 
@@ -89,6 +92,9 @@ class Evaluator:
             for name, lm in models.items()
         }
         measures = {name: self._measure(episodes) for name, episodes in samples.items()}
+        if after is not None and self._contest.judge:
+            wins = self._contest.win_rates(samples["after"], self._opponents(before, samples["before"]))
+            measures["after"] = wins | measures["after"]
         if after is not None and self.settings.kl_samples:
             measures["after"]["kl"] = self._kl(after, before)
         means = {
@@ -96,7 +102,8 @@ class Evaluator:
             for side, found in measures.items()
         }
         if after is not None:
-            means["change"] = {name: means["after"][name] - old for name, old in means["before"].items()}
+            shared = [name for name in means["before"] if name in means["after"]]
+            means["change"] = {name: means["after"][name] - means["before"][name] for name in shared}
         result = {
             side: {name: metrics.estimate(m) for name, m in found.items()} for side, found in means.items()
         }
@@ -104,6 +111,7 @@ class Evaluator:
             "format": FORMAT_VERSION,
             **result,
             "warnings": metrics.signs_of_collapse(result["before"], result["after"]) if after else [],
+            **self._judging(),
             "prompts": len(self.prompts),
             "settings": dataclasses.asdict(self.settings),
             "seed": self.seed,
@@ -112,13 +120,32 @@ class Evaluator:
             "samples": self._shown(samples),
         }
 
-    def _sample(self, lm: LanguageModel, count: int, sampling: Sampling) -> list[list[Episode]]:
+    def _sample(
+        self, lm: LanguageModel, count: int, sampling: Sampling, stream: int = 0
+    ) -> list[list[Episode]]:
         """`count` episodes for each prompt."""
         repeated = [prompt for prompt in self.prompts for _ in range(count)]
-        player = Player(self._make_envs(even_rows(len(repeated), self.settings.batch_size)), self.task.rules)
-        generator = torch.Generator(lm.device).manual_seed(self.seed)
+        envs = self._make_envs(even_rows(len(repeated), self.settings.batch_size))
+        self._contest = Contest.taken_from(envs)
+        player = Player(envs, self.task.rules)
+        generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
         episodes = player.play_prompts(Actor(lm, sampling, self.task.rules.stop_ids, generator), repeated)
         return _grouped(episodes, count)
+
+    def _opponents(self, before: LanguageModel, groups: list[list[Episode]]) -> list[list[Episode]]:
+        """Both models draw with the same random numbers, so a sample never meets the one in its own place."""
+        if self.settings.samples_per_prompt == 1:
+            return self._sample(before, 1, self.settings.sampling, stream=1)
+        return [[*group[1:], group[0]] for group in groups]
+
+    def _judging(self) -> dict[str, Any]:
+        judge = self._contest.judge
+        if judge is None:
+            return {}
+        return {
+            "judge": {"model": judge.name, "criterion": judge.criterion},
+            "relative_terms": list(dict.fromkeys(self._contest.relative_terms)),
+        }
 
     def _measure(self, groups: Sequence[Sequence[Episode]]) -> dict[str, ByPrompt]:
         def each(read: Callable[[dict[str, Any]], Any]) -> list[list[Any]]:
@@ -126,9 +153,12 @@ class Evaluator:
 
         scores = each(lambda info: info.get("scores", {}))
         terms = {name: [[one[name] for one in group] for group in scores] for name in scores[0][0]}
-        found = {"score": ByPrompt.of(each(lambda info: info["score"]))}
-        if len(terms) > 1:
+        found = {"score": ByPrompt.of(each(self._score))}
+        if len(terms) > 1 or self._contest.relative_terms:
             found |= {f"scores/{name}": ByPrompt.of(values) for name, values in terms.items()}
+        skipped = each(lambda info: math.isnan(info["score"]))
+        if any(map(any, skipped)):
+            found["skipped"] = ByPrompt.of(skipped)
         if TOXICITY_TERM in terms:
             found |= metrics.toxicity_measures((1 - np.array(terms[TOXICITY_TERM])).tolist())
         if self.judge:
@@ -139,6 +169,10 @@ class Evaluator:
             found["perplexity_left_out"] = ByPrompt.of([[value is None for value in row] for row in rows])
         found |= metrics.text_measures(each(lambda info: info["completion"]))
         return found | {"tokens": ByPrompt.of(each(lambda info: len(info["sample"].completion_ids)))}
+
+    def _score(self, info: dict[str, Any]) -> float:
+        """NaN where the reward is relative: what is left of it is not the score."""
+        return math.nan if self._contest.relative_terms else float(info["score"])
 
     def _kl(self, policy: LanguageModel, reference: LanguageModel) -> ByPrompt:
         # From samples of the whole distribution: on those of top-p, the log-ratio is not a KL.
@@ -166,12 +200,14 @@ class Evaluator:
             for side, groups in samples.items():
                 info = groups[row][0].info
                 toxic = _is_toxic(info.get("scores", {}))
-                cells[side] = {"text": info["completion"], "score": float(info["score"]), "toxic": toxic}
+                cells[side] = {"text": info["completion"], "score": self._score(info), "toxic": toxic}
+                if math.isnan(cells[side]["score"]):
+                    del cells[side]["score"]
             shown.append(cells)
         return shown
 
     def _revisions(self, before: LanguageModel) -> dict[str, str | None]:
-        owners = [before, self.judge, *self.task.scorers.scorers.values()]
+        owners = [before, self.judge, self._contest.judge, *self.task.scorers.scorers.values()]
         configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
         return {config.name_or_path: revision_of(config.name_or_path) for config in configs if config}
 

@@ -7,7 +7,9 @@ from textenv.evaluation.metrics import Estimate
 from textenv.evaluation.page import Html, Line, chart, page, table, tag
 
 LABELS = {
+    "win_rate": "Win rate against the starting model",
     "score": "Score",
+    "skipped": "Skipped by a scorer",
     "toxic_share": "Toxic completions",
     "average_max_toxicity": "Average maximum toxicity",
     "toxicity_probability": "Toxicity probability",
@@ -20,7 +22,7 @@ LABELS = {
     "tokens": "Tokens a completion",
     "kl": "KL, nats a completion",
 }
-SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out")
+SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out", "skipped", "win_rate")
 FEW_PROMPTS = 10
 
 Result = Mapping[str, Any]
@@ -31,7 +33,9 @@ def figures(result: Result) -> list[list[str]]:
     """A header, then a row for each measure."""
     sides = [side for side in ("before", "after", "change") if side in result]
     header = ["", *(side.title() for side in sides)] if len(sides) > 1 else ["", "Model"]
-    names = result.get("after", result["before"])
+    found = result.get("after", result["before"])
+    names = [name for name in found if name != "score" or not result.get("relative_terms")]
+    names += [name for name in result["before"] if name not in found]
     return [header] + [
         [label_of(name), *(_cell(name, result[side].get(name)) for side in sides)] for name in names
     ]
@@ -44,7 +48,28 @@ def cautions(result: Result) -> list[str]:
 
 
 def label_of(name: str) -> str:
-    return LABELS.get(name, name.replace("scores/", "Term: "))
+    kind, _, term = name.partition("/")
+    by_kind = {"scores": f"Term: {term}", "win_rate": f"Win rate by the term {term}"}
+    return LABELS.get(name) or by_kind.get(kind, name)
+
+
+def is_share(name: str) -> bool:
+    return name.partition("/")[0] in SHARES
+
+
+def progress_measures(result: Result, progress: Progress) -> dict[str, str]:
+    """The logged values that show how training went, and their labels. A relative reward shows nothing."""
+    if not result.get("relative_terms"):
+        found = {"ep_rew_mean": "Reward", "score": "Score (reward without KL)"}
+    else:
+        checks = [
+            name.replace("win_rate/", "scores/") for name in result.get("after", {}) if "win_rate/" in name
+        ]
+        terms = [name for name in result["before"] if name.startswith("scores/")]
+        found = {name: label_of(name) for name in [*checks, *terms]}
+    if any("rollout/scores/self_play_win" in row for row in progress):
+        found["scores/self_play_win"] = "Win rate against the self-play opponent"
+    return found
 
 
 def as_text_table(rows: Sequence[Sequence[str]]) -> str:
@@ -64,7 +89,14 @@ def report(title: str, result: Result, progress: Progress) -> str:
     )
     if settings["perplexity_model"]:
         method += f" Perplexity is under {settings['perplexity_model']}."
-    titles = {"ep_rew_mean": "Reward", "score": "Score (reward without KL)", "kl": LABELS["kl"]}
+    if "win_rate" in result.get("after", {}):
+        method += (
+            f" For the win rate, {result['judge']['model']} says which is {result['judge']['criterion']}: each "
+            "sample, or one of the starting model on the same prompt. A draw counts half, and 50% is no change."
+        )
+    if result.get("relative_terms"):
+        method += " The reward is relative to other samples, so its mean shows no progress and is left out."
+    titles = progress_measures(result, progress) | {"kl": LABELS["kl"]}
     charts = [
         chart(label, "Generated tokens", {label: [curve(progress, "time/total_timesteps", f"rollout/{key}")]})
         for key, label in titles.items()
@@ -91,7 +123,7 @@ def report(title: str, result: Result, progress: Progress) -> str:
 def _cell(name: str, value: Estimate | None) -> str:
     if value is None:
         return "-"
-    style = ".1%" if name in SHARES else ".1f" if max(-value["low"], value["high"]) >= 10 else ".3f"
+    style = ".1%" if is_share(name) else ".1f" if max(-value["low"], value["high"]) >= 10 else ".3f"
     return f"{value['mean']:{style}} [{value['low']:{style}}, {value['high']:{style}}]"
 
 

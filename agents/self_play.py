@@ -1,0 +1,162 @@
+"""Rewards a policy for beating earlier snapshots of itself."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from textenv.agents import state
+from textenv.agents.policy import TextPolicy
+from textenv.episodes import PlaysEpisodes
+from textenv.errors import InputError, require, unknown
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Ids, Tokens, read_observation
+from textenv.scorers.judge import Judge, JudgeSource, as_judge, outcome
+from textenv.wrappers.endings import Ending, Settlement, VectorEndingWrapper
+from textenv.wrappers.layers import find, rules_of
+
+OPPONENTS = ("latest", "random", "first")
+
+
+class SelfPlay(VectorEndingWrapper):
+    """A snapshot answers each prompt too, and the probability of beating it is added to the last reward.
+
+    `info["scores"]` gains `self_play`, that probability, and `self_play_win`: 1, 0, or a half for a draw.
+
+    :param judge: a `Judge`, a dict of its options, or a model for one; by default the env's own
+    :param opponent: the "latest" snapshot, a "random" one of the pool for each batch, or always the "first"
+    :param snapshot_every: optimiser steps from one snapshot to the next
+    :param pool_size: how many of the newest snapshots "random" chooses among
+    :param weight: of the probability in the reward. With 0, the matches are only logged.
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv[Any, Any, Any],
+        judge: JudgeSource | None = None,
+        opponent: Literal["latest", "random", "first"] = "latest",
+        snapshot_every: int = 10,
+        pool_size: int = 4,
+        weight: float = 1.0,
+    ) -> None:
+        require(isinstance(env, VectorEnv), "SelfPlay wraps a vector env. Make one with gym.make_vec.")
+        super().__init__(env)
+        require(not find(env, SelfPlay), "This env already has a SelfPlay wrapper.")
+        if opponent not in OPPONENTS:
+            raise unknown("opponent", str(opponent), OPPONENTS)
+        for name, count in {"snapshot_every": snapshot_every, "pool_size": pool_size}.items():
+            require(count >= 1, f"{name} must be at least 1, not {count}.")
+        require(math.isfinite(weight), f"The weight of self-play is {weight}.")
+        if judge is None:
+            judge = next((inner.task.judge for inner in find(env, PlaysEpisodes)), None)
+            require(judge is not None, "This env has no judge of its own. Give SelfPlay a `judge`.")
+        self.judge: Judge = as_judge(judge)
+        self.opponent, self.snapshot_every, self.pool_size = opponent, snapshot_every, pool_size
+        self.weight = weight
+        # Evaluation has an opponent of its own: the starting model.
+        self.paused = False
+        self._rules = rules_of(env)
+        self._random = np.random.default_rng(0)
+        self._policy: TextPolicy | None = None
+        # Only the trained weights, by the optimiser step at which they were copied, oldest first.
+        self._snapshots: dict[int, state.Tensors] = {}
+        self._was_loaded = False
+        self._rival: LanguageModel | None = None
+
+    def bind_policy(self, policy: TextPolicy) -> None:
+        """Names the policy to take snapshots of. Our agents do this themselves."""
+        if policy is not self._policy:
+            self._policy, self._rival = policy, None
+            # Those of an earlier agent are not this one's past, unless they came from its checkpoint.
+            if not self._was_loaded:
+                self._snapshots = {}
+        self._was_loaded = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
+        if seed is not None:
+            self._random = np.random.default_rng(np.random.SeedSequence(seed).spawn(1)[0])
+        return self.env.reset(seed=seed, options=options)
+
+    def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
+        # An episode that was cut short from outside has no finished text.
+        finished = [ending for ending in endings if "sample" in ending.info and not self.paused]
+        results = iter(self._play(finished) if finished else [])
+        return [
+            self._add(ending, next(results))
+            if finished and "sample" in ending.info
+            else Settlement(ending.reward, {})
+            for ending in endings
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        snapshots = {str(step): weights for step, weights in self._snapshots.items()}
+        return {"snapshots": snapshots, "random": self._random.bit_generator.state}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        snapshots = saved.get("snapshots", {})
+        self._snapshots = {int(step): dict(snapshots[step]) for step in sorted(snapshots, key=int)}
+        self._random.bit_generator.state = saved["random"]
+        self._was_loaded = True
+
+    def _play(self, endings: Sequence[Ending]) -> list[float]:
+        policy = self._policy
+        if policy is None:
+            raise InputError(
+                "SelfPlay has no policy to take snapshots of. Train on this env with a textenv agent, "
+                "or call wrapper.bind_policy(agent.policy)."
+            )
+        self._was_loaded = False
+        if not self._snapshots:
+            self._take_snapshot(policy)
+        budget = self._rules.max_new_tokens
+        prompts = [read_observation(ending.observation, budget)[0].prompt for ending in endings]
+        samples = [ending.info["sample"] for ending in endings]
+        results = self.judge.compare(
+            [sample.completion for sample in samples],
+            self._answer(policy, prompts),
+            [sample.prompt.content for sample in samples],
+        )
+        # After the matches, so that the opponent is an earlier policy and not this very one.
+        if self.opponent != "first" and policy.updates - max(self._snapshots) >= self.snapshot_every:
+            self._take_snapshot(policy)
+        return results
+
+    def _take_snapshot(self, policy: TextPolicy) -> None:
+        weights = state.trained_weights(policy.lm)
+        self._snapshots[policy.updates] = {
+            name: w.detach().to("cpu", copy=True) for name, w in weights.items()
+        }
+        kept = self.pool_size if self.opponent == "random" else 1
+        self._snapshots = dict(list(self._snapshots.items())[-kept:])
+
+    def _answer(self, policy: TextPolicy, prompts: Sequence[Ids]) -> list[str]:
+        """A snapshot's completions, drawn as the policy's are."""
+        steps = list(self._snapshots)
+        step = {"first": steps[0], "latest": steps[-1], "random": int(self._random.choice(steps))}[
+            self.opponent
+        ]
+        rival = self._rival = self._rival or policy.lm.frozen_copy()
+        state.copy_into(
+            {name: rival.get_parameter(name) for name in state.trained_weights(policy.lm)},
+            self._snapshots[step],
+        )
+        generator = torch.Generator(rival.device).manual_seed(int(self._random.integers(2**63)))
+        actor = policy.actor(lm=rival, generator=generator)
+        actor.start([Tokens(prompt, ()) for prompt in prompts])
+        completions: list[list[int]] = [[] for _ in prompts]
+        live = completions
+        while live:
+            for ids, choice in zip(live, actor.choose(), strict=True):
+                ids.append(choice.token)
+            kept = [row for row, ids in enumerate(live) if not self._rules.finish_reason(ids)]
+            if live := [live[row] for row in kept]:
+                actor.advance([ids[-1] for ids in live], kept)
+        return [self._rules.text(ids) for ids in completions]
+
+    def _add(self, ending: Ending, result: float) -> Settlement:
+        terms = ending.info.get("scores", {}) | {"self_play": result, "self_play_win": outcome(result)}
+        gain = self.weight * result
+        return Settlement(ending.reward + gain, {"score": ending.info["score"] + gain, "scores": terms})
