@@ -6,7 +6,6 @@ nothing: httpx and urllib3 log every URL, and with it a key in the query.
 
 import email.utils
 import functools
-import html
 import http.client
 import json
 import math
@@ -106,9 +105,9 @@ class Client:
         return self.url.partition("?")[0]
 
     def post_all(
-        self, bodies: Sequence[Any], path: str, convert: Callable[[Any], Value], tolerant: bool = False
+        self, bodies: Sequence[str], path: str, convert: Callable[[Any], Value], tolerant: bool = False
     ) -> list[Value | RemoteError]:
-        """For each body, `convert` of the value at the dotted `path` of its reply.
+        """For each JSON body, `convert` of the value at the dotted `path` of its reply.
 
         The first failure is raised and ends the batch. If `tolerant`, it takes the place of its value instead,
         unless it is hopeless. `convert` refuses a value with a ValueError.
@@ -116,8 +115,8 @@ class Client:
         cancelled = threading.Event()
         fatal: list[RemoteError] = []
 
-        def attempt(body: Any) -> Value | RemoteError:
-            result = self._post(json.dumps(body).encode(), cancelled)
+        def attempt(body: str) -> Value | RemoteError:
+            result = self._post(body.encode(errors="replace"), cancelled)
             value = result if isinstance(result, RemoteError) else self._read(result, path, convert)
             if isinstance(value, RemoteError) and (value.hopeless or not tolerant):
                 fatal.append(value)
@@ -295,15 +294,14 @@ def _timestamp(date: str) -> float | None:
 
 
 def _without_key(text: str, key: str) -> str:
-    """Hides every stretch of the key, also as a URL, JSON or HTML would spell it."""
-    if not key:
-        return text
-    escaped = json.dumps(key)[1:-1]
-    forms = [key, quote(key, safe=""), quote(key), escaped, escaped.replace("/", "\\/"), html.escape(key)]
-    size = min(_KEY_PIECE, len(key))
-    pieces = {form[start : start + size] for form in forms for start in range(len(form) - size + 1)}
-    shown = list(text)
-    for start in range(len(text)):
-        if text[start : start + size] in pieces:
-            shown[start : start + size] = "\0" * size
-    return re.sub("\0+", "[key]", "".join(shown))
+    """Hides every stretch of the key. Escaping, however often it was done, leaves its letters and digits be."""
+    runs = [run for run in re.findall("[A-Za-z0-9]+", key) if len(run) >= 3]
+    hidden = [False] * len(text)
+    for form in filter(None, [key, quote(key, safe=""), *runs]):
+        size = min(_KEY_PIECE, len(form))
+        for start in range(len(text) - size + 1):
+            if text[start : start + size] in form:
+                hidden[start : start + size] = [True] * size
+    return re.sub(
+        "\0+", "[key]", "".join("\0" if hide else char for char, hide in zip(text, hidden, strict=True))
+    )

@@ -93,7 +93,7 @@ class Endpoint:
     ) -> list[str]:
         stop = _checked_stops(prompts, max_new_tokens, stop)
         distinct = list(dict.fromkeys(prompts))
-        bodies = [self._body(prompt, max_new_tokens, stop) for prompt in distinct]
+        bodies = [json.dumps(self._body(prompt, max_new_tokens, stop)) for prompt in distinct]
         path = "choices.0.message.content" if self.chat else "choices.0.text"
         texts = dict(zip(distinct, cast(list[str], self.client.post_all(bodies, path, _text)), strict=True))
         return [_cut(texts[prompt], stop) for prompt in prompts]

@@ -1,0 +1,131 @@
+"""A scorer behind any HTTP API that takes JSON and answers with JSON."""
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from textenv.errors import InputError, TrainingWarning, require, unknown
+from textenv.scorers.http import Client, RemoteError
+from textenv.scorers.text import Text, as_text
+from textenv.scorers.weighted import SKIPPED, Skipped
+
+_PLACEHOLDER = re.compile(r"\{([^\W\d]\w*)\}")
+
+
+class HTTPScorer:
+    """POSTs one request for each completion. A failure is never a score.
+
+    :param url: the whole URL, without the key
+    :param request: the JSON body; by default `{"text": "{completion}"}`. In its strings, `{completion}`,
+        `{prompt}` and `{COLUMN}` are filled in. A string that is only `{COLUMN}` keeps the value's type.
+    :param response_path: the dotted path of the score in the reply, such as `results.0.score`
+    :param invert: score 1 - value, for a probability of something bad
+    :param blank_score: the score of a blank completion, for servers that refuse one. By default it is sent.
+    :param on_failure: "raise", or "skip" to leave the episode out. A wrong key or URL always raises.
+    :param api_key_env: the environment variable that holds the key, which is sent as `Authorization: Bearer`
+    :param api_key_header: a header that takes the bare key instead
+    :param api_key_query: a query parameter that takes the key instead
+    :param requests_per_second: the rate limit, or None
+    :param concurrency: requests under way at once
+    :param timeout: seconds for one request
+    :param retries: further tries after a 429, a 5xx, a timeout or a lost connection
+    """
+
+    def __init__(
+        self,
+        url: str,
+        request: Mapping[str, Any] | None = None,
+        response_path: str = "score",
+        *,
+        invert: bool = False,
+        blank_score: float | None = None,
+        on_failure: Literal["raise", "skip"] = "raise",
+        api_key_env: str | None = None,
+        api_key_header: str | None = None,
+        api_key_query: str | None = None,
+        requests_per_second: float | None = None,
+        concurrency: int = 4,
+        timeout: float = 30.0,
+        retries: int = 5,
+    ) -> None:
+        if on_failure not in ("raise", "skip"):
+            raise unknown("on_failure", str(on_failure), ["raise", "skip"])
+        require(blank_score is None or math.isfinite(blank_score), f"blank_score is {blank_score}.")
+        self.request = {"text": "{completion}"} if request is None else request
+        require(isinstance(self.request, Mapping), "request is the JSON body as a dict, not as text.")
+        self._names = set(_PLACEHOLDER.findall(_as_json(self.request)))
+        require("completion" in self._names, "request must hold {completion} in one of its strings.")
+        self.response_path, self.invert = response_path, invert
+        self.blank_score, self.on_failure = blank_score, on_failure
+        self.client = Client(
+            url,
+            api_key_env=api_key_env,
+            api_key_header=api_key_header,
+            api_key_query=api_key_query,
+            requests_per_second=requests_per_second,
+            concurrency=concurrency,
+            timeout=timeout,
+            retries=retries,
+        )
+
+    def __repr__(self) -> str:
+        return f"HTTPScorer({self.client.where!r})"
+
+    def __call__(
+        self, completions: Sequence[Text], prompts: Sequence[Text] | None = None, **columns: Sequence[Any]
+    ) -> list[float | Skipped]:
+        texts = [as_text(completion) for completion in completions]
+        columns["completion"] = texts
+        if prompts is not None:
+            columns["prompt"] = [as_text(prompt) for prompt in prompts]
+        for name in self._names - columns.keys():
+            raise unknown("placeholder in the request:", name, columns)
+        bodies = {
+            row: _as_json(_filled(self.request, {name: columns[name][row] for name in self._names}))
+            for row, text in enumerate(texts)
+            if self.blank_score is None or text.strip()
+        }
+        distinct = list(dict.fromkeys(bodies.values()))
+        replies = self.client.post_all(distinct, self.response_path, self._score, self.on_failure == "skip")
+        by_body = dict(zip(distinct, replies, strict=True))
+        scores: list[Any] = [
+            by_body[bodies[row]] if row in bodies else self.blank_score for row in range(len(texts))
+        ]
+        if failures := [score for score in scores if isinstance(score, RemoteError)]:
+            message = f"Skipped {len(failures)} of {len(scores)} completions. {failures[0]}"
+            warnings.warn(message, TrainingWarning, stacklevel=2)
+        return [SKIPPED if isinstance(score, RemoteError) else score for score in scores]
+
+    def _score(self, value: Any) -> float:
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise ValueError
+        return float(1 - value if self.invert else value)
+
+
+def _filled(template: Any, values: Mapping[str, Any]) -> Any:
+    """In one pass, so that a placeholder inside a completion stays text."""
+    if isinstance(template, Mapping):
+        return {key: _filled(item, values) for key, item in template.items()}
+    if isinstance(template, list | tuple):
+        return [_filled(item, values) for item in template]
+    if not isinstance(template, str):
+        return template
+    if whole := _PLACEHOLDER.fullmatch(template):
+        return values[whole[1]]
+
+    def as_words(found: re.Match[str]) -> str:
+        value = values[found[1]]
+        require(value is not None, f"The request holds {found[0]}, but a prompt has no such value.")
+        return value if isinstance(value, str) else _as_json(value)
+
+    return _PLACEHOLDER.sub(as_words, template)
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The request cannot be sent as JSON: {error}.") from error
