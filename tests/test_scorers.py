@@ -1,10 +1,17 @@
+import math
+import pickle
+
 import pytest
 import tiny
 import torch
 import transformers
 
-from textenv import InputError
+from textenv import InputError, ScorerError
+from textenv.data import Prompt
+from textenv.rules import Sample
 from textenv.scorers import Classifier, DegeneracyPenalty
+from textenv.scorers.length import Length, Repetition
+from textenv.scorers.weighted import SKIPPED, WeightedScorers
 
 TEXTS = ["a b c d e f", "", "c", "d d"]
 
@@ -71,3 +78,55 @@ def test_a_language_model_is_not_taken_for_a_classifier(tmp_path):
 )
 def test_the_degeneracy_penalty_counts_fresh_words(text, penalty):
     assert DegeneracyPenalty(min_words=6)([text]) == pytest.approx([penalty])
+
+
+@pytest.mark.parametrize(
+    ("counter", "score"),
+    [
+        (Length(), 4),
+        (Length(unit="words"), 3),
+        (Length(unit="characters"), 5),
+        (Length(target=4), 0),
+        (Length(target=2), -1),
+        (Length(target=5), -0.2),
+        (Repetition(), 0),
+        (Repetition(2), -1 / 2),
+        (Repetition(2, "tokens"), -1 / 3),
+        (Repetition(1, "characters"), -3 / 5),
+        (Repetition(9), 0),
+    ],
+)
+@pytest.mark.parametrize("prompt", ["b", [{"role": "user", "content": "b"}]])
+def test_length_and_repetition_count_the_completion_alone(counter, score, prompt):
+    env = tiny.env(scorer=counter, prompts=[prompt])
+    assert tiny.play(env, [tiny.A, tiny.A, tiny.A, tiny.EOS])[1] == pytest.approx(score)
+
+
+def test_repeated_words_count_in_any_letter_case():
+    assert Repetition(1)(["No no\nNO yes", ""]) == [-0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Length(0), "target"),
+        (lambda: Length(unit="word"), "Did you mean 'words'"),
+        (lambda: Length()(["a"]), "completion_ids"),
+        (lambda: Repetition(0), "n must be"),
+    ],
+)
+def test_length_and_repetition_refuse_bad_settings(build, message):
+    with pytest.raises(InputError, match=message):
+        build()
+
+
+def test_only_the_marker_skips_an_episode():  # Pitfall 20
+    def total(value, weight=1.0):
+        weighted = WeightedScorers(lambda completions: [value], [weight])
+        return weighted.total(*weighted([Sample(Prompt("a"), "b", (tiny.B,), "length")]))
+
+    assert math.isnan(total(SKIPPED)) and math.isnan(total(pickle.loads(pickle.dumps(SKIPPED)), weight=0.0))
+    with pytest.raises(ScorerError, match=r"returned None.*SKIPPED"):
+        total(None)
+    with pytest.raises(ScorerError, match="returned nan"):
+        total(math.nan)

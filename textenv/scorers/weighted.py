@@ -2,14 +2,16 @@
 
 import asyncio
 import enum
+import functools
 import inspect
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from textenv.data import Prompt
-from textenv.errors import ScorerError, require, unknown
+from textenv.errors import ScorerError, TrainingWarning, require, unknown
 from textenv.rules import Sample
 
 Scorer: TypeAlias = Callable[..., Any]
@@ -96,6 +98,12 @@ def _is_required(parameter: inspect.Parameter) -> bool:
     return parameter.default is parameter.empty and not variadic
 
 
+def _is_from_trl(scorer: Scorer) -> bool:
+    """Those in `trl.rewards` read only chat messages, and document None as "skip this example"."""
+    function = scorer.func if isinstance(scorer, functools.partial) else scorer
+    return (getattr(function, "__module__", None) or "").startswith("trl.rewards.")
+
+
 def _columns(prompts: Sequence[Prompt]) -> list[str]:
     return list(dict.fromkeys(column for prompt in prompts for column in prompt.fields))
 
@@ -105,8 +113,11 @@ def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]
     arguments = {column: [sample.prompt.fields.get(column) for sample in samples] for column in columns}
     arguments["prompts"] = [sample.prompt.content for sample in samples]
     arguments["completion_ids"] = [list(sample.completion_ids) for sample in samples]
+    as_chat = _is_from_trl(scorer)
     arguments["completions"] = [
-        [{"role": "assistant", "content": sample.completion}] if sample.prompt.messages else sample.completion
+        [{"role": "assistant", "content": sample.completion}]
+        if as_chat or sample.prompt.messages
+        else sample.completion
         for sample in samples
     ]
     parameters = _parameters(scorer)
@@ -134,6 +145,11 @@ def _call(name: str, scorer: Scorer, samples: Sequence[Sample]) -> list[float]:
             f"The scorer {name!r} returned {got} for {len(samples)} completions. "
             "It must return a list with one number for each."
         )
+    if _is_from_trl(scorer) and None in values:
+        origin = samples[values.index(None)].prompt.origin
+        message = f"The scorer {name!r} cannot use the prompt at {origin}, so its episodes are left out."
+        warnings.warn(message, TrainingWarning, stacklevel=2)
+        values = [SKIPPED if value is None else value for value in values]
     for sample, value in zip(samples, values, strict=True):
         if value is SKIPPED:
             continue

@@ -1,0 +1,63 @@
+"""Scorers that only count: how long a completion is, and how much of it repeats."""
+
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from textenv.errors import InputError, require, unknown
+from textenv.scorers.text import Text, as_text
+
+Unit = Literal["tokens", "words", "characters"]
+CompletionIds = Sequence[Sequence[int]] | None
+
+
+class Length:
+    """The length of each completion or, with a target, -|length - target| / target.
+
+    :param target: the best length. With none, give the scorer a negative weight to reward brevity.
+    :param unit: "tokens" (a stop token counts), "words" (split at white space) or "characters"
+    """
+
+    def __init__(self, target: int | None = None, unit: Unit = "tokens") -> None:
+        require(target is None or target >= 1, f"target must be at least 1, or None, not {target}.")
+        self.target, self.unit = target, _checked(unit)
+
+    def __call__(self, completions: Sequence[Text], completion_ids: CompletionIds = None) -> list[float]:
+        lengths = [float(len(pieces)) for pieces in _split(self.unit, completions, completion_ids)]
+        if self.target is None:
+            return lengths
+        return [0 - abs(length - self.target) / self.target for length in lengths]
+
+
+class Repetition:
+    """Minus the share of a completion's n-grams that came earlier in it: from 0 down towards -1.
+
+    :param n: the size of an n-gram. A shorter completion scores 0.
+    :param unit: "words" (split at white space, in any letter case), "tokens" or "characters"
+    """
+
+    def __init__(self, n: int = 3, unit: Unit = "words") -> None:
+        require(isinstance(n, int) and n >= 1, f"n must be a whole number of at least 1, not {n!r}.")
+        self.n, self.unit = n, _checked(unit)
+
+    def __call__(self, completions: Sequence[Text], completion_ids: CompletionIds = None) -> list[float]:
+        return [self._penalty(pieces) for pieces in _split(self.unit, completions, completion_ids)]
+
+    def _penalty(self, pieces: Sequence[Any]) -> float:
+        ngrams = [tuple(pieces[start : start + self.n]) for start in range(len(pieces) - self.n + 1)]
+        return len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0
+
+
+def _checked(unit: Unit) -> Unit:
+    if unit not in typing.get_args(Unit):
+        raise unknown("unit", str(unit), typing.get_args(Unit))
+    return unit
+
+
+def _split(unit: Unit, completions: Sequence[Text], completion_ids: CompletionIds) -> Sequence[Sequence[Any]]:
+    if unit != "tokens":
+        texts = [as_text(completion) for completion in completions]
+        return [text.lower().split() for text in texts] if unit == "words" else texts
+    if completion_ids is None:
+        raise InputError("The unit is 'tokens', so pass `completion_ids` too.")
+    return completion_ids
