@@ -5,7 +5,7 @@ from typing import Any
 
 from textenv.data.rows import PROMPT_COLUMNS, is_blank
 from textenv.data.tables import NUMBER
-from textenv.errors import InputError
+from textenv.errors import InputError, require
 
 # The keys that lead from a row to a value. Empty for a column that is not there.
 Keys = list[str]
@@ -28,6 +28,7 @@ class Columns:
         return [keys for name in names if (keys := resolve(self.examples, name))]
 
     def named(self, column: str, option: str) -> Keys:
+        require(isinstance(column, str), f"{option} must be a name, not {column!r}.")
         if not self.records:
             raise InputError(f"{self.name} has no columns, so the column {column!r} cannot be used.")
         if not (keys := resolve(self.examples, column)):
@@ -40,7 +41,8 @@ class Columns:
         return self.present(PROMPT_COLUMNS)
 
     def with_text(self) -> list[Keys]:
-        return [[key] for key in {key for row in self.records for key in row if _is_text(row[key])}]
+        found = {key for row in self.records for key in row if _is_text(row[key])}
+        return [[key] for key in self.examples if key in found and key != "split"]
 
     def only(self, candidates: Sequence[Keys], holds: str, option: str) -> Keys:
         if len(candidates) != 1:

@@ -1,7 +1,7 @@
 """What a cell may hold: text, or a dialogue as chat messages, a list of turns or a transcript."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from textenv.errors import InputError, require
@@ -11,7 +11,7 @@ Content = str | Messages
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
-SPEAKER = re.compile(r"\n\n(Human|Assistant):")
+SPEAKER = re.compile(r"\r?\n\r?\n(Human|Assistant):")
 ROLES = {"Human": "user", "Assistant": "assistant"}
 
 
@@ -44,7 +44,15 @@ def read_content(value: Any, origin: str, what: str) -> Content:
         value = from_turns(value)
     refuse_chat_as_text(value, origin)
     check_content(value, origin, what)
-    return [dict(message) for message in value] if isinstance(value, list | tuple) else value or ""
+    if isinstance(value, list | tuple):
+        return [{**message, "role": _usual_role(message["role"])} for message in value]
+    return value or ""
+
+
+def _usual_role(role: str) -> str:
+    """Answers are found by their role, so `Assistant` must not pass for another speaker."""
+    plain = role.strip().lower()
+    return plain if plain in ("system", "user", "assistant") else role
 
 
 def text_of(content: Any) -> str:
@@ -57,13 +65,22 @@ def is_turn_list(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(turn, str) for turn in value)
 
 
+def refuse_table_as_lists(first: object, origin: str, columns: Collection[str]) -> None:
+    """A header and rows saved as lists look just like dialogues."""
+    if isinstance(first, list) and is_turn_list(first) and any(cell.lower() in columns for cell in first):
+        raise InputError(
+            f"{origin}: {first!r:.100} looks like a header. Save each row as an object, or use CSV."
+        )
+
+
 def from_turns(turns: list[str]) -> Messages:
     """The human speaks first. Counting back from the end would swap the roles where an answer comes last."""
     return [{"role": "assistant" if n % 2 else "user", "content": turn} for n, turn in enumerate(turns)]
 
 
 def is_transcript(content: Content) -> bool:
-    return isinstance(content, str) and content.lstrip().startswith("Human:") and "\n\nAssistant:" in content
+    opens = isinstance(content, str) and content.lstrip().startswith("Human:")
+    return opens and "Assistant" in SPEAKER.findall(text_of(content))
 
 
 def from_transcript(text: str) -> Messages:

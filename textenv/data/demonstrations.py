@@ -13,6 +13,7 @@ from textenv.data.content import (
     continued,
     is_turn_list,
     read_content,
+    refuse_table_as_lists,
 )
 from textenv.data.records import Demonstration, Loaded, Pair
 from textenv.data.rows import PROMPT_COLUMNS, Source, is_blank, read_rows, source_name
@@ -21,7 +22,7 @@ from textenv.errors import InputError, require
 ANSWER_COLUMNS = ("completion", "answer", "response", "output", "summary")
 # Each answer has its own list of the turns before it, so memory grows with the square of the turns.
 MAX_TURNS = 1000
-PROMPT_OPTION, ANSWER_OPTION = "`prompt_column`", "`answer_column`"
+ANSWER_OPTION = "`answer_column`"
 
 Results = Iterator[Demonstration | str]
 
@@ -34,14 +35,14 @@ def load_demonstrations(
     A dialogue gives one demonstration for each assistant turn, a list of answers one for each answer, and
     a pair its chosen answer. Empty ones are left out and counted. A malformed row raises `InputError`.
     """
-    given = [column for column in (prompt_column, answer_column) if column is not None]
-    for column in given:
-        require(isinstance(column, str), f"A column must be a name, not {column!r}.")
+    given = [str(column) for column in (prompt_column, answer_column) if column is not None]
+    expected = given or [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *pairs.SIDES]
     name = source_name(source)
-    rows = list(read_rows(source, given or [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *pairs.SIDES]))
+    rows = list(read_rows(source, expected))
     require(rows, f"{name} has no demonstrations.")
+    refuse_table_as_lists(rows[0][1], rows[0][0], expected)
     columns = Columns(rows, name)
-    prompt = [] if prompt_column is None else columns.named(prompt_column, PROMPT_OPTION)
+    prompt = [] if prompt_column is None else columns.named(prompt_column, pairs.PROMPT_OPTION)
     answer = [] if answer_column is None else columns.named(answer_column, ANSWER_OPTION)
     if pairs.has_pairs(columns) and answer in ([], *columns.present(["chosen"])):
         prompt = prompt or pairs.prompt_keys(columns)
@@ -81,26 +82,28 @@ def _find_columns(columns: Columns, prompt: Keys, answer: Keys) -> tuple[Keys, K
         answers = columns.present(["completion"]) or columns.present(ANSWER_COLUMNS)
         answers = [keys for keys in answers if keys != prompt]
         # Beside a finished dialogue, an `answer` is something to check it by.
-        if len(chats) == 1 and (chat := _first_chat(columns, chats[0])):
-            is_finished = isinstance(chat[-1], Mapping) and chat[-1].get("role") == "assistant"
-            if is_finished or not answers:
+        if len(chats) == 1:
+            roles = _first_roles(columns, chats[0])
+            is_finished = not prompt and roles[-1:] == ["assistant"]
+            if is_finished or (not answers and (roles or chats == columns.present(["messages"]))):
                 return [], chats[0]
         answer = columns.only(answers, "answers", ANSWER_OPTION)
     if not prompt:
         usual = columns.present(["instruction"]) if not columns.present(["prompt"]) else []
         candidates = [keys for keys in usual or columns.usual_prompts() if keys != answer]
-        chat = _first_chat(columns, answer)
-        if not candidates and any(isinstance(turn, Mapping) and turn.get("role") == "user" for turn in chat):
+        if not candidates and "user" in _first_roles(columns, answer):
             return [], answer
-        candidates = candidates or [keys for keys in columns.with_text() if keys != answer]
-        prompt = columns.only(candidates, "prompts", PROMPT_OPTION)
+        candidates = candidates or [keys for keys in pairs.other_text(columns) if keys != answer]
+        prompt = columns.only(candidates, "prompts", pairs.PROMPT_OPTION)
     require(prompt != answer, f"{columns.name}: the prompts and the answers cannot be the same column.")
     return prompt, answer
 
 
-def _first_chat(columns: Columns, keys: Keys) -> list[Any]:
+def _first_roles(columns: Columns, keys: Keys) -> list[str]:
+    """Who speaks in the column's first cell. Empty if that is no chat."""
     example = take(columns.examples, keys, columns.name)[0]
-    return example if isinstance(example, list) else []
+    turns = example if isinstance(example, list) else []
+    return [str(turn.get("role")).strip().lower() for turn in turns if isinstance(turn, Mapping)]
 
 
 def _read(row: Any, prompt_keys: Keys, answer_keys: Keys, origin: str) -> Results:

@@ -1,5 +1,6 @@
 """From rows to preference pairs: HH transcripts, lists of turns, and TRL's prompt, chosen and rejected."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,10 +21,11 @@ from textenv.data.rows import Source, read_rows, source_name
 from textenv.errors import InputError, require
 
 SIDES = ("chosen", "rejected")
-PROMPTS = ("prompt.text", "prompt", "question", "instruction", "input", "text")
+PROMPTS = ("prompt.text", "prompt", "question", "instruction", "input", "query", "text")
+PROMPT_OPTION = "`prompt_column`"
 
 
-def load_pairs(source: Source) -> Loaded[Pair]:
+def load_pairs(source: Source, prompt_column: str | None = None) -> Loaded[Pair]:
     """Reads rows with `chosen`, `rejected` and maybe `prompt`, from any source that `load_prompts` takes.
 
     Pairs that teach nothing are left out and counted. A malformed row raises `InputError`.
@@ -38,12 +40,24 @@ def load_pairs(source: Source) -> Loaded[Pair]:
         raise InputError(f"{name} has no preference pairs, only single {holds}. {advice}")
     if columns.records and not has_pairs(columns):
         raise columns.error("no preference pairs", advice)
-    keys = prompt_keys(columns)
-    return records.collect((read_pair(row, keys, origin) for origin, row in rows), name)
+    keys = prompt_keys(columns) if prompt_column is None else columns.named(prompt_column, PROMPT_OPTION)
+    loaded = records.collect((read_pair(row, keys, origin) for origin, row in rows), name)
+    if loaded.items[0].prompt is None and (others := other_text(columns)):
+        warnings.warn(
+            f"{name}: the pairs are read with no prompt. If it is in "
+            f"{' or '.join(repr(key) for [key] in others):.200}, name that column with {PROMPT_OPTION}.",
+            stacklevel=2,
+        )
+    return loaded
 
 
 def has_pairs(columns: Columns) -> bool:
     return len(columns.present(SIDES)) == len(SIDES)
+
+
+def other_text(columns: Columns) -> list[Keys]:
+    sides = columns.present(SIDES)
+    return [keys for keys in columns.with_text() if keys not in sides]
 
 
 def prompt_keys(columns: Columns) -> Keys:
@@ -73,9 +87,8 @@ def read_answer(value: Any, origin: str, what: str) -> Content:
 def read_pair(row: Any, keys: Keys, origin: str) -> Pair | str:
     """The row's pair, or the reason to leave it out. `keys` lead to the prompt, if it has a column."""
     if isinstance(row, Pair):
-        given = row.prompt.content if row.prompt else None
-        shared = row.prompt.fields if row.prompt else {}
-        cells = {**shared, **row.fields, "prompt": given, "chosen": row.chosen, "rejected": row.rejected}
+        cells = {**row.prompt.fields, "prompt": row.prompt.content} if row.prompt else {}
+        cells = row.fields | cells | {"chosen": row.chosen, "rejected": row.rejected}
         return read_pair(cells, ["prompt"] if row.prompt else [], row.origin or origin)
     require(
         isinstance(row, Mapping), f"{origin}: a pair has 'chosen' and 'rejected', but this is {row!r:.100}."

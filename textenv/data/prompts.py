@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from textenv.data import pairs, records
@@ -14,6 +15,7 @@ from textenv.data.content import (
     is_transcript,
     is_turn_list,
     refuse_chat_as_text,
+    refuse_table_as_lists,
     text_of,
 )
 from textenv.data.records import Prompt
@@ -34,6 +36,12 @@ def load_prompts(source: PromptSource, column: str | None = None) -> list[Prompt
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The prompt source"
     rows = list(read_rows(source, PROMPT_COLUMNS if column is None else [column]))
     require(rows, f"{name} has no prompts.")
+    refuse_table_as_lists(rows[0][1], rows[0][0], PROMPT_COLUMNS)
+    if len(rows) == 1 and is_turn_list(rows[0][1]) and ".jsonl" in Path(name.lower()).suffixes:
+        raise InputError(
+            f"{name}: its one line could be a list of prompts or the turns of one dialogue. For prompts, rename "
+            'the file to .json. For a dialogue, write each turn as {"role": ..., "content": ...}.'
+        )
     columns, keys = Columns(rows, name), []
     if column is not None and (columns.records or not isinstance(rows[0][1], Prompt)):
         keys = columns.named(column, OPTION)
@@ -48,8 +56,8 @@ def load_prompts(source: PromptSource, column: str | None = None) -> list[Prompt
 def _has_paired_dialogues(columns: Columns) -> bool:
     if not pairs.has_pairs(columns):
         return False
-    chosen = columns.examples[columns.present(["chosen"])[0][0]]
-    return isinstance(chosen, list) or is_transcript(chosen)
+    [[key]] = columns.present(["chosen"])
+    return any(isinstance(row.get(key), list) or is_transcript(row.get(key, "")) for row in columns.records)
 
 
 def _prompts_of_pairs(rows: list[tuple[str, Any]], columns: Columns) -> list[Prompt]:

@@ -80,10 +80,16 @@ def _read_parquet(data: bytes, name: str) -> Iterator[tuple[str, Any]]:
             for row in batch.to_pylist():
                 number += 1
                 origin = f"{name}, row {number}"
-                files.check_row_size(sum(len(cell) for cell in row.values() if isinstance(cell, str)), origin)
+                files.check_row_size(_characters(row), origin)
                 yield origin, row
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise InputError(f"{name}: broken Parquet: {error}") from error
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 TEXT_READERS = {
