@@ -1,0 +1,1 @@
+"""What the critique tasks are made of."""

@@ -1,0 +1,99 @@
+"""Generates lists to alphabetize: a sorted list, a draft with errors in it, and a critique that names one."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+from textenv.errors import require
+
+# Each is one token for T5, which keeps episodes short.
+WORDS = """
+    acid actor album angle animal ankle apple arm army artist baby bag ball banana bank basket beach bear
+    bed bell bench bird boat book bottle box bread bridge brush butter cabin cake camera candle car carpet
+    castle cat chair cheese chicken city clock cloud coat coffee corn cup dance desert desk diamond dinner
+    doctor dog door dragon dream dress drum duck dust earth edge egg elbow engine evening eye fabric farm
+    father fence field finger fire fish flag floor flower forest fruit game garden garlic gate gift glass
+    goat gold grape grass guitar hair hand heart hill honey horse hotel house idea insect iron island
+    jacket jam jazz judge juice jungle key kid kitchen knee knife ladder lake lamp leaf leather lemon
+    letter library lunch machine map market meat metal milk mirror money moon mountain mouse music nail
+    neck needle nest night noise nose nurse oak ocean office oil olive onion orange oven paint paper park
+    pencil pepper piano pillow pizza plane plate pocket potato queen quilt rabbit radio rain ribbon rice
+    river road rock roof rope rose salad salt school sheep shirt shoe silver snake snow soap spoon star
+    stone sugar table tea teacher tent ticket tomato tooth towel tower train tree truck umbrella uncle
+    uniform valley van village vinegar violin voice wagon wall wallet water wheel window winter wood wool
+    yard year yogurt zero zone
+""".split()  # noqa: SIM905
+MAX_WORDS = 100
+
+# Each changes `draft` at `word`, and returns the critique. `foreign` is a word that the list lacks.
+Corruption = Callable[[list[str], str, str, random.Random], str]
+
+
+def _move(draft: list[str], word: str, foreign: str, rng: random.Random) -> str:
+    elsewhere = [place for place in range(len(draft)) if draft[place] != word]
+    draft.remove(word)
+    draft.insert(rng.choice(elsewhere), word)
+    return f"{word} is out of order"
+
+
+def _delete(draft: list[str], word: str, foreign: str, rng: random.Random) -> str:
+    draft.remove(word)
+    return f"{word} was left out"
+
+
+def _insert(draft: list[str], word: str, foreign: str, rng: random.Random) -> str:
+    draft.insert(rng.randint(0, len(draft)), foreign)
+    return f"{foreign} does not belong"
+
+
+def _replace(draft: list[str], word: str, foreign: str, rng: random.Random) -> str:
+    draft[draft.index(word)] = foreign
+    return f"{foreign} should be {word}"
+
+
+def _duplicate(draft: list[str], word: str, foreign: str, rng: random.Random) -> str:
+    draft.insert(rng.randint(0, len(draft)), word)
+    return f"{word} appears twice"
+
+
+CORRUPTIONS: dict[str, Corruption] = {
+    "move": _move,
+    "delete": _delete,
+    "insert": _insert,
+    "replace": _replace,
+    "duplicate": _duplicate,
+}
+
+
+def word_lists(
+    count: int, *, seed: int = 0, min_words: int = 4, max_words: int = 7, errors: int = 1
+) -> list[dict[str, Any]]:
+    """Rows of `text` (words ||| draft), `summary` (the sorted list), `critique` and `kind`.
+
+    A larger `count` gives the same rows, and then more. One draft in six is right, and the others have `errors`
+    errors, of kinds drawn evenly. The critique and the kind are those of the last error made.
+    """
+    require(count >= 1, f"count must be at least 1, not {count}.")
+    require(
+        1 <= errors < min_words <= max_words <= MAX_WORDS,
+        f"Lists need 1 <= errors < min_words <= max_words <= {MAX_WORDS}, "
+        f"but have {errors}, {min_words} and {max_words}.",
+    )
+    rng = random.Random(seed)
+    return [_row(rng.sample(WORDS, rng.randint(min_words, max_words)), errors, rng) for _ in range(count)]
+
+
+def _row(words: list[str], errors: int, rng: random.Random) -> dict[str, Any]:
+    answer = sorted(words)
+    draft, kind, critique = answer, "none", "no change needed"
+    is_wrong = rng.randint(0, len(CORRUPTIONS)) > 0
+    while is_wrong and draft == answer:  # Two moves can undo each other.
+        draft, unused = list(answer), [word for word in WORDS if word not in words]
+        for word in rng.sample(words, errors):
+            kind = rng.choice(list(CORRUPTIONS))
+            similar = [other for other in unused if other[0] == word[0]] if kind == "replace" else []
+            foreign = rng.choice(similar or unused)
+            unused.remove(foreign)
+            critique = CORRUPTIONS[kind](draft, word, foreign, rng)
+    text = f"{' '.join(words)} ||| {' '.join(draft)}"
+    return {"text": text, "summary": " ".join(answer), "critique": critique, "kind": kind}
