@@ -81,7 +81,8 @@ def _to_prompt(row: Any, keys: Keys, origin: str) -> Prompt:
     if isinstance(row, Prompt):
         _check(row.content, row.origin or origin)
         return row if row.origin else replace(row, origin=origin)
-    content, fields = row, {}
+    content = row
+    fields: dict[str, Any] = {}
     if isinstance(row, Mapping):
         content, fields = take(row, keys, origin)
         if keys == ["messages"]:
