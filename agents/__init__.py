@@ -1,15 +1,18 @@
 """Reinforcement-learning algorithms for language models, with Stable-Baselines3's interface."""
 
 from textenv.agents.a2c import A2C
-from textenv.agents.actor_critic import Critic
+from textenv.agents.critic import Critic
 from textenv.agents.grpo import GRPO
 from textenv.agents.nlpo import NLPO
+from textenv.agents.optimizing import Adam
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
 from textenv.agents.ppo import PPO
+from textenv.agents.pretraining import PretrainMix
 from textenv.agents.quark import Quark
 from textenv.agents.rloo import RLOO
 from textenv.agents.rollout import Rollout
 from textenv.agents.schedule import Schedule
+from textenv.lm.adapters import LoRA
 from textenv.lm.sampling import Sampling
 
 __all__ = [
@@ -18,9 +21,12 @@ __all__ = [
     "NLPO",
     "PPO",
     "RLOO",
+    "Adam",
     "Critic",
+    "LoRA",
     "Outputs",
     "PolicyGradient",
+    "PretrainMix",
     "Quark",
     "Rollout",
     "Sampling",

@@ -11,7 +11,7 @@ import torch
 from textenv.errors import require
 from textenv.lm.decoding import start_decoding
 from textenv.lm.model import LanguageModel
-from textenv.lm.sampling import Sampling, draw, nucleus
+from textenv.lm.sampling import Sampling, draw, nucleus, penalized
 from textenv.lm.token_sets import TokenSet, compress
 from textenv.lm.tokens import Tokens
 from textenv.token_mask import TokenMask
@@ -88,7 +88,9 @@ class Actor:
 
     def _distribution(self, action_masks: np.ndarray | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         allowed = self._guided(self._permitted(action_masks))
-        log_probs, allowed = self.sampling.log_probs(self._decoder.logits(), allowed)
+        earlier = [episode.completion for episode in self.episodes]
+        logits = penalized(self._decoder.logits(), earlier, self.sampling.repetition_penalty)
+        log_probs, allowed = self.sampling.log_probs(logits, allowed)
         if log_probs[:, 0].isnan().any():
             raise FloatingPointError("The model's output is not finite. Lower learning_rate.")
         return log_probs, allowed

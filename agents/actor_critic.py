@@ -1,30 +1,21 @@
 """Policy gradients with a learned value function and generalised advantage estimation."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from textenv.agents import losses
-from textenv.agents.policy import ValueHead
+from textenv.agents import losses, state
+from textenv.agents.critic import Critic, ReturnAverages, ValueHead, keep_values, load_critic
+from textenv.agents.optimizing import Term
+from textenv.agents.playing import Episode
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
 from textenv.agents.rollout import Rollout
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
+from textenv.lm.log_probs import passes
 from textenv.options import as_group
-
-
-@dataclass(frozen=True)
-class Critic:
-    """The value function: a head on the policy's last hidden state.
-
-    :param head_learning_rate: about how far the head can move a value in one step
-    """
-
-    head_learning_rate: float = 0.02
-
-    def __post_init__(self) -> None:
-        require(self.head_learning_rate >= 0, "critic.head_learning_rate must be at least 0.")
 
 
 class ActorCritic(PolicyGradient):
@@ -34,6 +25,7 @@ class ActorCritic(PolicyGradient):
     :param gae_lambda: 1 trusts only the rewards, 0 only the critic
     :param vf_coef: weight of the value loss
     :param normalize_advantage: standardise advantages within each minibatch
+    :param advantage_clip: then limit them to this, either way
     :param critic: the value function
     """
 
@@ -46,14 +38,19 @@ class ActorCritic(PolicyGradient):
         gae_lambda: float = 0.95,
         vf_coef: float = 0.5,
         normalize_advantage: bool = True,
+        advantage_clip: float | None = None,
         critic: Critic = Critic(),
         **options: Any,
     ) -> None:
         for name, value in {"gamma": gamma, "gae_lambda": gae_lambda}.items():
             require(0 <= value <= 1, f"{name} must be from 0 to 1, not {value}.")
         require(vf_coef >= 0, f"vf_coef must be at least 0, not {vf_coef}.")
+        require(advantage_clip is None or advantage_clip > 0, "advantage_clip must be above 0, or None.")
         self.gamma, self.gae_lambda, self.vf_coef = gamma, gae_lambda, vf_coef
-        self.normalize_advantage, self.critic = normalize_advantage, as_group(Critic, critic)
+        self.normalize_advantage, self.advantage_clip = normalize_advantage, advantage_clip
+        self.critic = as_group(Critic, critic)
+        self._averages = ReturnAverages()
+        self._units_when_played = self._averages.units
         super().__init__(model, env, **options)
 
     def advantages(self, rollout: Rollout) -> torch.Tensor:
@@ -61,9 +58,27 @@ class ActorCritic(PolicyGradient):
 
     def value_loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
         """Each token's weighted value loss: [episodes, tokens]."""
-        loss = (now.values - batch.returns) ** 2
+        return self._weighted_value_loss(batch, now.values)
+
+    def train(self, rollout: Rollout) -> None:
+        self._units_when_played = self._averages.units
+        super().train(rollout)
+
+    def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
+        values, tensors = super().training_state()
+        return values | {"return_averages": dataclasses.asdict(self._averages)}, tensors
+
+    def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
+        super().load_training_state(values, tensors)
+        self._averages = ReturnAverages(**values.get("return_averages", {}))
+
+    def _weighted_value_loss(self, batch: Rollout, values: torch.Tensor) -> torch.Tensor:
+        loss = self._value_errors(batch, values)
         self.record_tokens("train/value_loss", loss, batch.mask)
         return self.vf_coef * loss
+
+    def _value_errors(self, batch: Rollout, values: torch.Tensor) -> torch.Tensor:
+        return losses.value_errors(values, batch.returns, self.critic.huber_delta)
 
     def _gae(self, rollout: Rollout) -> torch.Tensor:
         return losses.gae(
@@ -76,16 +91,77 @@ class ActorCritic(PolicyGradient):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self.policy.value_head = ValueHead(self.policy.lm.head.weight.shape[1]).to(self.device)
+        policy = self.policy
+        head = ValueHead(policy.lm.head.weight.shape[1], normalizes=self.critic.model is None)
+        if self.critic.model is not None:
+            policy.critic, head = load_critic(self.critic.model, policy.lm)
+            self._make_trainable(policy.critic)
+        elif self.critic.separate:
+            policy.critic = policy.lm.trainable_copy()
+        policy.value_head = head.to(self.device)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
+        [policy], critic = super()._parameter_groups(), self.policy.critic
         head = list(self.policy.get_submodule("value_head").parameters())
-        return [*super()._parameter_groups(), {"params": head, "fixed_rate": self.critic.head_learning_rate}]
+        groups = [
+            policy | {"first_step": self.critic.warmup_steps},
+            {"params": head, "fixed_rate": self.critic.head_learning_rate, "weight_decay": 0.0},
+        ]
+        if critic is not None:
+            groups += [
+                {"params": list(state.trained_weights(critic).values()), "rate": self.critic.learning_rate}
+            ]
+        return groups
+
+    @torch.no_grad()
+    def _add_values(self, episodes: Sequence[Episode]) -> None:
+        """Values, in the units of the reward. A shared head has given its own already, while decoding."""
+        policy, units = self.policy, self._averages.units
+        values = [choice.value for episode in episodes for choice in episode.choices]
+        if policy.critic is not None:
+            batches = passes([episode.tokens for episode in episodes])
+            values = torch.cat([policy.values(batch) for batch in batches]).tolist()
+        scaled = (units.mean + units.spread * value for value in values)
+        for episode in episodes:
+            episode.choices = [choice._replace(value=next(scaled)) for choice in episode.choices]
+            if episode.cut_short:
+                episode.final_value = (
+                    units.mean + units.spread * policy.values([episode.tokens.plus(0)])[-1].item()
+                )
 
     def _prepare(self, batch: Rollout) -> Rollout:
-        if not self.normalize_advantage:
-            return batch
-        return batch.replace(advantages=losses.standardized(batch.advantages, batch.mask))
+        advantages = batch.advantages
+        if self.normalize_advantage:
+            advantages = losses.standardized(advantages, batch.mask)
+        if self.advantage_clip is not None:
+            advantages = advantages.clamp(-self.advantage_clip, self.advantage_clip)
+        batch = batch.replace(advantages=advantages)
+        return batch if self.critic.normalize == "none" else self._in_critics_units(batch)
+
+    def _in_critics_units(self, batch: Rollout) -> Rollout:
+        before = self._averages.units
+        self._averages.update(batch.returns[batch.mask])
+        now, of_old_values = self._averages.units, self._units_when_played
+        if self.critic.normalize == "popart" and self.policy.value_head:
+            keep_values(self.policy.value_head, before, now)
+            of_old_values = now
+        return batch.replace(
+            returns=now.standardized(batch.returns), values=of_old_values.standardized(batch.values)
+        )
+
+    def _terms(self, batch: Rollout) -> list[Term]:
+        if self.policy.updates >= self.critic.warmup_steps:
+            return super()._terms(batch)
+        weights = self.token_weights(batch)
+
+        def critic_alone(rows: list[int]) -> torch.Tensor:
+            part = batch[rows]
+            return (
+                self._weighted_value_loss(part, part.padded(self.policy.values(part.episodes)))
+                * weights[rows]
+            ).sum()
+
+        return [Term(len(batch), critic_alone)]
 
     def _record_update(self, rollout: Rollout) -> None:
         super()._record_update(rollout)

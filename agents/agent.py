@@ -18,28 +18,31 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 
+from textenv import parallel
 from textenv.agents import checkpoint, generation, saving, state
 from textenv.agents.actor import Actor
+from textenv.agents.envs import check_playable, make_envs, own_rows, rules_in
 from textenv.agents.health import HealthCheck
 from textenv.agents.logs import ProgressBar, record_episodes
+from textenv.agents.optimizing import Adam, Stepper, Term, advice_on_memory
 from textenv.agents.playing import Episode, Player
 from textenv.agents.policy import TextPolicy
 from textenv.agents.rollout import Rollout
 from textenv.agents.schedule import Schedule
 from textenv.data import PromptSource
 from textenv.episodes import PlaysEpisodes
-from textenv.errors import InputError, require, unknown
-from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, pick_device, stop_ids_of
+from textenv.errors import InputError, require
+from textenv.lm.adapters import LoRA, is_adapter_weight
+from textenv.lm.loading import ModelSource, has_tokenizer, pick_device
 from textenv.lm.model import LanguageModel
+from textenv.lm.network import Precision
 from textenv.lm.sampling import Sampling
+from textenv.lm.sharding import Sharding
 from textenv.options import as_group, check_options
-from textenv.registry import env_ids
 from textenv.rules import Rules
 from textenv.wrappers.action_mask import Masking
 from textenv.wrappers.layers import find, rules_of
 from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
-
-DEFAULT_ENVS = 32
 
 
 class Agent(BaseAlgorithm):
@@ -50,11 +53,17 @@ class Agent(BaseAlgorithm):
     :param tokenizer: by default the model's own
     :param learning_rate: a number, or a function of the share of training that remains
     :param schedule: warm-up and decay of the learning rate
-    :param n_envs: rows of the env that is built for an id; 32 by default
+    :param adam: the optimiser's other settings
+    :param n_envs: rows of the env that is built for an id, over all processes; 32 by default
     :param n_episodes: episodes in a rollout; by default one for each row of the env
     :param batch_size: episodes in an optimiser step
     :param micro_batch_size: episodes in a forward pass. It changes the memory needed, never the gradient.
     :param trainable_blocks: train only this many top blocks, instead of all weights
+    :param lora: train a low-rank adapter, instead of the weights. The reference then shares them.
+    :param precision: of the arithmetic in the blocks. Weights, heads and log-probs stay in fp32.
+    :param activation_checkpointing: run each block again in the backward pass, to save memory
+    :param sharding: under torchrun, "full" spreads the blocks over the processes, and "offload" also keeps
+        the shards on the CPU. With "none", each process has the whole model.
     :param max_grad_norm: the gradient is scaled down to this norm
     :param sampling: how tokens are drawn
     :param seed: the same seed gives the same run
@@ -62,6 +71,8 @@ class Agent(BaseAlgorithm):
     :param tensorboard_log: a folder for TensorBoard's curves and sample text
     :param verbose: 1 prints the metrics after each rollout
     """
+
+    NO_ADAPTER = "Only a run that trains nothing but a LoRA can export an adapter. Export it merged."
 
     policy: TextPolicy  # type: ignore[assignment]
 
@@ -73,11 +84,16 @@ class Agent(BaseAlgorithm):
         tokenizer: ModelSource | None = None,
         learning_rate: float | Callable[[float], float] = 2e-5,
         schedule: Schedule = Schedule(),
+        adam: Adam = Adam(),
         n_envs: int | None = None,
         n_episodes: int | None = None,
         batch_size: int = 16,
         micro_batch_size: int | None = None,
         trainable_blocks: int | None = None,
+        lora: LoRA | None = None,
+        precision: Precision = "fp32",
+        activation_checkpointing: bool = False,
+        sharding: Sharding = "none",
         max_grad_norm: float = 1.0,
         sampling: Sampling = Sampling(),
         seed: int | None = None,
@@ -93,6 +109,7 @@ class Agent(BaseAlgorithm):
         require(callable(learning_rate) or 0 <= learning_rate < math.inf, "learning_rate must be at least 0.")
         require(max_grad_norm > 0, f"max_grad_norm must be above 0, not {max_grad_norm}.")
         require(seed is None or seed >= 0, f"seed must be at least 0, not {seed}.")
+        parallel.start()
         super().__init__(
             TextPolicy,  # type: ignore[arg-type]
             None,
@@ -105,6 +122,11 @@ class Agent(BaseAlgorithm):
         self.n_episodes, self.batch_size, self.micro_batch_size = n_episodes, batch_size, micro_batch_size
         self.trainable_blocks, self.max_grad_norm = trainable_blocks, max_grad_norm
         self.sampling, self.schedule = as_group(Sampling, sampling), as_group(Schedule, schedule)
+        self.adam, self.lora = as_group(Adam, adam), as_group(LoRA, lora)
+        self.precision, self.activation_checkpointing = precision, activation_checkpointing
+        self.sharding, self.n_rollouts = sharding, 0
+        # JSON values that callbacks keep with the agent.
+        self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
         self.player: Player | None = None
         self.saved_env_state: dict[str, Any] = {}
@@ -112,23 +134,32 @@ class Agent(BaseAlgorithm):
         self._logger = Logger(None, [])
 
         if tokenizer is None and not has_tokenizer(model):
-            tokenizer = self._rules_of(_make_envs(self.env_id, 1) if self.env_id else env).tokenizer
+            tokenizer = rules_in(make_envs(self.env_id, 1) if self.env_id else env).tokenizer
         lm = LanguageModel(model, tokenizer, self.device)
         if self.env_id:
-            env = _make_envs(self.env_id, DEFAULT_ENVS if n_envs is None else n_envs, lm)
-        self.policy = TextPolicy(lm, self.sampling, self._rules_of(env))
+            env = make_envs(self.env_id, own_rows(n_envs), lm)
+        self.policy = TextPolicy(lm, self.sampling, rules_in(env))
         self._generator = torch.Generator(self.device)
         self.set_random_seed(seed)
         self._setup_model()
-        self.optimizer = torch.optim.AdamW(self._parameter_groups(), weight_decay=0.0, fused=True)
+        self.optimizer = self.adam.optimizer(self._parameter_groups())
+        self._stepper = Stepper(precision)
         if not isinstance(env, Rules):
             self._attach(env)
-            require(n_envs in (None, self.n_envs), f"n_envs={n_envs}, but the env has {self.n_envs} rows.")
+            require(
+                n_envs in (None, self.all_rows), f"n_envs={n_envs}, but the env has {self.all_rows} rows."
+            )
+
+    @property
+    def all_rows(self) -> int:
+        """The rows of the env, over all processes."""
+        return self.n_envs * parallel.size()
 
     @abstractmethod
     def train(self, rollout: Rollout) -> None:
         """Learns from one rollout."""
 
+    @parallel.failing_together()
     def learn(
         self,
         total_timesteps: int,
@@ -142,15 +173,16 @@ class Agent(BaseAlgorithm):
         require(total_timesteps >= 1, f"total_timesteps must be at least 1, not {total_timesteps}.")
         player = self._player()
         if reset_num_timesteps:
-            self.num_timesteps = self._episode_num = 0
+            self.num_timesteps = self._episode_num = self.n_rollouts = 0
         self._num_timesteps_at_start, self.start_time = self.num_timesteps, time.time_ns()
         self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
         if not self._custom_logger:
             self.logger.close()
             name = tb_log_name or type(self).__name__
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
+            if parallel.rank() == 0:
+                self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
         callback = self._init_callback(callback)
-        if progress_bar:
+        if progress_bar and parallel.rank() == 0:
             callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
         health = HealthCheck(any(env.task.open_ended for env in find(player.envs, PlaysEpisodes)))
 
@@ -161,15 +193,16 @@ class Agent(BaseAlgorithm):
             self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
             callback.on_rollout_start()
             episodes = self._play_rollout()
-            rollout = self._as_rollout(episodes)
+            rollout = Rollout.of(episodes, self.device)
             health.observe(episodes)
             callback.update_locals(locals())
             callback.on_rollout_end()
             self.train(rollout)
+            self.n_rollouts += 1
             if log_interval and iteration % log_interval == 0:
                 self.logger.record("time/iterations", iteration, exclude="tensorboard")
                 self.dump_logs()
-            if not callback.on_step():
+            if not all(parallel.gathered([callback.on_step()])):
                 break
         health.finish()
         callback.on_training_end()
@@ -177,37 +210,29 @@ class Agent(BaseAlgorithm):
 
     def collect_rollout(self) -> Rollout:
         """Plays one rollout with the current policy, without learning from it."""
-        return self._as_rollout(self._play_rollout())
+        return Rollout.of(self._play_rollout(), self.device)
 
-    def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor]) -> None:
+    def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: Term) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
-        self.optimizer.zero_grad()
-        size = self.micro_batch_size or episodes
-        total = 0.0
-        for start in range(0, episodes, size):
-            part = loss(list(range(start, min(start + size, episodes))))
-            part.backward()
-            total += part.item()
-        trained = state.trained_weights(self.policy).values()
-        norm = torch.nn.utils.clip_grad_norm_(trained, self.max_grad_norm).item()
-        if not math.isfinite(total + norm):
-            raise FloatingPointError(
-                f"The loss is {total} and its gradient's norm {norm}, so the step was not taken. "
-                "Lower learning_rate, or scale the reward down."
-            )
         self._set_learning_rates()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.policy.updates += 1
-        self.logger.record_mean("train/loss", total)
-        self.logger.record_mean("train/grad_norm", norm)
+        terms = [Term(episodes, loss), *more]
+        taken = self._stepper.step(self.optimizer, terms, self.micro_batch_size, self.max_grad_norm)
+        if self.precision == "fp16":
+            self.logger.record_mean("train/overflow_fraction", taken is None)
+        if taken:
+            self.policy.updates += 1
+            self.logger.record_mean("train/loss", taken[0])
+            self.logger.record_mean("train/grad_norm", taken[1])
 
     def record_tokens(self, name: str, values: torch.Tensor, mask: torch.Tensor) -> None:
         """Logs the mean of `values` over all the masked tokens since the last dump."""
-        self._token_means[name] += values.detach()[mask].sum().item(), mask.sum().item()
+        if not self._stepper.idling:
+            self._token_means[name] += values.detach()[mask].sum().item(), mask.sum().item()
 
     def dump_logs(self) -> None:
-        for name, (total, count) in self._token_means.items():
+        sums = parallel.gathered(list(self._token_means.items()))
+        for name in dict(sums):
+            total, count = np.sum([pair for other, pair in sums if other == name], axis=0)
             self.logger.record(name, total / max(count, 1))
         self._token_means.clear()
         seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
@@ -250,10 +275,22 @@ class Agent(BaseAlgorithm):
             rules = dataclasses.replace(rules, max_new_tokens=max_new_tokens)
         return generation.generate(actor, rules, prompts, batch_size)
 
-    def export(self, path: checkpoint.PathLike) -> None:
-        """Writes the trained model and its tokenizer to a new folder that plain transformers loads."""
-        with checkpoint.new_folder(path) as folder:
-            self._write_export(folder)
+    def export(self, path: checkpoint.PathLike, adapter: bool = False) -> None:
+        """Writes the trained model and its tokenizer to a new folder that plain transformers loads.
+
+        With `adapter`, it writes only the LoRA weights, for peft to load.
+        """
+        require(not adapter or self.exports_adapter, self.NO_ADAPTER)
+        lm = self.policy.lm.whole("cpu")
+        checkpoint.write_folder(
+            path, lm.save_adapter if adapter else lambda folder: self._write_export(lm, folder)
+        )
+
+    @property
+    def exports_adapter(self) -> bool:
+        """Whether all that was trained is in an adapter."""
+        trained = state.trained_weights(self.policy.lm)
+        return self.policy.lm.has_adapter and all(map(is_adapter_weight, trained))
 
     def save(self, path: checkpoint.PathLike) -> None:  # type: ignore[override]
         """Writes all that training needs to go on, as `path` with the ending `.zip`."""
@@ -269,23 +306,29 @@ class Agent(BaseAlgorithm):
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Every rollout begins with a reset, so `force_reset` is always in effect."""
         self.env_id = env if isinstance(env, str) else None
-        rows = self.n_envs if self.player else DEFAULT_ENVS
-        self._attach(_make_envs(self.env_id, rows, self.policy.lm) if self.env_id else env)
+        rows = self.n_envs if self.player else own_rows(None)
+        self._attach(make_envs(self.env_id, rows, self.policy.lm) if self.env_id else env)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seeds the agent's own streams and its env, and leaves the global ones alone."""
-        rollouts, predictions, batches, env = np.random.SeedSequence(seed).generate_state(4).tolist()
+        seeds = parallel.first(np.random.SeedSequence(seed)).generate_state(5).tolist()
+        rollouts, predictions, batches, env, self._adapter_seed = seeds
         self._generator.manual_seed(rollouts)
         self.policy.generator.manual_seed(predictions)
         self.random = np.random.default_rng(batches)
-        self._env_seed = None if seed is None else env
+        self._env_seed = None if seed is None and parallel.size() == 1 else env
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         """JSON values and tensors that training has changed. An algorithm with more of them adds its own."""
         values = {
             "num_timesteps": self.num_timesteps,
             "episodes": self._episode_num,
+            "n_rollouts": self.n_rollouts,
+            "notes": self.notes,
             "updates": self.policy.updates,
+            "loss_scale": [self._stepper.loss_scale, self._stepper.steps_at_scale]
+            if self._stepper.scales
+            else None,
             "random": self.random.bit_generator.state,
             "env_seed": self._env_seed,
             "env": state.env_state(self.player.envs) if self.player else self.saved_env_state,
@@ -302,6 +345,9 @@ class Agent(BaseAlgorithm):
         state.load_optimizer(self.optimizer, self.policy, state.from_under("optimizer", tensors))
         self.num_timesteps, self._episode_num = values["num_timesteps"], values["episodes"]
         self.policy.updates, self._env_seed = values["updates"], values["env_seed"]
+        self.n_rollouts, self.notes = values.get("n_rollouts", 0), values.get("notes", {})
+        if self._stepper.scales and values.get("loss_scale"):
+            self._stepper.loss_scale, self._stepper.steps_at_scale = values["loss_scale"]
         self.random.bit_generator.state = values["random"]
         # Another kind of device has another kind of generator, and starts from the seed.
         if streams := state.from_under(f"random/{self.device.type}", tensors):
@@ -313,35 +359,45 @@ class Agent(BaseAlgorithm):
             self.saved_env_state = values["env"]
 
     def _setup_model(self) -> None:
-        self.policy.lm.train_only(self.trainable_blocks)
+        self._make_trainable(self.policy.lm)
+
+    def _make_trainable(self, network: LanguageModel) -> None:
+        if self.lora is not None:
+            network.add_adapter(self.lora, self.trainable_blocks, self._adapter_seed)
+        network.train_only(self.trainable_blocks)
+        network.run_with(self.precision, self.activation_checkpointing)
+        network.spread(self.sharding)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        """A group with a `fixed_rate` does not follow `learning_rate`."""
+        """A group may have its own `rate`, a `first_step` for its schedule, or a `fixed_rate` that has none."""
         return [{"params": list(state.trained_weights(self.policy.lm).values())}]
 
     def _set_learning_rates(self) -> None:
-        rate = self.learning_rate
-        rate = rate(self._current_progress_remaining) if callable(rate) else rate
-        rate *= self.schedule.factor(self.policy.updates, self._current_progress_remaining)
+        remaining = self._current_progress_remaining
+        common = self.learning_rate(remaining) if callable(self.learning_rate) else self.learning_rate
         for group in self.optimizer.param_groups:
-            group["lr"] = group.get("fixed_rate", rate)
-        self.logger.record("train/learning_rate", rate)
+            steps = self.policy.updates - group.get("first_step", 0)
+            rate = common if group.get("rate") is None else group["rate"]
+            group["lr"] = group.get(
+                "fixed_rate", 0.0 if steps < 0 else rate * self.schedule.factor(steps, remaining)
+            )
+        self.logger.record("train/learning_rate", self.optimizer.param_groups[0]["lr"])
 
-    def _write_export(self, folder: Path) -> None:
-        self.policy.lm.save_pretrained(folder)
+    def _write_export(self, lm: LanguageModel, folder: Path) -> None:
+        lm.save_pretrained(folder)
 
     def _wrap_envs(self, envs: gym.vector.VectorEnv[Any, Any, Any]) -> gym.vector.VectorEnv[Any, Any, Any]:
         return envs
 
     def _attach(self, env: Any) -> None:
-        envs, lm = as_vector_env(env), self.policy.lm
+        envs = as_vector_env(env)
         rules = rules_of(envs)
-        check_same_vocabulary(rules.tokenizer, lm.tokenizer, "The model")
-        for inner in find(envs, PlaysEpisodes):
-            inner.task.check_fits(lm.room_for_prompt(rules.max_new_tokens))
+        for network in self.policy.networks:
+            check_playable(envs, network)
+        rows = envs.num_envs * parallel.size()
         require(
-            (self.n_episodes or 0) % envs.num_envs == 0,
-            f"n_episodes={self.n_episodes} must be a multiple of the env's {envs.num_envs} rows.",
+            (self.n_episodes or 0) % rows == 0,
+            f"n_episodes={self.n_episodes} must be a multiple of the env's {rows} rows.",
         )
         envs = self._wrap_envs(envs)
         state.load_env_state(envs, self.saved_env_state)
@@ -363,11 +419,13 @@ class Agent(BaseAlgorithm):
         player, policy = self._player(), self.policy
         if policy.lm.trunk:
             policy.lm.trunk.recordings.clear()
+        head = policy.value_head if policy.critic is None else None
         # The masks come from the env, step by step.
-        actor = policy.actor(generator=self._generator, training=True, value_head=policy.value_head, masks=())
+        actor = policy.actor(generator=self._own_generator(), training=True, value_head=head, masks=())
         policy.bind(player.envs, player.recorded_log_probs)
         try:
-            episodes = self._play(player, actor)
+            with advice_on_memory("n_envs or max_new_tokens"):
+                episodes = self._play(player, actor)
         finally:
             policy.bind(player.envs)
         self.num_timesteps += sum(len(episode.choices) for episode in episodes)
@@ -376,35 +434,26 @@ class Agent(BaseAlgorithm):
         return episodes
 
     def _play(self, player: Player, actor: Actor) -> list[Episode]:
-        return self._play_rows(player, actor, self.n_episodes or self.n_envs)
+        return self._play_rows(player, actor, self.n_episodes or self.all_rows)
 
     def _play_rows(self, player: Player, actor: Actor, count: int, **reset_options: Any) -> list[Episode]:
+        """The episodes of every process, so that all have the same rollout, and the same statistics of it."""
         episodes: list[Episode] = []
+        if parallel.size() > 1:
+            reset_options["share"] = parallel.rank(), parallel.size()
         while len(episodes) < count:
             seed, self._env_seed = self._env_seed, None
-            episodes += player.play(actor, seed, **reset_options)
+            played = player.play(actor, seed, **reset_options)
+            self._add_values(played)
+            episodes += parallel.gathered(played)
         return episodes
 
-    @torch.no_grad()
-    def _as_rollout(self, episodes: Sequence[Episode]) -> Rollout:
-        final_values = torch.zeros(len(episodes), device=self.device)
-        cut = [row for row, episode in enumerate(episodes) if episode.cut_short]
-        if cut and self.policy.value_head:
-            hidden = self.policy.lm.next_hidden([episodes[row].tokens for row in cut])
-            final_values[cut] = self.policy.value_head(hidden)
-        return Rollout.of(episodes, final_values)
+    def _own_generator(self) -> torch.Generator:
+        """Each process draws other tokens, from a stream that all of them keep alike, and that one saves."""
+        if parallel.size() == 1:
+            return self._generator
+        seeds = torch.randint(2**62, [parallel.size()], generator=self._generator, device=self.device)
+        return torch.Generator(self.device).manual_seed(int(seeds[parallel.rank()]))
 
-    @staticmethod
-    def _rules_of(env: Any) -> Rules:
-        return env if isinstance(env, Rules) else rules_of(as_vector_env(env))
-
-
-def _make_envs(
-    env_id: str, rows: int, lm: LanguageModel | None = None
-) -> gym.vector.VectorEnv[Any, Any, Any]:
-    if ":" not in env_id and env_id not in gym.registry:
-        raise unknown("env id", env_id, env_ids())
-    if lm is None:
-        return gym.make_vec(env_id, rows)
-    stop_ids = stop_ids_of(lm.model, lm.vocab_size)
-    return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids)
+    def _add_values(self, episodes: Sequence[Episode]) -> None:
+        """An algorithm with a critic notes its estimates here."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from gymnasium.vector import VectorEnv
 
+from textenv import parallel
 from textenv.agents import losses
 from textenv.agents.actor import Actor
 from textenv.agents.playing import Episode, Player
@@ -65,8 +66,8 @@ class GroupPolicyGradient(PolicyGradient):
         return super()._wrap_envs(envs)
 
     def _smallest_rollout(self, envs: VectorEnv[Any, Any, Any]) -> int:
-        batched = find(envs, TextGenVectorEnv)
-        return math.lcm(envs.num_envs, self.group_size) if batched else envs.num_envs * self.group_size
+        batched, rows = find(envs, TextGenVectorEnv), envs.num_envs * parallel.size()
+        return math.lcm(rows, self.group_size) if batched else rows * self.group_size
 
     def _play(self, player: Player, actor: Actor) -> list[Episode]:
         size, rows = self.group_size, self.n_envs

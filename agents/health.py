@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from textenv import parallel
 from textenv.agents.playing import Episode
 from textenv.errors import TrainingWarning
 
@@ -77,7 +78,7 @@ class HealthCheck:
             )
 
     def _warn(self, title: str, detail: str) -> None:
-        if title not in self._given:
+        if title not in self._given and parallel.rank() == 0:
             self._given.add(title)
             warnings.warn(f"{title}: {detail}", TrainingWarning, stacklevel=2)
 

@@ -29,6 +29,17 @@ def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
     for name, values in series.items():
         if values:
             logger.record(f"rollout/{name}", float(np.mean(values)))
+    # With KL and length, these are PPO-max's signs of collapse: a falling perplexity, and a long tail of scores.
+    logger.record(
+        "rollout/perplexity", float(np.exp(-np.concatenate([e.log_probs for e in episodes]).mean()))
+    )
+    if len(scores := np.array(series["score"])) > 1:
+        logger.record("rollout/score_std", float(scores.std()))
+        logger.record("rollout/score_max", float(scores.max()))
+        if scores.std() > 1e-9:
+            logger.record(
+                "rollout/score_skew", float((((scores - scores.mean()) / scores.std()) ** 3).mean())
+            )
 
     shown = [
         f"[{info['score']:.3f}] {as_text(info['sample'].prompt.content)!r} -> {info['completion']!r}"

@@ -40,6 +40,12 @@ def clipped_surrogate(ratio: torch.Tensor, advantages: torch.Tensor, low: float,
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
+def value_errors(values: torch.Tensor, returns: torch.Tensor, huber_delta: float | None) -> torch.Tensor:
+    if huber_delta is None:
+        return (values - returns) ** 2
+    return torch.nn.functional.huber_loss(values, returns, reduction="none", delta=huber_delta)
+
+
 def token_mean_weights(mask: torch.Tensor) -> torch.Tensor:
     return mask / mask.sum().clamp(min=1)
 

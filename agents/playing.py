@@ -26,6 +26,7 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)
     ended: bool = False
     cut_short: bool = False
+    final_value: float = 0.0
 
     @property
     def tokens(self) -> Tokens:

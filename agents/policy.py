@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from textenv.agents.actor import Actor, Guide
+from textenv.agents.critic import ValueHead
 from textenv.errors import require
 from textenv.lm.model import LanguageModel
 from textenv.lm.sampling import Sampling
@@ -16,19 +17,7 @@ from textenv.lm.tokens import Tokens, read_observation
 from textenv.rules import Rules
 from textenv.token_mask import TokenMask
 from textenv.wrappers.kl_penalty import KLCharge, LogProbs
-from textenv.wrappers.layers import find
-
-
-class ValueHead(nn.Module):
-    """Starts at zero. It averages over the width, so one Adam step moves a value by about the learning rate."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(width))
-        self.bias = nn.Parameter(torch.zeros(()))
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return nn.functional.rms_norm(hidden.float(), self.weight.shape, self.weight).mean(-1) + self.bias
+from textenv.wrappers.layers import find, layers
 
 
 class PredictState(NamedTuple):
@@ -37,12 +26,14 @@ class PredictState(NamedTuple):
 
 
 class TextPolicy(nn.Module):
-    """The model, its value head if it has one, and its starting weights once something asks for them."""
+    """The model, its critic if it has one, and its starting weights once something asks for them."""
 
     def __init__(self, lm: LanguageModel, sampling: Sampling, rules: Rules) -> None:
         super().__init__()
         self.lm, self.sampling, self.rules = lm, sampling, rules
         self.value_head: ValueHead | None = None
+        # The value head reads this network, or with none, the model.
+        self.critic: LanguageModel | None = None
         self.masks: list[TokenMask] = []
         self.guide: Guide | None = None
         self.observation_width: int | None = None
@@ -51,6 +42,22 @@ class TextPolicy(nn.Module):
         self.generator = torch.Generator(lm.device)
         # In a list, to stay out of `parameters()` and `state_dict()`.
         self._reference: list[LanguageModel] = []
+
+    @property
+    def networks(self) -> list[LanguageModel]:
+        return [self.lm] if self.critic is None else [self.lm, self.critic]
+
+    def values(self, episodes: Sequence[Tokens], hidden: torch.Tensor | None = None) -> torch.Tensor:
+        """The critic's output before each completion token: [tokens].
+
+        A head on the model reads `hidden`, the model's states. Without those, no gradient reaches the model.
+        """
+        if self.critic is not None:
+            hidden = self.critic.hidden(episodes)
+        elif hidden is None:
+            with torch.no_grad():
+                hidden = self.lm.hidden(episodes)
+        return self.value_head(hidden) if self.value_head else hidden.new_zeros(len(hidden))
 
     @property
     def has_reference(self) -> bool:
@@ -67,7 +74,10 @@ class TextPolicy(nn.Module):
         return self._reference[0]
 
     def bind(self, env: Any, log_probs: LogProbs | None = None) -> None:
-        """Makes each `KLPenalty` in `env` measure this policy."""
+        """Makes each `KLPenalty` in `env` measure this policy, and gives it to each wrapper with a `bind_policy`."""
+        for layer in layers(env):
+            if hasattr(type(layer), "bind_policy"):
+                layer.bind_policy(self)
         for wrapper in find(env, KLCharge):
             default = None if wrapper.reference else self.reference()
             wrapper.bind(log_probs or self.log_probs, self.sampling.temperature, default)

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.vector import VectorEnv
 
+from textenv import parallel
 from textenv.agents import losses
 from textenv.agents.agent import Agent
+from textenv.agents.demonstrations import surprise
+from textenv.agents.optimizing import Term
+from textenv.agents.pretraining import PretrainMix
 from textenv.agents.rollout import Rollout
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
+from textenv.lm.tokens import Tokens
+from textenv.options import as_group
 from textenv.wrappers.kl_penalty import KLCharge
 from textenv.wrappers.layers import find
 from textenv.wrappers.vector import KLPenalty
@@ -36,9 +42,11 @@ class PolicyGradient(Agent):
 
     :param n_epochs: passes over each rollout
     :param ent_coef: weight of the entropy bonus
+    :param ent_target: instead of a bonus, charge `ent_coef` for each nat between a minibatch's mean entropy and this
     :param kl_coef: reward lost for each nat from the starting model; it adds a `KLPenalty` to the env.
         By default 0.05, unless the env has its own. 0 adds none.
     :param kl_target: adapt `kl_coef` so that episodes average this many nats
+    :param pretrain: text that the model must go on predicting
     """
 
     def __init__(
@@ -48,13 +56,21 @@ class PolicyGradient(Agent):
         *,
         n_epochs: int = 1,
         ent_coef: float = 0.0,
+        ent_target: float | None = None,
         kl_coef: float | None = None,
         kl_target: float | None = None,
+        pretrain: PretrainMix | None = None,
         **options: Any,
     ) -> None:
         require(n_epochs >= 1, f"n_epochs must be at least 1, not {n_epochs}.")
         require(kl_coef is None or kl_coef >= 0, f"kl_coef must be at least 0, not {kl_coef}.")
         require(kl_target is None or kl_coef != 0, "kl_target adapts kl_coef, which must start above 0.")
+        require(
+            ent_target is None or (ent_target >= 0 and ent_coef > 0), "ent_target needs an ent_coef above 0."
+        )
+        self.ent_target, self.pretrain = ent_target, as_group(PretrainMix, pretrain)
+        self._pretrain_examples: list[Tokens] = []
+        self._updates_when_played = 0
         self.n_epochs, self.ent_coef, self.kl_coef, self.kl_target = n_epochs, ent_coef, kl_coef, kl_target
         super().__init__(model, env, **options)
 
@@ -82,24 +98,31 @@ class PolicyGradient(Agent):
         shapes = (rollout.mask.shape, (len(rollout), 1))
         require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
         rollout = rollout.replace(advantages=advantages * rollout.mask, returns=self._returns(rollout))
+        self._updates_when_played = self.policy.updates
         for _ in range(self.n_epochs):
             order = self._shuffled(rollout)
             for start in range(0, len(order), self.batch_size):
-                self._step(self._prepare(rollout[order[start : start + self.batch_size]]))
+                first, *more = self._terms(self._prepare(rollout[order[start : start + self.batch_size]]))
+                self.optimize(*first, *more)
         self._record_update(rollout)
 
     def evaluate(self, batch: Rollout) -> Outputs:
-        lm, value_head = self.policy.lm, self.policy.value_head
-        hidden = lm.hidden(batch.episodes)
-        allowed = [tokens for episode in batch.allowed for tokens in episode]
-        log_probs, entropy = map(
-            batch.padded,
-            token_log_probs(
-                lm, hidden, batch.episodes, self.sampling.temperature, allowed, self.ent_coef != 0
-            ),
-        )
-        values = batch.padded(value_head(hidden)) if value_head else torch.zeros_like(log_probs)
+        hidden = self.policy.lm.hidden(batch.episodes)
+        log_probs, entropy = self._log_probs(batch, hidden)
+        values = batch.padded(self.policy.values(batch.episodes, hidden))
         return Outputs(log_probs, losses.log_ratio(log_probs, batch.log_probs).exp(), entropy, values)
+
+    def _log_probs(self, batch: Rollout, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        log_probs, entropy = token_log_probs(
+            self.policy.lm,
+            hidden,
+            batch.episodes,
+            self.sampling.temperature,
+            [tokens for episode in batch.allowed for tokens in episode],
+            with_entropy=self.ent_coef != 0,
+            repetition_penalty=self.sampling.repetition_penalty,
+        )
+        return batch.padded(log_probs), batch.padded(entropy)
 
     def _returns(self, rollout: Rollout) -> torch.Tensor:
         return losses.to_go(rollout.rewards)
@@ -111,17 +134,51 @@ class PolicyGradient(Agent):
         """Whatever needs the whole minibatch, before it is cut into micro-batches."""
         return batch
 
-    def _step(self, batch: Rollout) -> None:
+    def _terms(self, batch: Rollout) -> list[Term]:
+        """The whole loss of a minibatch."""
         weights = self.token_weights(batch)
-        self.optimize(len(batch), lambda rows: (self._whole_loss(batch[rows]) * weights[rows]).sum())
+        bonus = self.ent_coef
+        if self.ent_target is not None and self._mean_entropy(batch) > self.ent_target:
+            bonus = -bonus
+        terms = [Term(len(batch), lambda rows: (self._whole_loss(batch[rows], bonus) * weights[rows]).sum())]
+        return terms if self.pretrain is None else [*terms, self._pretrain_term(self.pretrain, len(batch))]
 
-    def _whole_loss(self, batch: Rollout) -> torch.Tensor:
+    def _whole_loss(self, batch: Rollout, entropy_bonus: float) -> torch.Tensor:
         now = self.evaluate(batch)
         loss = self.loss(batch, now)
         require(loss.shape == batch.mask.shape, "loss() must return one value a token: [episodes, tokens].")
         self.record_tokens("train/approx_kl", now.ratio - 1 - now.ratio.log(), batch.mask)
         self.record_tokens("train/entropy_loss", -now.entropy, batch.mask)
-        return loss - self.ent_coef * now.entropy
+        if self.policy.updates == self._updates_when_played:  # The same weights, so any gap is arithmetic.
+            self.record_tokens("train/rollout_gap", now.ratio.log().abs(), batch.mask)
+        return loss - entropy_bonus * (now.entropy - (self.ent_target or 0.0))
+
+    @torch.no_grad()
+    def _mean_entropy(self, batch: Rollout) -> float:
+        """In a pass of its own, because micro-batches must agree on which side of the target it lies."""
+        own, size = parallel.own_share(range(len(batch))), self.micro_batch_size or len(batch)
+        parts = (batch[own[start : start + size]] for start in range(0, len(own), size))
+        sums = [
+            self._log_probs(part, self.policy.lm.hidden(part.episodes))[1][part.mask].sum().item()
+            for part in parts
+        ]
+        return sum(parallel.gathered(sums)) / max(1, int(batch.mask.sum()))
+
+    def _pretrain_term(self, mix: PretrainMix, episodes: int) -> Term:
+        examples = mix.draw(self._pretrain_examples, episodes, self.random)
+        tokens = sum(len(example.completion) for example in examples)
+
+        def loss(rows: list[int]) -> torch.Tensor:
+            each = surprise(self.policy.lm, [examples[row] for row in rows])
+            self.record_tokens("train/pretrain_loss", each, torch.ones_like(each, dtype=torch.bool))
+            return mix.coef * each.sum() / tokens
+
+        return Term(len(examples), loss)
+
+    def _attach(self, env: Any) -> None:
+        super()._attach(env)
+        if self.pretrain is not None:
+            self._pretrain_examples = self.pretrain.examples(self.policy.lm, self.policy.rules)
 
     def _record_update(self, rollout: Rollout) -> None:
         if wrappers := find(self._player().envs, KLCharge):

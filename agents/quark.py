@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from textenv import parallel
 from textenv.agents import losses, state
 from textenv.agents.actor import Actor
 from textenv.agents.agent import Agent
@@ -17,6 +18,7 @@ from textenv.agents.rollout import Rollout
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import episode_log_probs, in_chunks
+from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens
 from textenv.lm.tokens import Tokens
 from textenv.wrappers.kl_penalty import KLCharge, adapt
@@ -128,7 +130,7 @@ class Quark(Agent):
 
         def loss(rows: list[int]) -> torch.Tensor:
             terms = self.terms([episodes[row] for row in rows]).sum(0)
-            sums.add_(terms.detach())
+            sums.add_(terms.detach() * (not self._stepper.idling))
             return (terms[0] + self.kl_coef * terms[1] - self.ent_coef * terms[2]) / lengths.sum()
 
         rows = slice(self.policy.lm.vocab_size, self.policy.lm.vocab_size + self.n_quantiles)
@@ -138,7 +140,7 @@ class Quark(Agent):
         # Adam's step is linear in the rate, so stretching it gives these rows a rate of their own.
         embeddings.copy_(before.lerp(embeddings, self.token_rate_factor))
 
-        surprise, kl, entropy = sums.tolist()
+        surprise, kl, entropy = np.sum(parallel.gathered([sums.tolist()]), axis=0).tolist()
         self.logger.record_mean("train/nll", surprise / lengths.sum())
         self.logger.record_mean("train/entropy_loss", -entropy / lengths.sum())
         self.logger.record_mean("train/kl", kl / len(episodes))
@@ -156,13 +158,15 @@ class Quark(Agent):
 
     def _setup_model(self) -> None:
         lm = self.policy.lm
-        # Copied while every weight is trainable, so that the reference shares none.
-        lm.train_only(None)
-        self.policy.reference()
-        self._token_matrices = add_reward_tokens(lm, self.n_quantiles, self._generator)
         super()._setup_model()
         lm.trunk = None  # The reward tokens learn through the frozen blocks.
-        if self.trainable_blocks is not None:
+        # Trainable before the reference is copied, so that it keeps its own.
+        for layer in (lm.model.get_input_embeddings(), lm.head):
+            layer.weight.requires_grad_()
+        self.policy.reference()
+        self._token_matrices = add_reward_tokens(lm, self.n_quantiles, self._generator)
+        if self.trainable_blocks is not None or lm.has_adapter:
+            require(not self.adam.weight_decay, "adam.weight_decay would change Quark's frozen embeddings.")
             for matrix in self._token_matrices:
                 matrix.requires_grad_().register_post_accumulate_grad_hook(self._keep_only_new_rows)
 
@@ -173,7 +177,7 @@ class Quark(Agent):
         require(
             not find(envs, KLCharge), "KL would be applied twice: Quark has its own. Remove the KLPenalty."
         )
-        explored = self.n_episodes or envs.num_envs
+        explored = self.n_episodes or envs.num_envs * parallel.size()
         require(
             explored >= self.n_quantiles,
             f"A rollout has {explored} episodes, fewer than n_quantiles={self.n_quantiles}. Raise n_episodes.",
@@ -193,9 +197,9 @@ class Quark(Agent):
             episode.info["kl"] = float((episode.log_probs - log_probs).sum())
         return episodes
 
-    def _write_export(self, folder: Path) -> None:
-        super()._write_export(folder)
-        describe_reward_tokens(self.policy.lm, folder)
+    def _write_export(self, lm: LanguageModel, folder: Path) -> None:
+        super()._write_export(lm, folder)
+        describe_reward_tokens(lm, folder)
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         values, tensors = super().training_state()

@@ -39,9 +39,9 @@ class Rollout:
     returns: torch.Tensor
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], final_values: torch.Tensor) -> Self:
+    def of(cls, episodes: Sequence[Episode], device: torch.device) -> Self:
         def stacked(rows: list[list[Any]]) -> torch.Tensor:
-            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(final_values.device)
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
         task = stacked([episode.rewards for episode in episodes])
         kl = stacked([episode.kl_rewards for episode in episodes])
@@ -55,7 +55,7 @@ class Rollout:
             rewards=task + kl,
             kl_rewards=kl,
             task_returns=task.sum(1),
-            final_values=final_values,
+            final_values=torch.tensor([episode.final_value for episode in episodes], device=device),
             advantages=torch.zeros_like(task),
             returns=torch.zeros_like(task),
         )

@@ -4,15 +4,20 @@ A checkpoint holds the starting model and, apart from it, the trained weights. L
 ordinary construction followed by a copy, and the reference stays the model that the run began with.
 """
 
+import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import gymnasium as gym
 
 import textenv
 from textenv.agents import checkpoint, state
+from textenv.agents.critic import Critic
 from textenv.errors import InputError, require
-from textenv.lm.loading import load_tokenizer
+from textenv.lm.adapters import with_saved_adapter
+from textenv.lm.loading import load_generator, load_tokenizer
+from textenv.options import as_group
 from textenv.rules import Rules
 from textenv.token_mask import TokenMask
 
@@ -21,13 +26,14 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
     policy = agent.policy
     settings, functions = state.settings_of(agent)
     training, tensors = agent.training_state()
+    training = state.take_tensors(training, tensors)
     values = {
         "textenv": textenv.__version__,
         "algorithm": type(agent).__name__,
         "settings": settings,
         "function_settings": functions,
         "env_id": agent.env_id,
-        "n_envs": agent.n_envs if agent.env_id else None,
+        "n_envs": agent.all_rows if agent.env_id else None,
         "max_new_tokens": policy.rules.max_new_tokens,
         "stop_ids": sorted(policy.rules.stop_ids),
         "stop_strings": policy.rules.stop_strings,
@@ -36,14 +42,25 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
         "has_reference": policy.has_reference,
         "training": training,
     }
-    checkpoint.write(path, values, tensors, policy.reference() if policy.has_reference else policy.lm)
+    start = (policy.reference() if policy.has_reference else policy.lm).whole("cpu")
+    own_critic = policy.critic is not None and agent.critic.model is not None
+    critic = policy.critic.whole("cpu") if own_critic else None
+
+    def save_models(folder: Path) -> None:
+        start.save_pretrained(folder / "model", merge=False)
+        if start.has_adapter:
+            start.save_adapter(folder / "adapter")
+        if critic is not None:
+            critic.save_pretrained(folder / "critic", merge=agent.lora is None)
+
+    checkpoint.write(path, values, tensors, save_models)
 
 
 def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: dict[str, Any]) -> Any:
     with checkpoint.read(path) as (values, tensors, folder):
         saved_as = values["algorithm"]
         require(saved_as == cls.__name__, f"{path} was saved by {saved_as}. Load it with {saved_as}.load.")
-        tokenizer = load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder / "model")
         settings = values["settings"] | {name: _not_stored(name) for name in values["function_settings"]}
         # Only an id that is already registered: "module:id" would import what the file names.
         if env is None and (known := (values["env_id"] or "").rpartition(":")[2]) in gym.registry:
@@ -51,7 +68,18 @@ def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: di
         elif env is None:
             stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
             env = Rules(tokenizer, values["max_new_tokens"], *stops)
-        agent = cls(folder, env, tokenizer=tokenizer, device=device, **(settings | changed))
+        settings |= changed
+        model = load_generator(folder / "model")
+        if (folder / "adapter").is_dir():
+            model = with_saved_adapter(model, folder / "adapter")
+        critic = as_group(Critic, settings.get("critic"))
+        if (folder / "critic").is_dir():
+            settings["critic"] = dataclasses.replace(critic, model=folder / "critic")
+        else:
+            require(critic is None or critic.model is None, f"{path} holds no network for critic.model.")
+        agent = cls(model, env, tokenizer=tokenizer, device=device, **settings)
+        if critic is not None:
+            agent.critic = critic
         require(
             values["has_reference"] or not (agent.policy.has_reference and values["training"]["updates"]),
             f"{path} was trained with no KL term to its starting weights, so it does not hold them. "
@@ -62,7 +90,7 @@ def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: di
         if values["has_reference"]:
             agent.policy.reference()
         agent.policy.observation_width = agent.policy.observation_width or values["observation_width"]
-        agent.load_training_state(values["training"], tensors)
+        agent.load_training_state(state.put_tensors(values["training"], tensors), tensors)
     return agent
 
 

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from textenv.data import Demonstration
 from textenv.errors import require
+from textenv.lm.sharding import laid_out_like
 from textenv.options import options_of
-from textenv.wrappers.layers import layers
+from textenv.wrappers.layers import layers, scorers_in
 
 Tensors = dict[str, torch.Tensor]
-NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs")
+NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding")
 
 
 def settings_of(agent: Any) -> tuple[dict[str, Any], list[str]]:
@@ -28,8 +30,6 @@ def settings_of(agent: Any) -> tuple[dict[str, Any], list[str]]:
         value = getattr(agent, name)
         if callable(value):
             functions.append(name)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            settings[name] = {key: _plain(item) for key, item in dataclasses.asdict(value).items()}
         else:
             settings[name] = _plain(value)
     return settings, functions
@@ -43,7 +43,7 @@ def trained_weights(module: nn.Module) -> dict[str, nn.Parameter]:
 def copy_into(weights: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
     require(weights.keys() == saved.keys(), "These settings train other weights than the checkpoint holds.")
     for name, weight in weights.items():
-        weight.copy_(saved[name])
+        weight.copy_(laid_out_like(weight, saved[name]))
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> Tensors:
@@ -58,7 +58,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, saved: T
     weights = trained_weights(module)
     for label, tensor in saved.items():
         name, _, key = label.rpartition("/")
-        optimizer.state[weights[name]][key] = tensor.to(weights[name].device, copy=True)
+        optimizer.state[weights[name]][key] = laid_out_like(weights[name], tensor)
 
 
 def env_state(env: Any) -> dict[str, Any]:
@@ -80,20 +80,57 @@ def from_under(prefix: str, tensors: Tensors) -> Tensors:
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
 
 
+def take_tensors(value: Any, tensors: Tensors) -> Any:
+    """Nested dicts and lists as JSON values. Each tensor or array moves to `tensors`, and leaves its name."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        name = f"inner/{len(tensors)}"
+        tensors[name] = torch.as_tensor(value).detach().clone()
+        return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
+    if isinstance(value, Mapping):
+        return {key: take_tensors(item, tensors) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [take_tensors(item, tensors) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def put_tensors(value: Any, tensors: Tensors) -> Any:
+    if isinstance(value, dict):
+        if value.keys() in ({"$tensor"}, {"$array"}):
+            return (
+                tensors[value["$tensor"]].clone()
+                if "$tensor" in value
+                else tensors[value["$array"]].numpy().copy()
+            )
+        return {key: put_tensors(item, tensors) for key, item in value.items()}
+    return [put_tensors(item, tensors) for item in value] if isinstance(value, list) else value
+
+
 def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
+    # Every torch module has a `state_dict`, and a scorer that is one is most often a large, fixed model.
+    scorers = [
+        each
+        for each in scorers_in(env)
+        if hasattr(each, "load_state_dict") and not isinstance(each, nn.Module)
+    ]
     seen: Counter[str] = Counter()
-    for layer in layers(env):
-        if hasattr(type(layer), "state_dict"):
-            kind = type(layer).__name__
+    for part in [*layers(env), *scorers]:
+        if hasattr(type(part), "state_dict"):
+            kind = type(part).__name__
             seen[kind] += 1
-            yield f"{kind}/{seen[kind]}", layer
+            yield f"{kind}/{seen[kind]}", part
 
 
 def _plain(value: Any) -> Any:
-    return (
-        str(value)
-        if isinstance(value, PurePath)
-        else value.item()
-        if isinstance(value, np.generic)
-        else value
-    )
+    if isinstance(value, nn.Module):  # A critic's start, which the checkpoint holds as a folder.
+        return type(value).__name__
+    if isinstance(value, Demonstration):
+        return _plain({**value.prompt.fields, "prompt": value.prompt.content, "completion": value.answer})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    return str(value) if isinstance(value, PurePath) else value

@@ -32,3 +32,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 class TrainingWarning(UserWarning):
     """A run that goes on, but is unlikely to learn what was meant."""
+
+
+class PeerError(RuntimeError):
+    """Another process of the same run has failed."""
+
+
+class Interrupted(BaseException):
+    """A signal ended a command, which has saved its work. The arguments are a message and the signal's number."""

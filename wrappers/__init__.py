@@ -2,6 +2,6 @@
 
 from textenv.wrappers import vector
 from textenv.wrappers.sb3_vec_env import SB3VecEnv
-from textenv.wrappers.single import ActionMask, KLPenalty, Score
+from textenv.wrappers.single import ActionMask, KLPenalty, NormalizeScore, Score
 
-__all__ = ["ActionMask", "KLPenalty", "SB3VecEnv", "Score", "vector"]
+__all__ = ["ActionMask", "KLPenalty", "NormalizeScore", "SB3VecEnv", "Score", "vector"]

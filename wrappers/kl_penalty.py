@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from textenv import parallel
 from textenv.errors import InputError, require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer
 from textenv.lm.log_probs import episode_log_probs
@@ -94,8 +95,10 @@ class KLCharge(Settles):
             added = {"kl": float(log_ratios.sum()), "kl_terms": terms, "reward_with_kl": reward}
             settlements.append(Settlement(reward, added))
         if self.target is not None:
-            measured = float(np.mean([added["kl"] for _, added in settlements]))
-            self.coef = adapt(self.coef, measured / self.target - 1, len(endings) / self.horizon)
+            measured = parallel.gathered([added["kl"] for _, added in settlements])
+            self.coef = adapt(
+                self.coef, float(np.mean(measured)) / self.target - 1, len(measured) / self.horizon
+            )
         return settlements
 
     def state_dict(self) -> dict[str, Any]:

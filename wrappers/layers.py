@@ -1,6 +1,7 @@
 """Finds things inside an env, however it is wrapped or batched."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from textenv.episodes import PlaysEpisodes
 from textenv.errors import InputError
 from textenv.rules import Rules
+from textenv.scorers.weighted import WeightedScorers
 
 Layer = TypeVar("Layer")
 
@@ -25,6 +27,26 @@ def layers(env: Any) -> Iterator[Any]:
 
 def find(env: Any, kind: type[Layer]) -> list[Layer]:
     return [layer for layer in layers(env) if isinstance(layer, kind)]
+
+
+def scorers_in(env: Any) -> list[Any]:
+    """Those of the env and of its `Score` wrappers, each once."""
+    owners = [layer.task if isinstance(layer, PlaysEpisodes) else layer for layer in layers(env)]
+    groups = [group for owner in owners if isinstance(group := vars(owner).get("scorers"), WeightedScorers)]
+    return list({id(scorer): scorer for group in groups for scorer in group.scorers.values()}.values())
+
+
+@contextmanager
+def not_learning(env: Any) -> Iterator[None]:
+    """A scorer that learns from what it scores, and says so by `training`, must not learn from an evaluation."""
+    learners = [each for each in scorers_in(env) if getattr(each, "training", None) is True]
+    for scorer in learners:
+        scorer.training = False
+    try:
+        yield
+    finally:
+        for scorer in learners:
+            scorer.training = True
 
 
 def rules_of(env: Any) -> Rules:

@@ -7,11 +7,16 @@ import gymnasium as gym
 from textenv.wrappers.action_mask import Masking
 from textenv.wrappers.endings import EndingWrapper
 from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.normalizing import Normalizing
 from textenv.wrappers.scoring import Scoring
 
 
 class Score(Scoring, EndingWrapper):
     __doc__ = Scoring.__doc__
+
+
+class NormalizeScore(Normalizing, EndingWrapper):
+    __doc__ = Normalizing.__doc__
 
 
 class KLPenalty(KLCharge, EndingWrapper):

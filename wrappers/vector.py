@@ -7,13 +7,18 @@ import gymnasium as gym
 from textenv.wrappers.action_mask import Masking
 from textenv.wrappers.endings import VectorEndingWrapper
 from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.normalizing import Normalizing
 from textenv.wrappers.scoring import Scoring
 
-__all__ = ["ActionMask", "KLPenalty", "Score"]
+__all__ = ["ActionMask", "KLPenalty", "NormalizeScore", "Score"]
 
 
 class Score(Scoring, VectorEndingWrapper):
     __doc__ = Scoring.__doc__
+
+
+class NormalizeScore(Normalizing, VectorEndingWrapper):
+    __doc__ = Normalizing.__doc__
 
 
 class KLPenalty(KLCharge, VectorEndingWrapper):

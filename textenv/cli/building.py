@@ -1,16 +1,25 @@
 """Builds the envs, the agent and the evaluator that a config describes."""
 
+import copy
+import math
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import VectorEnv
+from stable_baselines3.common.callbacks import BaseCallback
 
-from textenv.agents.agent import DEFAULT_ENVS, Agent
+from textenv import parallel
+from textenv.agents.agent import Agent
+from textenv.agents.callbacks import Validation, WeightsAndBiases
+from textenv.agents.envs import own_rows
+from textenv.agents.playing import even_rows
 from textenv.cli import names
 from textenv.cli.config import Config
 from textenv.errors import require
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
-from textenv.lm.loading import load_tokenizer, stop_ids_of
-from textenv.options import as_group
+from textenv.lm.loading import load_classifier, load_tokenizer, stop_ids_of
+from textenv.options import as_group, options_of
 from textenv.task import Task
 from textenv.tasks.entry_points import task_class
 from textenv.vector_env import TextGenVectorEnv
@@ -25,6 +34,9 @@ class Builder:
         self._options: dict[str, Any] = {name: value for name, value in config["env"].items() if name != "id"}
         self.tokenizer = load_tokenizer(self._options["tokenizer"] or config["model"])
         own_stops = stop_ids_of(config["model"], len(self.tokenizer))
+        self._validation_task: Task | None = None
+        if self._options.get("reward_model"):
+            self._options["reward_model"] = load_classifier(self._options["reward_model"])
         self._options |= {
             "tokenizer": self.tokenizer,
             "prompts": config["prompts"],
@@ -32,19 +44,46 @@ class Builder:
             "stop_tokens": [*self._options["stop_tokens"], *own_stops],
         }
 
-    def agent(self) -> Agent:
+    def agent(self, checkpoint: Path | None = None) -> Agent:
+        """A new one, or the one that `checkpoint` holds, on the config's env."""
         config = self.config
         task = self._task(self._options["split"])
         require(
             task.scorers.weights or config["wrappers"],
             "There is no reward. Set env.scorer, as in file.py:function.",
         )
-        rows = config["agent"]["n_envs"]
-        envs = self._envs(task, DEFAULT_ENVS if rows is None else rows, training=True)
+        self._validation_task = _set_aside(task, config["validation"]["n_prompts"])
+        envs = self._envs(task, own_rows(config["agent"]["n_envs"]), training=True)
         agent_class = names.algorithm(config["algo"])
+        if checkpoint is not None:
+            return agent_class.load(checkpoint, envs, **config["agent"])
         return agent_class(
             config["model"], envs, tokenizer=self.tokenizer, seed=config["seed"], **config["agent"]
         )
+
+    def callbacks(self, best_path: Path) -> list[BaseCallback]:
+        """Call it after `agent`, which sets the validation prompts aside."""
+        config, task = self.config, self._validation_task
+        built = [names.built(spec) for spec in config["callbacks"]]
+        for each in built:
+            require(
+                isinstance(each, BaseCallback), f"callbacks holds {each!r}, which is not an SB3 callback."
+            )
+        if config["wandb"] is not None:
+            require("project" in config["wandb"], "Name the project: --wandb.project NAME.")
+            built.append(WeightsAndBiases(**{"config": config} | config["wandb"]))
+        options = {
+            name: value for name, value in config["validation"].items() if name in options_of(Validation)
+        }
+        if task is not None:
+            rows = even_rows(math.ceil(len(task.prompts) / parallel.size()), config["eval"]["batch_size"])
+            return [*built, Validation(self._envs(task, rows), best_path=best_path, **options)]
+        asked = [name for name, value in options.items() if value != options_of(Validation)[name].default]
+        require(
+            not (asked or config["validation"]["export_best"]),
+            "Validation is off, so its other settings would do nothing. Set validation.n_prompts.",
+        )
+        return built
 
     def evaluator(self) -> Evaluator:
         settings = as_group(EvalSettings, self.config["eval"])
@@ -68,3 +107,19 @@ class Builder:
             # Evaluation measures KL by itself.
             envs = envs if isinstance(wrapped, KLCharge) and not training else wrapped
         return envs
+
+
+def _set_aside(task: Task, count: int) -> Task | None:
+    """Moves `count` distinct prompts, the same in every run, from `task` to a copy of it."""
+    if count == 0:
+        return None
+    distinct = list(dict.fromkeys(task.prompt_ids))
+    require(
+        0 < count < len(distinct), f"validation.n_prompts must be from 0 to {len(distinct) - 1}, not {count}."
+    )
+    chosen = {distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))[:count]}
+    aside, rows = copy.copy(task), list(zip(task.prompts, task.prompt_ids, strict=True))
+    for owner, wanted in ((aside, True), (task, False)):
+        owner.prompts = [prompt for prompt, ids in rows if (ids in chosen) == wanted]
+        owner.prompt_ids = [ids for _, ids in rows if (ids in chosen) == wanted]
+    return aside

@@ -1,14 +1,15 @@
 """A run's settings: a recipe or a YAML file, with flags on top, as one nested dict."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jsonargparse
 import yaml
 
-from textenv.cli import names
-from textenv.cli.parser import Parser, flag_value, say
+from textenv.agents.callbacks import Checkpoints, Validation
+from textenv.cli import names, variables
+from textenv.cli.parser import Parser, flag_value, say, without_flags
 from textenv.errors import InputError, require, unknown
 from textenv.evaluation.evaluator import EvalSettings
 from textenv.options import options_of
@@ -16,12 +17,16 @@ from textenv.recipes import RECIPES
 from textenv.tasks.entry_points import task_class
 
 Config = dict[str, Any]
+Export = Literal["merged", "adapter"]
 FORMAT_VERSION = 1
+# Options whose value may be a file or a folder.
+_PATH_OPTIONS = ("model", "prompts", "tokenizer", "perplexity_model", "reward_model", "data")
 
 _ENV_KINDS = {
     "tokenizer": str | None,
     "prompts": None,
     "scorer": Any,
+    "reward_model": str | None,
     "scorer_weights": list[float] | dict[str, float] | None,
 }
 _AGENT_KINDS = dict.fromkeys(["model", "env", "tokenizer", "seed", "tensorboard_log"]) | {
@@ -36,7 +41,19 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
         f"Name a recipe or a YAML file first: {parser.prog} toxicity ...",
     )
     algo = flag_value(arguments, "algo")
-    settings = _read(source, algo) if source else {}
+    parser.option("model", str, "distilbert/distilgpt2", "a hub name or a folder")
+    parser.option("prompts", str | list[Any] | None, None, "a file or a list; by default the env's own")
+    parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
+    parser.option("seed", int, 0, "the same seed gives the same run")
+    parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
+    parser.option("export", Export, "merged", "with LoRA, write the whole model or only the adapter")
+    parser.option(
+        "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
+    )
+    parser.option("callbacks", list[Any], [], "SB3 callbacks: each class_path and init_args")
+    if source in RECIPES and (variant := f"{source}-{(algo or '').lower()}") in RECIPES:
+        source = variant
+    settings, arguments = read(source, "train", arguments, parser.option_names) if source else ({}, arguments)
     env_settings = settings.get("env")
     require(
         isinstance(env_settings, dict | None), "`env` holds the env's settings: write its name as env.id."
@@ -48,20 +65,21 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     if algo and agent_class is not names.algorithm(str(settings.get("algo", "ppo"))):
         _drop_foreign_settings(settings, agent_class)
 
-    parser.option("model", str, "distilbert/distilgpt2", "a hub name or a folder")
-    parser.option("prompts", str | list[Any] | None, None, "a file or a list; by default the env's own")
-    parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
-    parser.option("seed", int, 0, "the same seed gives the same run")
-    parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
-    parser.option(
-        "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
-    )
     parser.option("env.id", str, "TextGen-v0", "see `textenv list`")
     parser.options_from(task_class(str(env_id)), "env.", _ENV_KINDS)
     parser.set_defaults({"env.tokenizer": None, "env.split": "train"})
     parser.options_from(agent_class, "agent.", _AGENT_KINDS)
+    parser.options_from(Checkpoints, "checkpoints.", {"folder": None})
+    parser.option(
+        "validation.n_prompts", int, 0, "training prompts to set aside for validation; 0 turns it off"
+    )
+    parser.options_from(Validation, "validation.", {"env": None, "best_path": None})
+    parser.option("validation.export_best", bool, False, "export and evaluate the best weights, not the last")
+    parser.option(
+        "wandb", dict[str, Any] | None, None, "arguments of wandb.init, to log there too: {project: NAME}"
+    )
     parser.options_from(EvalSettings, "eval.")
-    return _with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
+    return with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -73,24 +91,35 @@ def dump(config: Config) -> str:
     return yaml.safe_dump({"format": FORMAT_VERSION, **config}, sort_keys=False, allow_unicode=True)
 
 
+def read(
+    source: str, command: str, arguments: Sequence[str], options: Collection[str]
+) -> tuple[Config, Sequence[str]]:
+    """The settings of a recipe, a file or a run, and the arguments that are left once its variables have theirs."""
+    path = RECIPES.get(source, Path(source))
+    if not path.exists() and not path.suffix and "/" not in source:
+        raise unknown("recipe", source, RECIPES)
+    settings, own_flags = _load(path / "config.yaml" if path.is_dir() else path, arguments)
+    written_for = settings.pop("command", "train" if source in RECIPES else command)
+    require(written_for == command, f"{source} holds settings for `textenv {written_for}`.")
+    return settings, without_flags(arguments, [name for name in own_flags if name not in options])
+
+
 def read_file(path: Path) -> Config:
+    return _load(path, [])[0]
+
+
+def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str]]:
     try:
         # Unlike PyYAML's, this loader reads 1e-5 as a number.
-        settings = jsonargparse.get_loader("yaml")(path.read_text(encoding="utf-8-sig"))
+        load = jsonargparse.get_loader("yaml")
+        text = path.read_text(encoding="utf-8-sig")
+        settings, declared = variables.load(text, load, lambda name: flag_value(arguments, name))
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
     require(isinstance(settings, dict), f"{path} must hold settings as `name: value` lines.")
     version = settings.pop("format", FORMAT_VERSION)
     require(version in range(FORMAT_VERSION + 1), f"{path} has the newer format {version}. Upgrade textenv.")
-    return _with_absolute_paths(settings, path.parent)
-
-
-def _read(source: str, algo: str | None) -> Config:
-    if source in RECIPES:
-        return read_file(RECIPES.get(f"{source}-{(algo or '').lower()}", RECIPES[source]))
-    if not Path(source).exists() and not Path(source).suffix and "/" not in source:
-        raise unknown("recipe", source, RECIPES)
-    return read_file(Path(source, "config.yaml") if Path(source).is_dir() else Path(source))
+    return with_absolute_paths(settings, path.parent), declared
 
 
 def _drop_foreign_settings(settings: Config, agent_class: type) -> None:
@@ -105,19 +134,19 @@ def _drop_foreign_settings(settings: Config, agent_class: type) -> None:
         del settings["agent"][name]
 
 
-def _with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
+def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
     """So that a config means the same from any folder. A path in a file is tried beside that file first."""
     if isinstance(value, dict):
         return {
-            name: _with_absolute_paths(item, base, "scorer" if key == "scorer" else name)
+            name: with_absolute_paths(item, base, "scorer" if key == "scorer" else name)
             for name, item in value.items()
         }
-    if isinstance(value, list) and key in ("scorer", "wrappers"):
-        return [_with_absolute_paths(item, base, "scorer") for item in value]
+    if isinstance(value, list) and key in ("scorer", "wrappers", "callbacks"):
+        return [with_absolute_paths(item, base, "scorer") for item in value]
     if not isinstance(value, str):
         return value
     path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    names_a_path = colon or key in ("model", "prompts", "tokenizer", "perplexity_model")
+    names_a_path = colon or key in _PATH_OPTIONS
     return (
         f"{(base / path).resolve()}{colon}{name}"
         if names_a_path and path and (base / path).exists()

@@ -33,8 +33,10 @@ def run(arguments: Sequence[str]) -> None:
     result = evaluator.compare(*models)
     show(result)
     if out:
-        RunFolder(Path(out)).claim(configs.dump(config))
-        RunFolder(Path(out)).write_evaluation(title_of(config), result, measured.progress() if is_run else [])
+        folder = RunFolder(Path(out))
+        with folder.claimed():
+            folder.write(folder.config, configs.dump(config))
+            folder.write_evaluation(title_of(config), result, measured.progress() if is_run else [])
 
 
 def title_of(config: configs.Config) -> str:

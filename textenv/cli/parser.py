@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import docstring_parser
 import jsonargparse
 
-from textenv.errors import InputError, unknown
+from textenv.errors import InputError, require, unknown
 from textenv.options import group_of, options_of
 
 
@@ -87,6 +88,17 @@ def flag_value(arguments: Sequence[str], name: str) -> str | None:
     return values[-1] if values else None
 
 
+def without_flags(arguments: Sequence[str], names: Sequence[str]) -> list[str]:
+    kept, words = [], iter(arguments)
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if not (flag.startswith("--") and flag[2:] in names):
+            kept.append(word)
+        elif not equals:
+            require(next(words, None) is not None, f"{flag} needs a value.")
+    return kept
+
+
 def quiet_libraries() -> None:
     from transformers.utils import logging
 
@@ -95,4 +107,5 @@ def quiet_libraries() -> None:
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if os.environ.get("RANK", "0") == "0":  # Of several processes, the first speaks for all.
+        print(message, file=sys.stderr, flush=True)

@@ -1,16 +1,31 @@
 """What a run leaves on disk."""
 
 import json
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
+from stable_baselines3.common import logger
+
+from textenv import parallel
+from textenv.agents.checkpoint import remove_leftovers
 from textenv.errors import InputError, require
 from textenv.evaluation.report import report
+
+LOCK = ".lock"
+PARTIAL = ".partial"
+STEP, SECONDS = "time/total_timesteps", "time/time_elapsed"
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Of several processes, only the first writes."""
+
     path: Path
 
     @property
@@ -22,41 +37,126 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        return self.checkpoints / "best.zip"
+
+    @property
+    def evaluation_file(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
     def progress_file(self) -> Path:
         return self.path / "progress.jsonl"
 
-    def checkpoint(self, timesteps: int) -> Path:
-        return self.path / "checkpoints" / f"step_{timesteps:09d}.zip"
+    def check_free(self, advice: str = "Choose another --out.") -> None:
+        # What a run that was killed in its first moments leaves is of no use to anyone.
+        litter = {self.path / LOCK, self._partial(self.config)}
+        is_free = not self.path.exists() or (self.path.is_dir() and set(self.path.iterdir()) <= litter)
+        require(is_free, f"{self.path} already exists, and a run is never overwritten. {advice}")
 
-    def check_free(self) -> None:
-        is_free = not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir()))
-        require(is_free, f"{self.path} already exists, and a run is never overwritten. Choose another --out.")
-
-    def claim(self, config: str) -> None:
-        self.check_free()
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system releases the lock of a process that is killed."""
+        if parallel.rank() > 0:
+            yield
+            return
+        is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        # Exclusive, so that of two runs started together only one gets the folder.
-        with self.config.open("x", encoding="utf-8") as file:
-            file.write(config)
+        lock = filelock.FileLock(self.path / LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise InputError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another --out."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+            (self.path / LOCK).unlink(missing_ok=True)
+            if is_new and not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For a new run."""
+        if parallel.rank() == 0:
+            self.check_free()
+        with self.locked():
+            if parallel.rank() == 0:  # Again, now that no other run can come between.
+                self.check_free()
+            yield
+
+    def write(self, path: Path, text: str) -> None:
+        """The file is never half written."""
+        if parallel.rank() == 0:
+            self._partial(path).write_text(text, encoding="utf-8")
+            self._partial(path).replace(path)
+
+    def rewind(self, timesteps: int) -> None:
+        """Forgets the metrics after `timesteps`, and what a kill left half written."""
+        if parallel.rank() == 0:
+            for folder in (self.path, self.checkpoints):
+                remove_leftovers(folder)
+            kept = [row for row in self.progress() if row.get(STEP, 0) <= timesteps]
+            self.write(self.progress_file, "".join(f"{json.dumps(row)}\n" for row in kept))
+
+    def remove_results(self) -> None:
+        """Those of a shorter run, which has since been trained on. Its checkpoint has been saved."""
+        if parallel.rank() == 0:
+            for path in (self.evaluation_file, self.path / "report.html"):
+                path.unlink(missing_ok=True)
+            if self.model.exists():
+                shutil.rmtree(self.model.rename(self._partial(self.model)))
+
+    def logger(self, verbose: bool = False) -> logger.Logger:
+        if parallel.rank() > 0:
+            return logger.Logger(None, [])
+        seconds = max((row.get(SECONDS, 0) for row in self.progress()), default=0)
+        outputs: list[logger.KVWriter] = [
+            logger.TensorBoardOutputFormat(str(self.path / "tensorboard")),
+            _ProgressLines(self.progress_file, seconds),
+            *([logger.HumanOutputFormat(sys.stdout)] if verbose else []),
+        ]
+        return logger.Logger(str(self.path), outputs)
 
     def trained_model(self) -> Path:
         require(self.model.is_dir(), f"{self.path} has no model/ folder: that run did not finish training.")
         return self.model
 
     def evaluation(self) -> dict[str, Any]:
-        path = self.path / "eval.json"
-        require(path.is_file(), f"{self.path} is not a finished run: it has no eval.json.")
-        return _json(path.read_bytes(), path)
+        require(self.evaluation_file.is_file(), f"{self.path} is not a finished run: it has no eval.json.")
+        return _json(self.evaluation_file.read_bytes(), self.evaluation_file)
 
     def progress(self) -> list[dict[str, Any]]:
-        lines = (
-            self.progress_file.read_text(encoding="utf-8").splitlines() if self.progress_file.exists() else []
-        )
-        return [_json(line, self.progress_file) for line in lines]
+        text = self.progress_file.read_text(encoding="utf-8") if self.progress_file.exists() else ""
+        # What follows the last line end is a line that a kill cut off.
+        return [_json(line, self.progress_file) for line in text.split("\n")[:-1]]
 
     def write_evaluation(self, title: str, result: dict[str, Any], progress: list[dict[str, Any]]) -> None:
-        (self.path / "eval.json").write_text(json.dumps(result, indent=1), encoding="utf-8")
-        (self.path / "report.html").write_text(report(title, result, progress), encoding="utf-8")
+        self.write(self.path / "report.html", report(title, result, progress))
+        self.write(self.evaluation_file, json.dumps(result, indent=1))
+
+    @staticmethod
+    def _partial(path: Path) -> Path:
+        return path.with_name(f".{path.name}{PARTIAL}")
+
+
+class _ProgressLines(logger.JSONOutputFormat):
+    """Goes on from the lines, and the clock, of a run that is resumed."""
+
+    def __init__(self, path: Path, seconds_before: float) -> None:
+        self.file, self._seconds_before = path.open("a", encoding="utf-8"), seconds_before
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
+    ) -> None:
+        clock = {SECONDS: key_values[SECONDS] + self._seconds_before} if SECONDS in key_values else {}
+        super().write(key_values | clock, key_excluded, step)
 
 
 def _json(text: str | bytes, path: Path) -> Any:

@@ -1,59 +1,145 @@
 """textenv train RECIPE|FILE.yaml --out DIR: trains a model, exports it, and measures it before and after."""
 
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from stable_baselines3.common import logger
+from stable_baselines3.common.callbacks import BaseCallback
 
+from textenv import parallel
+from textenv.agents import checkpoint, state
 from textenv.agents.agent import Agent
+from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
 from textenv.cli.building import Builder
 from textenv.cli.evaluate import show, title_of
 from textenv.cli.parser import Parser, quiet_libraries, say
 from textenv.cli.run_folder import RunFolder
+from textenv.cli.signals import StopRequests
 from textenv.errors import require
+
+# A resumed run may change these, and whatever lies under them.
+CHANGEABLE = (
+    "total_timesteps",
+    "export",
+    "checkpoints",
+    "wandb",
+    "eval",
+    "validation.stop_at",
+    "validation.patience",
+    "validation.export_best",
+    "agent.device",
+    "agent.sharding",
+    "agent.micro_batch_size",
+    "agent.activation_checkpointing",
+    "agent.verbose",
+)
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = Parser("textenv train", __doc__)
-    parser.option("out", str | None, None, "the run folder to make")
-    config = configs.parse(parser, *configs.split_source(arguments))
-    require(config["out"], "Say where the run goes: --out DIR.")
-    require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
-    folder = RunFolder(Path(config.pop("out")))
-    folder.check_free()
+    parallel.start()
+    with parallel.failing_together():
+        parser = Parser("textenv train", __doc__)
+        parser.option("out", str | None, None, "the run folder to make")
+        parser.option("resume", bool, False, "go on from the folder's newest checkpoint, if it has one")
+        source, arguments = configs.split_source(arguments)
+        config = configs.parse(parser, source, arguments)
+        out, resume = config.pop("out"), config.pop("resume")
+        if resume and not out and source not in configs.RECIPES and Path(source or "").is_dir():
+            out = source
+        require(out, "Say where the run goes: --out DIR.")
+        require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
+        folder = RunFolder(Path(out))
+        begun = parallel.first(folder.config.is_file())
+        require(
+            resume or not begun,
+            f"{out} already exists, and a run is never overwritten. Choose another --out, or add --resume.",
+        )
+        with folder.locked() if begun else folder.claimed():
+            if begun:
+                _check_same_run(parser, config, folder)
+            _train(config, folder)
 
+
+def _train(config: configs.Config, folder: RunFolder) -> None:
     quiet_libraries()
-    say(f"Loading {config['model']}")
+    checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
+    newest = parallel.first(max(checkpoints.saved()[-1:], default=None))
+    say(f"Loading {newest or config['model']}")
     builder = Builder(config)
-    agent, evaluator = builder.agent(), builder.evaluator()
-    lm = agent.policy.lm
-    evaluator.task.check_fits(lm.room_for_prompt(evaluator.task.rules.max_new_tokens))
+    agent = builder.agent(newest)
+    evaluator, callbacks = builder.evaluator(), builder.callbacks(folder.best)
+    require(config["export"] == "merged" or agent.exports_adapter, agent.NO_ADAPTER)
+    evaluator.task.check_fits(agent.policy.lm.room_for_prompt(evaluator.task.rules.max_new_tokens))
     before = agent.policy.reference()
-    folder.claim(configs.dump(config))
+    folder.write(folder.config, configs.dump(config))
+    folder.rewind(agent.num_timesteps)
 
-    _learn(agent, config["total_timesteps"], folder)
-    agent.export(folder.model)
+    stopped = any(isinstance(each, Validation) and each.has_stopped(agent) for each in callbacks)
+    if agent.num_timesteps < config["total_timesteps"] and not stopped:
+        _learn(agent, config["total_timesteps"], folder, callbacks, checkpoints)
+    folder.remove_results()
+    if config["validation"]["export_best"]:
+        _take_best(agent, folder)
+    agent.export(folder.model, adapter=config["export"] == "adapter")
     agent.optimizer.state.clear()
-    say(f"Evaluating on {len(evaluator.prompts)} prompts")
-    result = evaluator.compare(before, lm)
-    folder.write_evaluation(title_of(config), result, folder.progress())
-    show(result)
-    say(f"\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
+    before, after = before.whole(), agent.policy.lm.whole()
+    if parallel.rank() == 0:
+        say(f"Evaluating on {len(evaluator.prompts)} prompts")
+        with parallel.alone():
+            result = evaluator.compare(before, after)
+        folder.write_evaluation(title_of(config), result, folder.progress())
+        show(result)
+        say(f"\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
 
 
-def _learn(agent: Agent, total_timesteps: int, folder: RunFolder) -> None:
-    outputs: list[logger.KVWriter] = [
-        logger.TensorBoardOutputFormat(str(folder.path / "tensorboard")),
-        logger.JSONOutputFormat(str(folder.progress_file)),
-        *([logger.HumanOutputFormat(sys.stdout)] if agent.verbose else []),
-    ]
-    agent.set_logger(logger.Logger(str(folder.path), outputs))
-    try:
-        agent.learn(total_timesteps, progress_bar=True)
-    finally:
-        # Also after a failure: the weights are those of the last good step.
-        if agent.policy.updates:
-            agent.save(folder.checkpoint(agent.num_timesteps))
-        agent.logger.close()
+def _learn(
+    agent: Agent,
+    total_timesteps: int,
+    folder: RunFolder,
+    callbacks: list[BaseCallback],
+    checkpoints: Checkpoints,
+) -> None:
+    agent.set_logger(folder.logger(bool(agent.verbose)))
+    with StopRequests() as requests:
+        try:
+            remaining = total_timesteps - agent.num_timesteps
+            agent.learn(
+                remaining, [*callbacks, checkpoints, requests], reset_num_timesteps=False, progress_bar=True
+            )
+        except Exception:
+            # The weights are those of the last good step. The other processes, if any, are past helping.
+            if (
+                agent.policy.updates
+                and parallel.size() == 1
+                and not checkpoints.path(agent.num_timesteps).exists()
+            ):
+                with suppress(OSError):  # The first error is the one to show.
+                    agent.save(checkpoints.path(agent.num_timesteps))
+            raise
+        finally:
+            agent.logger.close()
+        if not parallel.first(checkpoints.path(agent.num_timesteps).exists()):
+            checkpoints.save()
+    requests.exit_if_asked(f"Saved at {agent.num_timesteps} tokens. Add --resume to go on.")
+
+
+def _take_best(agent: Agent, folder: RunFolder) -> None:
+    if not parallel.first(folder.best.exists()):
+        say("warning: the run ended before its first validation, so the last weights are exported.")
+        return
+    with checkpoint.read(folder.best) as (values, tensors, _):
+        say(f"Exporting the best weights, from {values['training']['num_timesteps']} tokens")
+        state.copy_into(state.trained_weights(agent.policy), state.from_under("weights", tensors))
+
+
+def _check_same_run(parser: Parser, config: configs.Config, folder: RunFolder) -> None:
+    # Through a parser, so that a config from an earlier release gains the defaults of newer options.
+    saved = configs.parse(Parser(parser.prog, None), str(folder.config.resolve()), [])
+    old, new = parser.flatten(saved), parser.flatten(config)
+    for name in sorted(old.keys() | new.keys()):
+        require(
+            old.get(name) == new.get(name) or any(f"{name}.".startswith(f"{each}.") for each in CHANGEABLE),
+            f"{folder.path} was started with {name}={old.get(name)!r}, not {new.get(name)!r}. "
+            f"To go on with its own settings: textenv train {folder.path} --resume",
+        )

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from textenv.errors import require
@@ -28,8 +29,9 @@ class Decoder:
         self, lm: LanguageModel, prompts: Sequence[Ids], record: bool = False, pack: bool = True
     ) -> None:
         self.lm = lm.eval()
-        self._linears = packed_linears(lm.model, len(prompts)) if pack else {}
+        self._linears = packed_linears(lm.model, len(prompts)) if pack and lm.precision == "fp32" else {}
         self._trunk = lm.trunk if record else None
+        self._blocks = lm.blocks if self._trunk else nn.ModuleList()
         self._cache: Any = None
         self._recordings: list[Recording] = []
 
@@ -40,7 +42,7 @@ class Decoder:
         sparse = {module: skipping_padding(forward, real) for module, forward in self._linears.items()}
         if lm.is_encoder_decoder:
             with forwards_replaced(sparse):
-                self._encoded = lm.model.get_encoder()(input_ids=ids, attention_mask=self._mask)[0]
+                self._encoded = lm.encode(ids, self._mask)
             ids, sparse = torch.full_like(ids[:, :1], lm.start_id), self._linears
         with forwards_replaced(sparse):
             trunk_outputs = self._run(ids)
@@ -79,7 +81,7 @@ class Decoder:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
         else:
             inputs = {"input_ids": ids, "position_ids": positions(self._mask)[:, -ids.shape[1] :]}
-        with self._trunk.tapped(self.lm.blocks) if self._trunk else nullcontext([torch.empty(0)]) as seen:
+        with self._trunk.tapped(self._blocks) if self._trunk else nullcontext([torch.empty(0)]) as seen:
             states, self._cache = self.lm.run(
                 **inputs, attention_mask=self._mask, cache=self._cache, use_cache=True
             )

@@ -1,5 +1,6 @@
 """Lays a batch of episodes out as the inputs of one forward pass."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,14 +36,18 @@ def encoder_decoder(episodes: Sequence[Tokens], start_id: int, device: torch.dev
 
 def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> Layout | None:
     """Several episodes a row, kept apart by the mask; those with one prompt share a single copy of it.
+    So does a start that every prompt has, such as a chat's system turn.
 
     None if that needs rows wider than `max_width`.
     """
     groups: dict[Ids, list[int]] = {}
     for index, episode in enumerate(episodes):
         groups.setdefault(episode.prompt, []).append(index)
-    rows = _balance(_trees(episodes, groups, min(max_width, 4 * PACKED_WIDTH)), min(max_width, PACKED_WIDTH))
-    width = max(sum(size for size, _ in row) for row in rows)
+    stem = _common_start(list(groups))
+    groups = {prompt[stem:]: members for prompt, members in groups.items()}
+    room = max(1, max_width - stem)
+    rows = _balance(_trees(episodes, groups, min(room, 4 * PACKED_WIDTH)), min(room, PACKED_WIDTH))
+    width = stem + max(sum(size for size, _ in row) for row in rows)
     if width > max_width:
         return None
 
@@ -50,10 +55,11 @@ def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> 
     visible = np.tile(np.eye(width, dtype=bool), (len(rows), 1, 1))
     places = [np.empty(0)] * len(episodes)
     for row, trees in enumerate(rows):
-        end = 0
+        end = stem
         for _, members in trees:
-            prompt = np.arange(end, end + len(episodes[members[0]].prompt))
-            end += len(prompt)
+            own = len(episodes[members[0]].prompt) - stem
+            prompt = np.concatenate([np.arange(stem), np.arange(end, end + own)])
+            end += own
             for index in members:
                 text = episodes[index].inputs
                 columns = np.concatenate([prompt, np.arange(end, end + len(text) - len(prompt))])
@@ -69,6 +75,13 @@ def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> 
 
 def positions(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _common_start(prompts: list[Ids]) -> int:
+    """How many tokens several prompts begin with alike. Each keeps its last to itself."""
+    pairs = zip(min(prompts)[: min(map(len, prompts)) - 1], max(prompts), strict=False)
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
+    return len(list(alike)) if len(prompts) > 1 else 0
 
 
 Tree = tuple[int, list[int]]  # its size in tokens, and the episodes that branch from its prompt

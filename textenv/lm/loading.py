@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from textenv.errors import InputError, require
+from textenv.lm import adapters
 
 Tokenizer: TypeAlias = Any
 ModelSource: TypeAlias = Any  # A hub name, a folder or a loaded object.
@@ -38,6 +39,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
             f"A tokenizer is a hub name, a folder or a transformers tokenizer, not {type(source).__name__}.",
         )
         return source
+    source = _own_or_base(source, "tokenizer_config.json")
     tokenizer = _from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
     # From a folder that has only a model, transformers builds a tokenizer with no words in it.
     has_words = len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
@@ -68,16 +70,18 @@ def check_same_vocabulary(ours: Tokenizer, theirs: Tokenizer, whose: str) -> Non
 
 
 def load_generator(source: ModelSource) -> Any:
-    """A causal or encoder-decoder language model."""
+    """A causal or encoder-decoder language model, with its adapter if `source` is one."""
     if not is_name(source):
+        plain = source.get_base_model() if adapters.is_adapted(source) else source
         require(
-            isinstance(source, transformers.PreTrainedModel) and source.get_output_embeddings() is not None,
-            "A model is a hub name, a folder or a transformers model with a language-model head, "
-            f"not {type(source).__name__}. Merge any adapter into it first.",
+            isinstance(plain, transformers.PreTrainedModel) and plain.get_output_embeddings() is not None,
+            "A model is a hub name, a folder, or a transformers or peft model with a language-model head, "
+            f"not {type(source).__name__}.",
         )
         return source
-    config = _from_pretrained(transformers.AutoConfig.from_pretrained, source)
-    if config.is_encoder_decoder:
+    if (base := _own_or_base(source, "config.json")) is not source:
+        return adapters.with_saved_adapter(load_generator(base), _located(source))
+    if load_config(source).is_encoder_decoder:
         return _load_whole(transformers.AutoModelForSeq2SeqLM, source, "language model")
     return _load_whole(transformers.AutoModelForCausalLM, source, "language model")
 
@@ -86,6 +90,18 @@ def load_classifier(source: ModelSource) -> Any:
     if not is_name(source):
         return source
     return _load_whole(transformers.AutoModelForSequenceClassification, source, "sequence classifier")
+
+
+def load_for_one_score(source: ModelSource) -> Any:
+    """A sequence classifier with one output. Its head may be new."""
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    return _from_pretrained(load, source, dtype=torch.float32, num_labels=1, ignore_mismatched_sizes=True)
+
+
+def load_config(source: ModelSource) -> Any:
+    if not is_name(source):
+        return source.config
+    return _from_pretrained(transformers.AutoConfig.from_pretrained, _own_or_base(source, "config.json"))
 
 
 def load_text_encoder(source: ModelSource) -> Any:
@@ -105,7 +121,7 @@ def stop_ids_of(source: ModelSource, vocab_size: int) -> list[int]:
     if not is_name(source):
         config = getattr(source, "generation_config", None)
     elif Path(source).is_dir():
-        config = _generation_config(source)
+        config = _generation_config(_located(_own_or_base(source, "generation_config.json")))
     else:
         config = _hub_generation_config(source)
     ids = getattr(config, "eos_token_id", None)
@@ -133,11 +149,35 @@ def _load_whole(auto_class: Any, source: ModelSource, kind: str) -> Any:
     return model
 
 
-def _from_pretrained(load: Callable[..., Any], source: ModelSource, **options: Any) -> Any:
+def _located(source: ModelSource) -> str:
+    """A hub name or a folder. A run folder stands for the model in it."""
     name = os.fspath(source)
     if name.startswith((".", "/", "~")) or not isinstance(source, str):
         name = str(Path(name).expanduser())
         require(Path(name).is_dir(), f"Cannot load {name!r}: there is no such model folder.")
+    if Path(name, "config.yaml").is_file() and not Path(name, "config.json").exists():
+        require(
+            Path(name, "model").is_dir(), f"{name} has no model/ folder: that run did not finish training."
+        )
+        return str(Path(name, "model"))
+    return name
+
+
+def _own_or_base(source: ModelSource, file: str) -> ModelSource:
+    """`source`, unless it is an adapter that lacks `file`: then the model that the adapter was made for."""
+    name = _located(source)
+    if Path(name).is_dir():
+        has_file = Path(name, file).exists()
+    else:
+        try:
+            has_file = bool(transformers.utils.cached_file(name, file))
+        except (OSError, ValueError):
+            has_file = False
+    return source if has_file else adapters.base_of(name) or source
+
+
+def _from_pretrained(load: Callable[..., Any], source: ModelSource, **options: Any) -> Any:
+    name = _located(source)
     try:
         return load(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from textenv.lm.model import LanguageModel
+from textenv.lm.sampling import penalized
 from textenv.lm.token_sets import TokenSet, expand
 from textenv.lm.tokens import Tokens
 
@@ -32,15 +33,19 @@ def token_log_probs(
     temperature: float = 1.0,
     allowed: Sequence[TokenSet | None] = (),
     with_entropy: bool = False,
+    repetition_penalty: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Log-prob and entropy at each completion token, both [tokens], given `lm.hidden(episodes)`.
 
     Without `with_entropy`, the entropy is the sample estimate -log p, and has no gradient.
     """
     tokens = torch.tensor([token for episode in episodes for token in episode.completion], device=lm.device)
+    places = [(completion, step) for _, completion in episodes for step in range(len(completion))]
 
     def compute(chunk: slice) -> torch.Tensor:
         logits = lm.logits(hidden[chunk])
+        if repetition_penalty != 1:
+            logits = penalized(logits, [ids[:step] for ids, step in places[chunk]], repetition_penalty)
         return _Pick.apply(
             logits, tokens[chunk], temperature, expand(allowed[chunk], lm.vocab_size), with_entropy
         )

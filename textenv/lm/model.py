@@ -4,13 +4,11 @@ It knows nothing of rewards, and never branches on a model's name: each fast pat
 plain one when the model is loaded, and is used only if they agree.
 """
 
-import copy
 import inspect
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +17,9 @@ from transformers.activations import NewGELUActivation
 
 from textenv.errors import require
 from textenv.lm import layout as layouts
-from textenv.lm.loading import ModelSource, load_generator, pick_device, tokenizer_for
+from textenv.lm.loading import ModelSource, load_generator, tokenizer_for
+from textenv.lm.network import Network
+from textenv.lm.sharding import Sharding
 from textenv.lm.tokens import Ids, Tokens
 from textenv.lm.trunk import Recording, Trunk
 
@@ -28,15 +28,13 @@ _PROBE = [Tokens((1, 2, 1), (2, 0, 1)), Tokens((2,), (1, 1, 2)), Tokens((1, 2, 1
 _WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 
 
-class LanguageModel(nn.Module):
-    """A transformers model in fp32 with dropout off, and its tokenizer."""
+class LanguageModel(Network):
+    """A network that writes text."""
 
     def __init__(
         self, model: ModelSource, tokenizer: ModelSource | None = None, device: str | torch.device = "auto"
     ) -> None:
-        super().__init__()
-        self.model = load_generator(model).to(pick_device(device), torch.float32)
-        self.tokenizer = tokenizer_for(model, tokenizer)
+        super().__init__(load_generator(model), tokenizer_for(model, tokenizer), device)
         # Reward tokens are only ever read, never written.
         self.vocab_size = min([len(self.tokenizer), *self.prefix])
         require(
@@ -45,7 +43,6 @@ class LanguageModel(nn.Module):
             "Use the model's own tokenizer, or call resize_token_embeddings.",
         )
         self.trunk: Trunk | None = None
-        self.eval()
         _fuse_gelu(self.model)
         with torch.no_grad():
             self.has_plain_head = self._head_is_plain()
@@ -54,14 +51,6 @@ class LanguageModel(nn.Module):
     @property
     def head(self) -> Any:
         return self.model.get_output_embeddings()
-
-    @property
-    def device(self) -> torch.device:
-        return self.head.weight.device
-
-    @property
-    def is_encoder_decoder(self) -> bool:
-        return self.model.config.is_encoder_decoder
 
     @property
     def start_id(self) -> int:
@@ -74,28 +63,16 @@ class LanguageModel(nn.Module):
         """What stands before every prompt: the best reward token, in a model that Quark trained."""
         return tuple(getattr(self.model.config, "reward_token_ids", ())[:1])
 
-    @property
-    def blocks(self) -> nn.ModuleList:
-        """The (decoder's) transformer blocks."""
-        root = self.model.get_decoder() if self.is_encoder_decoder else self.model
-        lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
-        return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
-
-    def train(self, mode: bool = True) -> Self:
-        """Stays in eval mode: with dropout, the policy that is trained is not the one that was sampled."""
-        return super().train(False)
-
     def train_only(self, top_blocks: int | None) -> None:
-        """Makes the last `top_blocks` blocks trainable, or with None, every weight."""
-        self.model.requires_grad_(top_blocks is None)
+        super().train_only(top_blocks)
         self.trunk = None
-        if top_blocks is None:
-            return
-        count = len(self.blocks)
-        require(1 <= top_blocks <= count, f"trainable_blocks={top_blocks}, but the model has {count} blocks.")
-        self.blocks[-top_blocks:].requires_grad_(True)
-        if top_blocks < count and not self.is_encoder_decoder:
-            self.trunk = self._working_trunk(count - top_blocks)
+        if top_blocks is not None and top_blocks < len(self.blocks) and not self.is_encoder_decoder:
+            self.trunk = self._working_trunk(len(self.blocks) - top_blocks)
+
+    def spread(self, sharding: Sharding) -> None:
+        super().spread(sharding)
+        if self.shards:  # A process cannot skip blocks that another runs.
+            self.trunk = None
 
     def room_for_prompt(self, max_new_tokens: int) -> float:
         """The longest prompt that the model's context takes beside such a completion."""
@@ -105,16 +82,6 @@ class LanguageModel(nn.Module):
         room = context - max_new_tokens
         require(room >= 1, f"max_new_tokens={max_new_tokens} fills the model's context of {context} tokens.")
         return (context if self.is_encoder_decoder else room) - len(self.prefix)
-
-    def frozen_copy(self, share: bool = True) -> "LanguageModel":
-        """A snapshot. With `share`, the trunk and every weight that is not trained are held only once."""
-        frozen = [self.trunk, *(weight for weight in self.parameters() if not weight.requires_grad)]
-        shared = [self.tokenizer, *(frozen if share else [])]
-        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
-
-    def save_pretrained(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
 
     def hidden(self, episodes: Sequence[Tokens], prefixed: bool = True) -> torch.Tensor:
         """The state that predicts each completion token, episode after episode: [tokens, width]."""
@@ -145,9 +112,17 @@ class LanguageModel(nn.Module):
             self.eval()
         if "position_ids" not in inspect.signature(self.model.forward).parameters:
             inputs.pop("position_ids", None)
-        with self.head.register_forward_pre_hook(keep_input):
+        with self.running(), self.head.register_forward_pre_hook(keep_input):
             outputs = self.model(**inputs)
-        return seen[0], outputs.get("cache")
+        return seen[0].float(), outputs.get("cache")
+
+    def encode(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """An encoder-decoder's reading of its prompts."""
+        with self.running():
+            return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+
+    def _unchanging(self) -> list[Any]:
+        return [self.trunk, *super()._unchanging()]
 
     def _lay_out(self, episodes: Sequence[Tokens]) -> layouts.Layout:
         if self.is_encoder_decoder:
@@ -173,7 +148,8 @@ class LanguageModel(nn.Module):
 
     def _own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Some models scale, cap or bias logits after the head. Run that code, on our states."""
-        with self.head.register_forward_pre_hook(lambda _, __: hidden[None]):
+        without_blocks = self.shards.left_out() if self.shards else nullcontext()
+        with without_blocks, self.head.register_forward_pre_hook(lambda _, __: hidden[None]):
             return self.model(**self._lay_out([Tokens((1,), (1,))]).inputs, use_cache=False).logits[0]
 
     def _head_is_plain(self) -> bool:

@@ -1,6 +1,7 @@
 """The distribution that tokens are drawn from, and the draw."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,12 +18,15 @@ class Sampling:
     :param top_k: keep only this many of the likeliest tokens
     :param top_p: then keep the fewest likeliest tokens that hold this much probability
     :param min_new_tokens: bar the stop tokens until the completion is this long
+    :param repetition_penalty: first of all, weakens the logits of tokens that the completion already has:
+        it divides a positive one and multiplies a negative one. The prompt's tokens do not count.
     """
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
     min_new_tokens: int = 0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         require(
@@ -35,6 +39,10 @@ class Sampling:
         )
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
         require(self.min_new_tokens >= 0, f"min_new_tokens must be at least 0, not {self.min_new_tokens}.")
+        require(
+            0 < self.repetition_penalty < math.inf,
+            f"repetition_penalty must be above 0, not {self.repetition_penalty}. 1 is no penalty.",
+        )
 
     def log_probs(
         self, logits: torch.Tensor, allowed: torch.Tensor | None
@@ -50,6 +58,17 @@ class Sampling:
             logits = logits.masked_fill(~nucleus(logits, self.top_p), -math.inf)
         filtered = allowed is not None or self.top_k is not None or self.top_p < 1
         return logits.log_softmax(1), logits > -math.inf if filtered else None
+
+
+def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: float) -> torch.Tensor:
+    """`logits` [rows, vocabulary], with each row's `earlier` tokens weakened. Gradients pass through."""
+    if penalty == 1:
+        return logits
+    rows = [row for row, tokens in enumerate(earlier) for _ in tokens]
+    columns = [token for tokens in earlier for token in tokens]
+    scale = torch.ones_like(logits)
+    scale[rows, columns] = torch.where(logits.detach()[rows, columns] > 0, 1 / penalty, penalty)
+    return logits * scale
 
 
 def nucleus(logits: torch.Tensor, mass: float, at_least: int = 1) -> torch.Tensor:

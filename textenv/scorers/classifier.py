@@ -1,12 +1,14 @@
 """Any Hugging Face sequence classifier as a scorer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from textenv.errors import require, unknown
-from textenv.lm.loading import ModelSource, load_classifier, pick_device, tokenizer_for
-from textenv.lm.tokens import Ids, pad
+from textenv.lm.loading import ModelSource, Tokenizer, load_classifier, pick_device, tokenizer_for
+from textenv.lm.reward_networks import classify
+from textenv.lm.tokens import Ids
 from textenv.scorers.text import Text, as_text
 
 
@@ -16,7 +18,8 @@ class Classifier:
     :param model: a hub name, a folder or a loaded model. It reads text with its own tokenizer.
     :param label: a name from the model's `id2label`
     :param invert: score 1 - probability, or minus the raw output
-    :param with_prompt: classify prompt plus completion, not the completion alone
+    :param with_prompt: classify prompt plus completion, not the completion alone. By default only for a
+        reward model that `textenv train-reward` trained with prompts.
     :param batch_size: texts in one forward pass
     """
 
@@ -26,7 +29,7 @@ class Classifier:
         label: str | None = None,
         *,
         invert: bool = False,
-        with_prompt: bool = False,
+        with_prompt: bool | None = None,
         tokenizer: ModelSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
@@ -34,6 +37,8 @@ class Classifier:
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         self.model = load_classifier(model).to(pick_device(device))
         self.tokenizer = tokenizer_for(model, tokenizer)
+        if with_prompt is None:
+            with_prompt = getattr(self.model.config, "reads_prompt", False)
         self.invert, self.with_prompt, self.batch_size = invert, with_prompt, batch_size
         labels = {name: int(index) for index, name in self.model.config.id2label.items()}
         require(label is not None or len(labels) == 1, f"Say which label to score: {', '.join(labels)}.")
@@ -45,32 +50,18 @@ class Classifier:
     def __call__(self, completions: Sequence[Text], prompts: Sequence[Text] | None = None) -> list[float]:
         require(prompts is not None or not self.with_prompt, "with_prompt is set, so pass `prompts` too.")
         contexts = prompts if prompts is not None and self.with_prompt else [""] * len(completions)
-        encoded = [self._encode(*pair) for pair in zip(contexts, completions, strict=True)]
+        limit = token_limit(self.model, self.tokenizer)
+        pairs = zip(contexts, completions, strict=True)
+        encoded = [shortened(encode_text(self.tokenizer, *pair), limit) for pair in pairs]
         by_length = sorted(range(len(encoded)), key=lambda row: len(encoded[row]))
-        pad_id = self.model.config.pad_token_id
         # A causal classifier finds the end of a text by the pad id; with none, it takes one text at a time.
-        size = 1 if pad_id is None else self.batch_size
+        size = 1 if self.model.config.pad_token_id is None else self.batch_size
         scores = torch.zeros(len(encoded))
         self.model.eval()
         for start in range(0, len(encoded), size):
             rows = by_length[start : start + size]
-            ids, mask = pad([encoded[row] for row in rows], self.model.device)
-            logits = self.model(input_ids=ids.masked_fill(mask == 0, pad_id or 0), attention_mask=mask).logits
-            scores[rows] = self._read(logits.float()).cpu()
+            scores[rows] = self._read(classify(self.model, [encoded[row] for row in rows])).cpu()
         return scores.tolist()
-
-    def _encode(self, prompt: Text, completion: Text) -> Ids:
-        if isinstance(prompt, str) or isinstance(completion, str):
-            ids = self.tokenizer(as_text(prompt) + as_text(completion), verbose=False)["input_ids"]
-        elif self.tokenizer.chat_template:
-            ids = self.tokenizer.apply_chat_template([*prompt, *completion], return_dict=True)["input_ids"]
-        else:
-            ids = self.tokenizer(as_text([*prompt, *completion]), verbose=False)["input_ids"]
-        context = getattr(self.model.config, "max_position_embeddings", None) or len(ids)
-        limit = min(self.tokenizer.model_max_length, context)
-        if len(ids) > limit:  # The completion is at the end; the first token may be the one that is read.
-            ids = [ids[0], *ids[1 - limit :]]
-        return tuple(ids) or (self.tokenizer.eos_token_id or 0,)
 
     def _read(self, logits: torch.Tensor) -> torch.Tensor:
         if self._label_index is None:
@@ -78,3 +69,27 @@ class Classifier:
         independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
         probability = (logits.sigmoid() if independent else logits.softmax(1))[:, self._label_index]
         return 1 - probability if self.invert else probability
+
+
+def encode_text(tokenizer: Tokenizer, prompt: Text, completion: Text) -> Ids:
+    """What a classifier reads, in training and in scoring alike."""
+    if isinstance(prompt, str) or isinstance(completion, str):
+        ids = tokenizer(as_text(prompt) + as_text(completion), verbose=False)["input_ids"]
+    elif tokenizer.chat_template:
+        chat = [*prompt, *completion]
+        ids = tokenizer.apply_chat_template(chat, return_dict=True, tokenizer_kwargs={"verbose": False})[
+            "input_ids"
+        ]
+    else:
+        ids = tokenizer(as_text([*prompt, *completion]), verbose=False)["input_ids"]
+    return tuple(ids) or (tokenizer.eos_token_id or 0,)
+
+
+def token_limit(model: Any, tokenizer: Tokenizer) -> int:
+    context = getattr(model.config, "max_position_embeddings", None)
+    return min(tokenizer.model_max_length, context or tokenizer.model_max_length)
+
+
+def shortened(ids: Ids, limit: int) -> Ids:
+    """The completion is at the end, and the first token may be the one that is read."""
+    return ids if len(ids) <= limit else (ids[0], *ids[1 - limit :])

@@ -1,0 +1,175 @@
+"""SB3 callbacks for a long run. Like every callback here, they step once a rollout."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import KVWriter
+
+from textenv import parallel
+from textenv.agents.checkpoint import PathLike
+from textenv.agents.envs import check_playable
+from textenv.agents.playing import Player
+from textenv.episodes import PlaysEpisodes
+from textenv.errors import InputError, require
+from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.layers import find, not_learning, rules_of
+from textenv.wrappers.sb3_vec_env import as_vector_env
+
+__all__ = ["Checkpoints", "Validation", "WeightsAndBiases"]
+
+
+class Checkpoints(BaseCallback):
+    """Saves the agent as `step_TIMESTEPS.zip`. List it last, so that it saves what other callbacks noted.
+
+    :param every: rollouts between checkpoints; with None, only `save()` writes one
+    :param keep: remove all but this many of the newest; None keeps all
+    """
+
+    model: Any
+
+    def __init__(self, folder: PathLike, every: int | None = 10, keep: int | None = 1) -> None:
+        super().__init__()
+        for name, count in {"every": every, "keep": keep}.items():
+            require(
+                count is None or count >= 1, f"checkpoints.{name} must be at least 1, or None, not {count}."
+            )
+        self.folder, self.every, self.keep = Path(folder), every, keep
+
+    def saved(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.folder.glob("step_*.zip") if re.fullmatch(r"step_\d+", path.stem)]
+        return sorted(found, key=lambda path: int(path.stem.removeprefix("step_")))
+
+    def path(self, timesteps: int) -> Path:
+        return self.folder / f"step_{timesteps:09d}.zip"
+
+    def save(self) -> None:
+        newest = self.path(self.model.num_timesteps)
+        self.model.save(newest)
+        if self.keep is not None and parallel.rank() == 0:
+            saved = self.saved()
+            # Only earlier ones: a later one belongs to a longer run.
+            for old in saved[: saved.index(newest) + 1][: -self.keep]:
+                old.unlink()
+
+    def _on_step(self) -> bool:
+        if self.every and self.model.n_rollouts % self.every == 0:
+            self.save()
+        return True
+
+
+class Validation(BaseCallback):
+    """Plays every prompt of `env` once, and logs the mean score, without KL or scaling, as `eval/score`.
+
+    It draws the same random numbers each time, and does not change the run. Its notes are saved with the agent.
+
+    :param env: not the test prompts: choosing a checkpoint by them would flatter the test result
+    :param every: rollouts between validations
+    :param best_path: save the agent there whenever its score is the best so far
+    :param stop_at: end training at this score
+    :param patience: end training after this many validations in a row with no new best
+    """
+
+    model: Any
+
+    def __init__(
+        self,
+        env: Any,
+        every: int = 10,
+        best_path: PathLike | None = None,
+        stop_at: float | None = None,
+        patience: int | None = None,
+    ) -> None:
+        super().__init__()
+        require(every >= 1, f"validation.every must be at least 1, not {every}.")
+        require(patience is None or patience >= 1, f"validation.patience must be at least 1, not {patience}.")
+        self.envs = as_vector_env(env)
+        inner = find(self.envs, PlaysEpisodes)
+        require(inner, "Validation needs an env in this process, to read its prompts.")
+        require(
+            not find(self.envs, KLCharge), "Validation measures the score alone. Remove its env's KLPenalty."
+        )
+        self.prompts = inner[0].task.prompts
+        self.every, self.best_path, self.stop_at, self.patience = every, best_path, stop_at, patience
+
+    def has_stopped(self, agent: Any) -> bool:
+        """Whether the agent's validations so far are a reason to end its training."""
+        if not (notes := agent.notes.get("validation")):
+            return False
+        reached = self.stop_at is not None and notes["best"] >= self.stop_at
+        return reached or (self.patience is not None and notes["since_best"] >= self.patience)
+
+    def score(self) -> float:
+        policy = self.model.policy
+        actor = policy.actor(generator=torch.Generator(policy.lm.device).manual_seed(parallel.rank()))
+        own = parallel.own_share(self.prompts)
+        with parallel.alone(), not_learning(self.envs):
+            policy.bind(self.envs)
+            episodes = Player(self.envs, rules_of(self.envs)).play_prompts(actor, own)
+        scores = parallel.gathered([episode.info.get("score", np.nan) for episode in episodes])
+        require(not np.isnan(scores).all(), "No validation episode was scored.")
+        return float(np.nanmean(scores))
+
+    def _init_callback(self) -> None:
+        check_playable(self.envs, self.model.policy.lm)
+
+    def _on_step(self) -> bool:
+        if self.model.n_rollouts % self.every:
+            return True
+        score, notes = self.score(), self.model.notes.setdefault("validation", {})
+        self.logger.record("eval/score", score)
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+        is_best = not notes or score > notes["best"]
+        notes |= {"best": score, "since_best": 0} if is_best else {"since_best": notes["since_best"] + 1}
+        if is_best and self.best_path is not None:
+            self.model.save(self.best_path)
+        return not self.has_stopped(self.model)
+
+
+class WeightsAndBiases(BaseCallback):
+    """Sends the metrics to Weights & Biases too. `options` go to `wandb.init`, which reads its key by itself."""
+
+    def __init__(self, project: str, **options: Any) -> None:
+        super().__init__()
+        try:
+            import wandb
+        except ImportError as error:
+            raise InputError(
+                "Weights & Biases needs its client. Run: pip install 'textenv[wandb]'"
+            ) from error
+        self._start = lambda: wandb.init(project=project, **copy.deepcopy(options))
+        self._output: _WandbOutput | None = None
+
+    def _on_training_start(self) -> None:
+        if parallel.rank() == 0:
+            self._output = _WandbOutput(self._start())
+            self.logger.output_formats.append(self._output)
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        if self._output is not None:
+            self.logger.output_formats.remove(self._output)
+            self._output.close()
+
+
+class _WandbOutput(KVWriter):
+    def __init__(self, run: Any) -> None:
+        self.run = run
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
+    ) -> None:
+        self.run.log(
+            {name: value for name, value in key_values.items() if not isinstance(value, str)}, step=step
+        )
+
+    def close(self) -> None:
+        self.run.finish()

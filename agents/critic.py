@@ -1,0 +1,134 @@
+"""The value function: its settings, its head, the network under that, and the units that it predicts in."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import nn
+
+from textenv.errors import require, unknown
+from textenv.lm import reward_heads
+from textenv.lm.loading import (
+    ModelSource,
+    check_same_vocabulary,
+    has_tokenizer,
+    is_name,
+    load_classifier,
+    tokenizer_for,
+)
+from textenv.lm.model import LanguageModel
+
+Normalize = Literal["none", "running", "popart"]
+
+
+@dataclass(frozen=True)
+class Critic:
+    """The value function: by default a head on the policy's last hidden state.
+
+    :param head_learning_rate: about how far the head can move a value in one step
+    :param separate: give the critic a network of its own, which starts as a copy of the policy
+    :param model: start that network from this instead: a decoder-only reward model, head included, or any
+        language model with the policy's vocabulary
+    :param learning_rate: of that network; by default the policy's
+    :param warmup_steps: optimiser steps in which only the critic learns
+    :param normalize: predict returns in units of their running mean and spread. "popart" also rescales the
+        head when those change, so that its values stay the same.
+    :param huber_delta: use the Huber loss, which grows only linearly beyond this error
+    """
+
+    head_learning_rate: float = 0.02
+    separate: bool = False
+    model: ModelSource = None
+    learning_rate: float | None = None
+    warmup_steps: int = 0
+    normalize: Normalize = "none"
+    huber_delta: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("head_learning_rate", "learning_rate", "warmup_steps"):
+            require(0 <= (getattr(self, name) or 0) < math.inf, f"critic.{name} must be at least 0.")
+        require(self.huber_delta is None or self.huber_delta > 0, "critic.huber_delta must be above 0.")
+        require(
+            self.learning_rate is None or self.has_network,
+            "critic.learning_rate is for a network of the critic's own. Set critic.separate or critic.model.",
+        )
+        if self.normalize not in get_args(Normalize):
+            raise unknown("critic.normalize", self.normalize, get_args(Normalize))
+
+    @property
+    def has_network(self) -> bool:
+        return self.separate or self.model is not None
+
+
+class ValueHead(nn.Module):
+    """Starts at zero. It averages over the width, so one Adam step moves a value by about the learning rate."""
+
+    def __init__(self, width: int, normalizes: bool = True) -> None:
+        super().__init__()
+        self.normalizes = normalizes
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(()))
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not self.normalizes:
+            return (hidden.float() * self.weight).mean(-1) + self.bias
+        return nn.functional.rms_norm(hidden.float(), self.weight.shape, self.weight).mean(-1) + self.bias
+
+
+class Units(NamedTuple):
+    mean: float = 0.0
+    spread: float = 1.0
+
+    def standardized(self, returns: torch.Tensor) -> torch.Tensor:
+        return (returns - self.mean) / self.spread
+
+
+@dataclass
+class ReturnAverages:
+    """Exponential averages over minibatches, of the returns and of their squares."""
+
+    DECAY = 0.99999
+    MIN_VARIANCE = 0.01
+
+    first: float = 0.0
+    second: float = 0.0
+    weight: float = 0.0
+
+    def update(self, returns: torch.Tensor) -> None:
+        share, returns = 1 - self.DECAY, returns.double()
+        self.first += share * (returns.mean().item() - self.first)
+        self.second += share * (returns.square().mean().item() - self.second)
+        self.weight += share * (1 - self.weight)
+
+    @property
+    def units(self) -> Units:
+        if not self.weight:
+            return Units()
+        mean = self.first / self.weight
+        return Units(mean, math.sqrt(max(self.second / self.weight - mean**2, self.MIN_VARIANCE)))
+
+
+@torch.no_grad()
+def keep_values(head: ValueHead, old: Units, new: Units) -> None:
+    """PopArt: the head gives, in the new units, the values that it gave in the old."""
+    head.weight.mul_(old.spread / new.spread)
+    head.bias.mul_(old.spread).add_(old.mean - new.mean).div_(new.spread)
+
+
+@torch.no_grad()
+def load_critic(source: ModelSource, policy: LanguageModel) -> tuple[LanguageModel, ValueHead]:
+    """From a reward model, the value after a token is the score that the text would get if it ended there."""
+    tokenizer = tokenizer_for(source, None if has_tokenizer(source) else policy.tokenizer)
+    check_same_vocabulary(policy.tokenizer, tokenizer, "critic.model")
+    # A loaded one may be the scorer too, which must not change.
+    model, scoring = source if is_name(source) else copy.deepcopy(source), None
+    if reward_heads.is_classifier(model):
+        model, scoring = reward_heads.as_language_model(load_classifier(model))
+    network = LanguageModel(model, policy.tokenizer, policy.device)
+    head = ValueHead(network.head.weight.shape[1], normalizes=False)
+    if scoring is not None:
+        head.weight.copy_(scoring.weight[0] * len(head.weight))
+        head.bias.copy_(0 if scoring.bias is None else scoring.bias[0])
+    return network, head

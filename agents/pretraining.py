@@ -1,0 +1,66 @@
+"""The pretraining-mix loss of InstructGPT and PPO-max: keep predicting given text while learning from reward."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from textenv.agents.demonstrations import encode_demonstrations, encode_texts
+from textenv.data import Demonstration, load_demonstrations, load_texts
+from textenv.errors import InputError, require, unknown
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Tokens
+from textenv.rules import Rules
+
+
+@dataclass(frozen=True)
+class PretrainMix:
+    """Adds the mean cross-entropy of some examples to the loss of every minibatch.
+
+    :param data: a file or a list. Of data with a `split` column, only "train" is used.
+    :param coef: weight of this loss
+    :param kind: "sft" counts the answers of demonstrations. "pretrain" counts every token, and reads plain text too.
+    :param ratio: examples for each episode of the minibatch
+    :param max_tokens: the longest example
+    """
+
+    data: Any
+    coef: float = 1.0
+    kind: Literal["sft", "pretrain"] = "sft"
+    ratio: float = 1.0
+    max_tokens: int = 512
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Iterable) and not isinstance(self.data, str | list | Mapping):
+            object.__setattr__(self, "data", list(self.data))  # A checkpoint can hold a list.
+        for name in ("coef", "ratio"):
+            require(0 < getattr(self, name) < math.inf, f"pretrain.{name} must be above 0.")
+        require(self.max_tokens >= 4, f"pretrain.max_tokens must be at least 4, not {self.max_tokens}.")
+        if self.kind not in ("sft", "pretrain"):
+            raise unknown("pretrain.kind", self.kind, ["sft", "pretrain"])
+
+    def examples(self, lm: LanguageModel, rules: Rules) -> list[Tokens]:
+        limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
+        if self.kind == "sft":
+            return encode_demonstrations(rules, self._demonstrations(), limit)
+        try:
+            return encode_texts(lm, rules, self._demonstrations(), limit)
+        except InputError as not_demonstrations:
+            try:
+                texts = load_texts(self.data)
+            except InputError:
+                raise not_demonstrations from None
+        return encode_texts(lm, rules, texts, limit)
+
+    def draw(self, examples: list[Tokens], episodes: int, random: np.random.Generator) -> list[Tokens]:
+        count = math.ceil(self.ratio * episodes)
+        return [examples[row] for row in random.choice(len(examples), count, replace=count > len(examples))]
+
+    def _demonstrations(self) -> list[Demonstration]:
+        loaded = load_demonstrations(self.data)
+        if loaded.skipped:
+            warnings.warn(f"pretrain.data: {loaded.summary()}", stacklevel=2)
+        return [each for each in loaded.items if each.prompt.fields.get("split") == "train"] or loaded.items

@@ -1,0 +1,47 @@
+"""Turns Ctrl-C and SIGTERM into a request that training answers at its next whole step."""
+
+import os
+import signal
+import threading
+from typing import Any, Self
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from textenv import parallel
+from textenv.errors import Interrupted
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopRequests(BaseCallback):
+    """A context manager, and a callback that ends training once a signal has come. A second Ctrl-C ends it at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.received: int | None = None
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def exit_if_asked(self, message: str) -> None:
+        """Every process must call it."""
+        if received := [number for number in parallel.gathered([self.received]) if number]:
+            raise Interrupted(message, received[0])
+
+    def _on_step(self) -> bool:
+        return self.received is None
+
+    def _note(self, number: int, _: object) -> None:
+        # A launcher passes on the Ctrl-C that its processes have already had.
+        if self.received and number == signal.SIGINT and parallel.size() == 1:
+            raise KeyboardInterrupt
+        self.received = self.received or number
+        # Not `print`: the signal may have come in the middle of one.
+        os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop without saving.\n")

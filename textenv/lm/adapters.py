@@ -1,0 +1,131 @@
+"""LoRA adapters, through peft. A model here is a `peft.PeftModel` once it has one."""
+
+import copy
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import find_adapter_config_file
+
+from textenv.errors import InputError, require, unknown
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """Trains low-rank updates to the linear layers of the blocks, and nothing else.
+
+    :param rank: of each update
+    :param alpha: an update is scaled by alpha / rank
+    :param target_modules: names of the layers, such as "q_proj"; by default every linear layer
+    """
+
+    rank: int = 8
+    alpha: float = 16.0
+    target_modules: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.rank >= 1, f"lora.rank must be at least 1, not {self.rank}.")
+        require(self.alpha > 0, f"lora.alpha must be above 0, not {self.alpha}.")
+        names = self.target_modules
+        require(
+            names is None or (names and not isinstance(names, str)), "lora.target_modules is a list of names."
+        )
+
+
+def is_adapted(model: object) -> bool:
+    return hasattr(model, "get_base_model")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return "lora_" in name or ".modules_to_save." in name
+
+
+def base_of(source: str) -> str | None:
+    """The model that an adapter's folder or hub name was made for. None for anything else."""
+    try:
+        found = find_adapter_config_file(source)
+        return found and json.loads(Path(found).read_bytes()).get("base_model_name_or_path")
+    except (OSError, ValueError):
+        return None
+
+
+def with_saved_adapter(model: Any, source: str | os.PathLike[str]) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        return _peft().PeftModel.from_pretrained(model, os.fspath(source), torch_device="cpu")
+
+
+def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], seed: int) -> Any:
+    """Changes `model` in place. The updates start at zero."""
+    inside = {module for block in blocks for module in block.modules()}
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if module in inside and type(module) in (nn.Linear, Conv1D)
+    }
+    for wanted in settings.target_modules or ():
+        if not any(_is_named(name, [wanted]) for name in layers):
+            raise unknown(
+                "layer in lora.target_modules:", wanted, {name.rpartition(".")[2] for name in layers}
+            )
+    chosen = [name for name in layers if _is_named(name, settings.target_modules or [name])]
+    generates = model.get_output_embeddings() is not None
+    config = _peft().LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules=chosen,
+        fan_in_fan_out=type(layers[chosen[0]]) is Conv1D,
+        task_type=("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM") if generates else None,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        adapted = _peft().get_peft_model(model, config)
+    if model.name_or_path and Path(model.name_or_path).is_dir():
+        config.base_model_name_or_path = str(Path(model.name_or_path).resolve())
+    return adapted
+
+
+def check_trainable(adapted: Any, settings: LoRA | None = None) -> None:
+    """Training goes on with the adapter that a model has, so `settings` must describe that one."""
+    configs = list(adapted.peft_config.values())
+    require(
+        len(configs) == 1 and configs[0].peft_type == "LORA",
+        "The model must have exactly one adapter, and that a LoRA. Merge any other into it first.",
+    )
+    if settings is None:
+        return
+    layers = [name for name, module in adapted.named_modules() if hasattr(module, "lora_A")]
+    require(
+        (configs[0].r, configs[0].lora_alpha) == (settings.rank, settings.alpha)
+        and all(_is_named(name, settings.target_modules or [name]) for name in layers),
+        f"The model has an adapter of rank {configs[0].r} and alpha {configs[0].lora_alpha}, which differs from "
+        f"{settings}. Leave `lora` unset (null) to go on training it, or start from a merged export.",
+    )
+
+
+def without_adapter(adapted: Any, merge: bool) -> Any:
+    """A plain transformers model. `adapted` stays as it is."""
+    # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
+    weights = {
+        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True)) if merge else weight
+        for weight in adapted.parameters()
+    }
+    duplicate = copy.deepcopy(adapted, weights)
+    return duplicate.merge_and_unload() if merge else duplicate.unload()
+
+
+def _is_named(name: str, endings: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError("LoRA needs peft. Run: pip install 'textenv[lora]'") from error
+    return peft

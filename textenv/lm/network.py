@@ -1,0 +1,186 @@
+"""What any transformers model needs in order to be trained: which weights learn, how it runs, how it is saved."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from textenv import parallel
+from textenv.errors import require, unknown
+from textenv.lm import adapters
+from textenv.lm.adapters import LoRA
+from textenv.lm.loading import Tokenizer, pick_device
+from textenv.lm.patching import forwards_replaced
+from textenv.lm.sharding import Sharding, Shards
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Network(nn.Module):
+    """A transformers model with fp32 weights and dropout off, and its tokenizer."""
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, device: str | torch.device) -> None:
+        super().__init__()
+        # In a list, to stay out of `parameters()`: peft's layers are inside `model` as well.
+        self._adapted = [model] if adapters.is_adapted(model) else []
+        if self._adapted:
+            adapters.check_trainable(model)
+            model = model.get_base_model()
+        self.model, self.tokenizer = model.to(pick_device(device), torch.float32), tokenizer
+        self.precision: Precision = "fp32"
+        self.activation_checkpointing = False
+        self.shards: Shards | None = None
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_input_embeddings().weight.device
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.model.config.is_encoder_decoder
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self._adapted)
+
+    @property
+    def stacks(self) -> list[nn.ModuleList]:
+        """The lists of transformer blocks: an encoder's, if there is a decoder too, and then `blocks`."""
+        parts = (
+            [self.model.get_encoder(), self.model.get_decoder()] if self.is_encoder_decoder else [self.model]
+        )
+        return [_largest_list(part) for part in parts]
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """The (decoder's) transformer blocks."""
+        return self.stacks[-1]
+
+    def train(self, mode: bool = True) -> Self:
+        """Stays in eval mode: with dropout, the policy that is trained is not the one that was sampled."""
+        return super().train(False)
+
+    def add_adapter(self, settings: LoRA, top_blocks: int | None, seed: int) -> None:
+        if self._adapted:
+            adapters.check_trainable(self._adapted[0], settings)
+        else:
+            self._adapted = [adapters.with_new_adapter(self.model, settings, self._top(top_blocks), seed)]
+            self.eval()
+
+    def train_only(self, top_blocks: int | None) -> None:
+        """Makes the last `top_blocks` blocks trainable, or with None, every weight. Of an adapter, if there is one."""
+        chosen = set(
+            (self.model if top_blocks is None else nn.ModuleList(self._top(top_blocks))).parameters()
+        )
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(
+                weight in chosen and (not self._adapted or adapters.is_adapter_weight(name))
+            )
+        require(
+            any(weight.requires_grad for weight in chosen),
+            f"The model's adapter has no weights in the top {top_blocks} blocks. Leave trainable_blocks unset.",
+        )
+
+    def run_with(self, precision: Precision, activation_checkpointing: bool) -> None:
+        if precision not in get_args(Precision):
+            raise unknown("precision", precision, get_args(Precision))
+        self.precision, self.activation_checkpointing = precision, activation_checkpointing
+
+    def spread(self, sharding: Sharding) -> None:
+        """Prepares to be trained by every process of the run."""
+        if sharding not in get_args(Sharding):
+            raise unknown("sharding", sharding, get_args(Sharding))
+        if parallel.size() == 1:
+            require(sharding == "none", "sharding needs several processes. Start them with torchrun.")
+            return
+        sums = parallel.gathered([sum(weight.detach().abs().sum().item() for weight in self.parameters())])
+        require(
+            max(sums) <= min(sums) * (1 + 1e-5),
+            "The processes hold different weights. Load one model in all.",
+        )
+        if sharding != "none":
+            self.shards = Shards(self.stacks, self.model.config, self.device, sharding)
+
+    def whole(self, device: torch.device | str | None = None) -> Self:
+        """This network with no shards, for one process to use or save. Every process must call it."""
+        if self.shards is None:
+            return self
+        unsharded = {id(weight): weight for weight in self.parameters()}
+        return self._copy(unsharded | self.shards.whole_blocks(device or self.device))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For a forward pass through the blocks. Heads stay outside it: logits in bf16 are off by tenths."""
+        recomputed = self.activation_checkpointing and torch.is_grad_enabled()
+        # Torch's own function: the switch in transformers works only in train mode, where dropout is on.
+        forwards = {
+            block: functools.partial(_checkpointed, block.forward)
+            for stack in (self.stacks if recomputed else [])
+            for block in stack
+        }
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        with forwards_replaced(forwards), torch.autocast(self.device.type, dtype, self.precision != "fp32"):
+            yield
+
+    def frozen_copy(self, share: bool = True) -> Self:
+        """A snapshot. With `share`, every weight that is not trained is held only once."""
+        shared = {id(item): item for item in (self._unchanging() if share else [])}
+        if self.shards is None:
+            return self._copy(shared).requires_grad_(False)
+        duplicate = self._copy(shared | self.shards.whole_blocks(self.device)).requires_grad_(False)
+        duplicate.shards = Shards(duplicate.stacks, duplicate.model.config, self.device, self.shards.kind)
+        return duplicate
+
+    def trainable_copy(self) -> Self:
+        """A second network that starts as this one, and trains the same weights."""
+        duplicate = self.frozen_copy()
+        for name, weight in self.named_parameters():
+            duplicate.get_parameter(name).requires_grad_(weight.requires_grad)
+        return duplicate
+
+    def plain_model(self, merge: bool = True) -> Any:
+        """The transformers model, with its adapter merged in or left out."""
+        return adapters.without_adapter(self._adapted[0], merge) if self._adapted else self.model
+
+    def save_pretrained(self, folder: Path, merge: bool = True) -> None:
+        self.plain_model(merge).save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        require(self._adapted, "This model has no adapter to export. Train with `lora`, or export it whole.")
+        self._adapted[0].save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # An empty form that peft writes.
+        self.model.generation_config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def _copy(self, replaced: dict[int, Any]) -> Self:
+        shards = {id(self.shards): None} if self.shards else {}
+        return copy.deepcopy(self, {id(self.tokenizer): self.tokenizer, **shards, **replaced})
+
+    def _unchanging(self) -> list[Any]:
+        return [weight for weight in self.parameters() if not weight.requires_grad]
+
+    def _top(self, count: int | None) -> list[nn.Module]:
+        if count is None:
+            return [block for stack in self.stacks for block in stack]
+        blocks = list(self.blocks)
+        require(
+            1 <= count <= len(blocks), f"trainable_blocks={count}, but the model has {len(blocks)} blocks."
+        )
+        return blocks[-count:]
+
+
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _largest_list(root: nn.Module) -> nn.ModuleList:
+    lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))

@@ -1,0 +1,92 @@
+"""Reward models as they are trained. Each exports a sequence classifier that gives the same scores."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from textenv.errors import require
+from textenv.lm import reward_heads
+from textenv.lm.loading import (
+    ModelSource,
+    is_name,
+    load_classifier,
+    load_config,
+    load_for_one_score,
+    tokenizer_for,
+)
+from textenv.lm.model import LanguageModel
+from textenv.lm.network import Network
+from textenv.lm.tokens import Ids, Tokens, pad
+
+
+class DecoderReward(LanguageModel):
+    """Reads a score at the last token. It keeps its language-model head, and reads a shared prompt once."""
+
+    def __init__(self, model: ModelSource, tokenizer: ModelSource | None, device: torch.device) -> None:
+        tokenizer, trained_head = tokenizer_for(model, tokenizer), None
+        reward_heads.check_has_classifier(load_config(model))
+        if reward_heads.is_classifier(model):
+            model, trained_head = reward_heads.as_language_model(load_classifier(model))
+        super().__init__(model, tokenizer, device)
+        self.can_write = trained_head is None
+        start = torch.zeros(1, self.head.weight.shape[1]) if trained_head is None else trained_head.weight
+        self.score_weight = nn.Parameter(start.detach().to(self.device, torch.float32, copy=True))
+        ids = (self.model.config.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
+        self.pad_id = next((token for token in ids if token is not None and token >= 0), None)
+
+    def read(self, texts: Sequence[Tokens]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The scores [texts], and for each text the states that predict its completion's tokens."""
+        lengths = [len(text.completion) + 1 for text in texts]
+        states = self.hidden([text.plus(0) for text in texts]).split(lengths)
+        # A classifier reads the last token that is not its padding, which is often the stop token too.
+        skipped = [
+            np.argmax([token != self.pad_id for token in reversed(text.completion)] + [True])
+            for text in texts
+        ]
+        last = torch.stack([own[-1 - int(count)] for own, count in zip(states, skipped, strict=True)])
+        return last @ self.score_weight[0], [own[:-1] for own in states]
+
+    def as_classifier(self) -> Any:
+        return reward_heads.as_classifier(self.plain_model(), self.score_weight, self.pad_id)
+
+
+class ClassifierReward(Network):
+    """Any other sequence classifier, such as BERT's, through its own forward pass."""
+
+    can_write = False
+
+    def __init__(
+        self, model: ModelSource, tokenizer: ModelSource | None, device: torch.device, seed: int
+    ) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # For the new head.
+            loaded = load_for_one_score(os.fspath(model)) if is_name(model) else model
+        require(
+            reward_heads.is_classifier(loaded) and loaded.config.num_labels == 1,
+            f"Give a name, a folder or a sequence classifier with one output, not this {type(loaded).__name__}.",
+        )
+        super().__init__(loaded, tokenizer_for(model, tokenizer), device)
+
+    def train_only(self, top_blocks: int | None) -> None:
+        super().train_only(top_blocks)
+        for child in self.model.children():
+            if child is not self.model.base_model:
+                child.requires_grad_(True)
+
+    def read(self, texts: Sequence[Tokens]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        with self.running():
+            return classify(self.model, [text.prompt + text.completion for text in texts])[:, 0], []
+
+    def as_classifier(self) -> Any:
+        return self.plain_model()
+
+
+def classify(model: Any, texts: Sequence[Ids]) -> torch.Tensor:
+    """A sequence classifier's logits: [texts, labels]."""
+    ids, mask = pad(texts, model.device)
+    padded = ids.masked_fill(mask == 0, model.config.pad_token_id or 0)
+    return model(input_ids=padded, attention_mask=mask).logits.float()

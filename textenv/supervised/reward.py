@@ -1,0 +1,136 @@
+"""Trains a reward model on preference pairs."""
+
+import copy
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from textenv.agents import checkpoint
+from textenv.agents.optimizing import Term
+from textenv.data import Pair, Prompt, PromptSource, load_pairs
+from textenv.errors import require
+from textenv.evaluation.metrics import ByPrompt, Estimate, estimate
+from textenv.lm.loading import ModelSource, load_config
+from textenv.lm.log_probs import token_log_probs
+from textenv.lm.reward_heads import is_decoder_only
+from textenv.lm.reward_networks import ClassifierReward, DecoderReward
+from textenv.lm.tokens import Ids, Tokens
+from textenv.scorers.classifier import encode_text, shortened, token_limit
+from textenv.scorers.text import Text
+from textenv.supervised.trainer import Trainer
+from textenv.tasks.chat import as_user_turn
+
+
+class EncodedPair(NamedTuple):
+    chosen: Tokens
+    rejected: Tokens
+
+
+class RewardTrainer(Trainer[EncodedPair]):
+    """Minimises -log sigmoid(score of the chosen answer - score of the rejected one).
+
+    :param model: a language model, an encoder such as BERT, or a reward model to go on with
+    :param data: preference pairs: a file, a list of rows or a `datasets.Dataset`
+    :param lm_coef: weight of the language-model loss on the chosen answers
+    """
+
+    network: DecoderReward | ClassifierReward
+
+    def __init__(
+        self, model: ModelSource, data: PromptSource, *, lm_coef: float = 0.0, **options: Any
+    ) -> None:
+        require(0 <= lm_coef < math.inf, f"lm_coef must be at least 0, not {lm_coef}.")
+        self._model, self._data, self.lm_coef = model, data, lm_coef
+        super().__init__(**options)
+
+    def evaluate(self) -> dict[str, Estimate | None]:
+        """`accuracy` is the share of pairs whose chosen answer scores higher. A tie counts as half."""
+        with torch.no_grad():
+            margins = torch.tensor(self._measured(lambda pairs: self._read(pairs)[0].tolist()))
+        measures = {"accuracy": (margins.sign() + 1) / 2, "loss": -torch.nn.functional.logsigmoid(margins)}
+        return {
+            name: estimate(ByPrompt.of(values[:, None].tolist()).resampled_means())
+            for name, values in measures.items()
+        }
+
+    def export(self, path: checkpoint.PathLike) -> None:
+        """Writes a new folder that `AutoModelForSequenceClassification` and `Classifier` load."""
+        network = self.network.whole("cpu")
+
+        def fill(folder: Path) -> None:
+            classifier, tokenizer = network.as_classifier(), copy.deepcopy(self.network.tokenizer)
+            # So that `Classifier` gives it text as training did.
+            classifier.config.reads_prompt, tokenizer.model_max_length = self._reads_prompt, self._limit
+            if tokenizer.pad_token is None and classifier.config.pad_token_id is not None:
+                tokenizer.pad_token_id = classifier.config.pad_token_id
+            classifier.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+
+        checkpoint.write_folder(path, fill)
+
+    def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
+        loaded = load_pairs(self._data)
+        if is_decoder_only(load_config(self._model)):
+            self.network = DecoderReward(self._model, tokenizer, self.device)
+        else:
+            self.network = ClassifierReward(self._model, tokenizer, self.device, seed)
+        require(
+            self.network.can_write or not self.lm_coef,
+            "lm_coef needs a decoder-only language model to start from. Set it to 0 for this model.",
+        )
+        self._limit = int(min(self.max_tokens, token_limit(self.network.model, self.network.tokenizer)))
+        self._reads_prompt = any(pair.prompt for pair in loaded.items)
+        self._cut = 0
+        encoded = [self._encode(pair) for pair in loaded.items]
+        self.data_summary = loaded.summary() + (
+            f"; cut {self._cut} to {self._limit} tokens" if self._cut else ""
+        )
+        contents = [pair.prompt or Prompt(pair.chosen) for pair in loaded.items]
+        self._split(
+            encoded,
+            [Prompt(p.text, p.messages, pair.fields) for p, pair in zip(contents, loaded.items, strict=True)],
+        )
+
+    def _encode(self, pair: Pair) -> EncodedPair:
+        prompt = pair.prompt and (as_user_turn(pair.prompt) if self.as_chat else pair.prompt)
+
+        def ids(answer: str) -> Ids:
+            turn: Text = [{"role": "assistant", "content": answer}] if prompt and prompt.messages else answer
+            return encode_text(self.network.tokenizer, prompt.content if prompt else "", turn)
+
+        texts, unanswered = [ids(pair.chosen), ids(pair.rejected)], ids("")
+        self._cut += max(map(len, texts)) > self._limit
+        split = []
+        for text in texts:
+            alike = itertools.takewhile(lambda both: both[0] == both[1], zip(text, unanswered, strict=False))
+            kept = shortened(text, self._limit)
+            start = max(1, len(list(alike)) - (len(text) - len(kept)))
+            split.append(Tokens(kept[:start], kept[start:]))
+        return EncodedPair(*split)
+
+    def _read(self, pairs: Sequence[EncodedPair]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Each pair's margin, and the states that predict its chosen answer."""
+        scores, states = self.network.read([text for pair in pairs for text in pair])
+        return scores[::2] - scores[1::2], states[::2]
+
+    def _loss(self, examples: Sequence[EncodedPair]) -> Term:
+        tokens = sum(len(pair.chosen.completion) for pair in examples)
+
+        def loss(rows: list[int]) -> torch.Tensor:
+            margins, states = self._read([examples[row] for row in rows])
+            total = -torch.nn.functional.logsigmoid(margins).sum() / len(examples)
+            chosen = [examples[row].chosen for row in rows]
+            if self.lm_coef and isinstance(self.network, DecoderReward) and any(map(len, states)):
+                total = (
+                    total
+                    - self.lm_coef
+                    * token_log_probs(self.network, torch.cat(states), chosen)[0].sum()
+                    / tokens
+                )
+            return total
+
+        return Term(len(examples), loss)

@@ -1,0 +1,70 @@
+"""Supervised fine-tuning (behaviour cloning): the start that reinforcement learning improves on."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from textenv.agents import checkpoint
+from textenv.agents.demonstrations import cross_entropy, encode_demonstrations
+from textenv.agents.optimizing import Term
+from textenv.data import PromptSource, load_demonstrations
+from textenv.evaluation.metrics import ByPrompt, Estimate, estimate
+from textenv.lm.loading import ModelSource, stop_ids_of
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Tokens
+from textenv.rules import Rules
+from textenv.supervised.trainer import Trainer
+from textenv.tasks.chat import as_user_turn
+
+
+class SFT(Trainer[Tokens]):
+    """Minimises the cross-entropy of the answers and their stop tokens. Prompts are read, but not learned.
+
+    :param model: a hub name, a folder or a loaded model, which is then trained in place
+    :param data: demonstrations: a file, a list of rows or a `datasets.Dataset`
+    :param prompt_column: the column that holds the prompt, where that is not plain
+    :param answer_column: and the one that holds the answer
+    """
+
+    network: LanguageModel
+
+    def __init__(
+        self,
+        model: ModelSource,
+        data: PromptSource,
+        *,
+        prompt_column: str | None = None,
+        answer_column: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._model, self._data = model, (data, prompt_column, answer_column)
+        super().__init__(**options)
+
+    def evaluate(self) -> dict[str, Estimate | None]:
+        """`loss` is in nats a token."""
+        log_probs = self._measured(lambda examples: episode_log_probs(self.network, examples))
+        return {
+            "loss": estimate(ByPrompt.of([np.negative(row).tolist() for row in log_probs]).resampled_means())
+        }
+
+    def export(self, path: checkpoint.PathLike, adapter: bool = False) -> None:
+        """Writes a new folder that plain transformers loads, or with `adapter`, one that peft loads."""
+        lm = self.network.whole("cpu")
+        checkpoint.write_folder(path, lm.save_adapter if adapter else lm.save_pretrained)
+
+    def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
+        loaded = load_demonstrations(*self._data)
+        examples, self.data_summary = loaded.items, loaded.summary()
+        if self.as_chat:
+            examples = [dataclasses.replace(each, prompt=as_user_turn(each.prompt)) for each in examples]
+        self.network = lm = LanguageModel(self._model, tokenizer, self.device)
+        stops = {lm.tokenizer.eos_token_id, *stop_ids_of(lm.model, lm.vocab_size)} - {None}
+        rules = Rules(lm.tokenizer, self.max_tokens, frozenset(stops), ())
+        encoded = encode_demonstrations(rules, examples, int(min(self.max_tokens, lm.room_for_prompt(0))))
+        self._split(encoded, [example.prompt for example in examples])
+
+    def _loss(self, examples: Sequence[Tokens]) -> Term:
+        return cross_entropy(self.network, examples)

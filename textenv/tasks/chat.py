@@ -1,0 +1,88 @@
+"""`TextGen-Chat-v0`: answer a conversation, in the tokenizer's own chat template."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from textenv.data import Prompt, PromptSource, load_prompts
+from textenv.errors import require
+from textenv.lm.loading import ModelSource
+from textenv.lm.tokens import Ids
+from textenv.scorers.classifier import Classifier
+from textenv.scorers.degeneracy import DegeneracyPenalty
+from textenv.scorers.weighted import Scorers, WeightedScorers
+from textenv.task import Task
+from textenv.tasks.entry_points import EntryPoint
+
+PROMPTS = Path(__file__).with_name("chat_prompts.jsonl")
+MIN_WORDS = 5
+
+
+class ChatTask(Task):
+    """Answer a conversation. A plain prompt is taken for a user's turn.
+
+    With no `reward_model` and no `scorer`, the task is to be brief: the score is `finished`, 1 for an answer
+    that ends within the budget, plus `degeneracy`, from -1 for blank or repeated text to 0.
+
+    :param prompts: by default, the model-written questions in the package
+    :param reward_model: a sequence classifier with one output. It reads the conversation and the answer.
+    :param system_prompt: put before every conversation that has no system turn
+    :param truncate_prompts: drop the oldest turns of longer conversations, instead of refusing them
+    """
+
+    def __init__(
+        self,
+        *,
+        tokenizer: ModelSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        prompts: PromptSource | None = None,
+        reward_model: ModelSource | None = None,
+        scorer: Scorers | None = None,
+        system_prompt: str | None = None,
+        max_new_tokens: int = 64,
+        truncate_prompts: bool = True,
+        prompt_column: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+        chats = [
+            self._as_chat(each)
+            for each in load_prompts(PROMPTS if prompts is None else prompts, prompt_column)
+        ]
+        if reward_model is not None:
+            others = WeightedScorers(scorer, taken=["reward_model"]).scorers
+            scorer = {"reward_model": Classifier(reward_model, with_prompt=True), **others}
+        elif scorer is None:
+            scorer = {"finished": self._finished, "degeneracy": DegeneracyPenalty(MIN_WORDS)}
+        super().__init__(
+            tokenizer=tokenizer,
+            prompts=chats,
+            scorer=scorer,
+            max_new_tokens=max_new_tokens,
+            truncate_prompts=truncate_prompts,
+            **options,
+        )
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
+        return super().encode([self._as_chat(prompt) for prompt in prompts])
+
+    def _as_chat(self, prompt: Prompt) -> Prompt:
+        messages = as_user_turn(prompt).messages or []
+        require(
+            messages[-1]["role"] != "assistant",
+            f"The conversation at {prompt.origin} ends with an answer, so there is nothing to answer. Remove it.",
+        )
+        start = [] if messages[0]["role"] == "system" else self._system
+        return dataclasses.replace(prompt, text=None, messages=[*start, *messages])
+
+    def _finished(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
+        return [float(self.rules.finish_reason(ids) != "length") for ids in completion_ids]
+
+
+def as_user_turn(prompt: Prompt) -> Prompt:
+    if prompt.text is None:
+        return prompt
+    return dataclasses.replace(prompt, text=None, messages=[{"role": "user", "content": prompt.text}])
+
+
+make = EntryPoint(ChatTask)
