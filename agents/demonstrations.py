@@ -21,10 +21,10 @@ def encode_demonstrations(rules: Rules, examples: Sequence[Demonstration], limit
         [example.answer for example in examples], add_special_tokens=False, verbose=False
     )
     chats = any(example.prompt.messages for example in examples)
-    turn_end = _end_of_turn(rules) if chats else None
+    turn_end = end_of_turn(rules) if chats else None
     encoded, cut = [], 0
     for example, prompt, ids in zip(examples, prompts, answers["input_ids"], strict=True):
-        stop = turn_end if example.prompt.messages else rules.tokenizer.eos_token_id
+        stop = turn_end if example.prompt.messages and turn_end is not None else rules.tokenizer.eos_token_id
         require(stop is not None, "The tokenizer has no end-of-text token, so an answer cannot be ended.")
         answer = (*ids, stop)
         if len(prompt) + len(answer) > limit:
@@ -67,12 +67,12 @@ def cross_entropy(lm: LanguageModel, examples: Sequence[Tokens]) -> Term:
     return Term(len(examples), lambda rows: surprise(lm, [examples[row] for row in rows]).sum() / tokens)
 
 
-def _end_of_turn(rules: Rules) -> int | None:
-    """The stop token that the chat template puts after an answer."""
+def end_of_turn(rules: Rules) -> int | None:
+    """The stop token that the chat template puts after an answer, if it puts one."""
     question = [{"role": "user", "content": "?"}]
     [asked] = rules.encode([Prompt(messages=question)])
     whole = rules.tokenizer.apply_chat_template(
         [*question, {"role": "assistant", "content": "!"}], return_dict=True
     )
     stops = (token for token in whole["input_ids"][len(asked) :] if token in rules.stop_ids)
-    return next(stops, rules.tokenizer.eos_token_id)
+    return next(stops, None)

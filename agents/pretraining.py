@@ -14,6 +14,7 @@ from textenv.errors import InputError, require, unknown
 from textenv.lm.model import LanguageModel
 from textenv.lm.tokens import Tokens
 from textenv.rules import Rules
+from textenv.splits import own_label
 
 
 @dataclass(frozen=True)
@@ -63,4 +64,4 @@ class PretrainMix:
         loaded = load_demonstrations(self.data)
         if loaded.skipped:
             warnings.warn(f"pretrain.data: {loaded.summary()}", stacklevel=2)
-        return [each for each in loaded.items if each.prompt.fields.get("split") == "train"] or loaded.items
+        return [each for each in loaded.items if own_label(each.prompt) == "train"] or loaded.items

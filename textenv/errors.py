@@ -40,3 +40,7 @@ class PeerError(RuntimeError):
 
 class Interrupted(BaseException):
     """A signal ended a command, which has saved its work. The arguments are a message and the signal's number."""
+
+
+class CheckFailed(RuntimeError):
+    """`textenv check` found a fault."""

@@ -4,7 +4,19 @@ import gymnasium
 
 from textenv.errors import unknown
 
-_TASK_MODULES = {"TextGen-v0": "custom", "TextGen-Toxicity-v0": "toxicity", "TextGen-Exact-v0": "exact"}
+_TASK_MODULES = {
+    "TextGen-v0": "custom",
+    "TextGen-Toxicity-v0": "toxicity",
+    "TextGen-Exact-v0": "exact",
+    "TextGen-Chat-v0": "chat",
+    "TextGen-Sentiment-v0": "sentiment",
+    "TextGen-Dialogue-v0": "dialogue",
+    "TextGen-Summarize-v0": "summarize",
+    "TextGen-Math-v0": "math",
+    "TextGen-Reviews-v0": "reviews",
+    "TextGen-Critique-v0": "critique",
+    "TextGen-Alphabetize-v0": "alphabetize",
+}
 
 
 def register_envs() -> None:

@@ -22,6 +22,8 @@ COMMANDS = {
     "prompts": ("prompts", "print a file's prompts as they are read"),
     "list": ("listing", "show the recipes, env ids and algorithms"),
 }
+# By name, because torch defines one of them.
+PLAIN_RUNTIME_ERRORS = ("CheckFailed", "OutOfMemoryError", "PeerError")
 USAGE = "\n".join(
     [
         "usage: textenv COMMAND [--help] ...\n",
@@ -44,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: print(f"\nwarning: {message}", file=sys.stderr)
             importlib.import_module(f"textenv.cli.{COMMANDS[command][0]}").run(rest)
     except (InputError, OSError, FloatingPointError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and type(error).__name__ not in ("OutOfMemoryError", "PeerError"):
+        if isinstance(error, RuntimeError) and type(error).__name__ not in PLAIN_RUNTIME_ERRORS:
             raise
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,8 +1,10 @@
 """A jsonargparse parser whose options come from the classes' own signatures."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,6 +22,7 @@ class Parser(jsonargparse.ArgumentParser):
 
     def __init__(self, prog: str, description: str | None) -> None:
         self.option_names: list[str] = []
+        self._optional_groups: dict[str, type] = {}
         super().__init__(prog=prog, description=description, allow_abbrev=False)
 
     def option(self, name: str, kind: Any, default: Any, summary: str) -> None:
@@ -46,9 +49,18 @@ class Parser(jsonargparse.ArgumentParser):
                 continue
             if group_of(parameter) and dataclasses.is_dataclass(default):
                 self.options_from(type(default), f"{prefix}{name}.", defaults=default)
+            elif group := group_of(parameter):
+                self.optional_group(prefix + name, group, summaries.get(name, ""))
             else:
                 plain = list(default) if isinstance(default, tuple) else default
                 self.option(prefix + name, kind, plain, summaries.get(name, ""))
+
+    def optional_group(self, name: str, group: type, summary: str) -> None:
+        """Settings that are off, and null, until one of them is given."""
+        self._optional_groups[name] = group
+        self.option(
+            name, dict[str, Any] | None, None, f"{summary} Its settings: {', '.join(options_of(group))}"
+        )
 
     def parse(self, arguments: Sequence[str], settings: Mapping[str, Any] = {}) -> dict[str, Any]:
         """Defaults, overridden by `settings`, overridden by `arguments`."""
@@ -61,7 +73,14 @@ class Parser(jsonargparse.ArgumentParser):
         namespace = self.parse_object({}, _skip_validation=True)
         for name, value in defaults.items():
             namespace[name] = value
-        return self.parse_args(list(arguments), namespace=namespace).as_dict()
+        parsed = self.parse_args(list(arguments), namespace=namespace)
+        for name, group in self._optional_groups.items():
+            if parsed[name] is not None:
+                inner = Parser(self.prog, None)
+                inner.options_from(group, f"{name}.")
+                found = inner.parse([], {name: parsed[name]})
+                parsed[name] = functools.reduce(operator.getitem, name.split("."), found)
+        return parsed.as_dict()
 
     def flatten(self, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         flat: dict[str, Any] = {}

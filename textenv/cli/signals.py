@@ -14,7 +14,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequests(BaseCallback):
-    """A context manager, and a callback that ends training once a signal has come. A second Ctrl-C ends it at once."""
+    """A context manager, and a callback that ends training after a signal. A second Ctrl-C ends it at once."""
 
     def __init__(self) -> None:
         super().__init__()

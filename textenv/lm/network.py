@@ -75,7 +75,7 @@ class Network(nn.Module):
             self.eval()
 
     def train_only(self, top_blocks: int | None) -> None:
-        """Makes the last `top_blocks` blocks trainable, or with None, every weight. Of an adapter, if there is one."""
+        """Trains the last `top_blocks` blocks, or with None, everything. With an adapter, only its part of that."""
         chosen = set(
             (self.model if top_blocks is None else nn.ModuleList(self._top(top_blocks))).parameters()
         )

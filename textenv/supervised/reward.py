@@ -35,16 +35,23 @@ class RewardTrainer(Trainer[EncodedPair]):
 
     :param model: a language model, an encoder such as BERT, or a reward model to go on with
     :param data: preference pairs: a file, a list of rows or a `datasets.Dataset`
+    :param prompt_column: the column that holds the prompt, where that is not plain
     :param lm_coef: weight of the language-model loss on the chosen answers
     """
 
     network: DecoderReward | ClassifierReward
 
     def __init__(
-        self, model: ModelSource, data: PromptSource, *, lm_coef: float = 0.0, **options: Any
+        self,
+        model: ModelSource,
+        data: PromptSource,
+        *,
+        prompt_column: str | None = None,
+        lm_coef: float = 0.0,
+        **options: Any,
     ) -> None:
         require(0 <= lm_coef < math.inf, f"lm_coef must be at least 0, not {lm_coef}.")
-        self._model, self._data, self.lm_coef = model, data, lm_coef
+        self._model, self._data, self.lm_coef = model, (data, prompt_column), lm_coef
         super().__init__(**options)
 
     def evaluate(self) -> dict[str, Estimate | None]:
@@ -73,7 +80,7 @@ class RewardTrainer(Trainer[EncodedPair]):
         checkpoint.write_folder(path, fill)
 
     def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
-        loaded = load_pairs(self._data)
+        loaded = load_pairs(*self._data)
         if is_decoder_only(load_config(self._model)):
             self.network = DecoderReward(self._model, tokenizer, self.device)
         else:

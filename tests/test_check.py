@@ -1,0 +1,50 @@
+import pytest
+import tiny
+import torch
+
+from textenv.cli import main
+from textenv.evaluation.model_check import ModelCheck
+from textenv.lm import decoding, memory
+from textenv.lm.model import LanguageModel
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_check_and_one_ppo_update_pass_on_every_family(family, tmp_path, capsys, logged):
+    folder = tiny.saved(tmp_path, tiny.model(family, vocab_size=24))
+    assert main(["check", folder]) == main(["check", folder, "--lora.rank", "2"]) == 0
+    shown = capsys.readouterr().out
+    assert "other 8 rows are never sampled" in shown and "GiB" in shown
+    assert ("fallback" in shown) == (family in ("gemma2", "cohere"))
+    agent = tiny.agent(tiny.envs(scorer=tiny.id_sum), folder, n_epochs=1)
+    rows, before = logged(agent), tiny.weights(agent)
+    assert not torch.equal(tiny.weights(agent.learn(1)), before) and rows[0]["train/rollout_gap"] < 1e-5
+
+
+def test_check_fails_on_a_model_whose_positions_are_wrong(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(decoding, "positions", lambda mask: torch.arange(mask.shape[1]).expand_as(mask))
+    assert main(["check", tiny.saved(tmp_path)]) == 1
+    assert "Cached against full pass; First ratio is 1" in capsys.readouterr().err
+
+
+def test_check_fails_on_a_model_that_sees_its_future_or_cannot_stop():
+    model, tokenizer = tiny.model(eos_token_id=None), tiny.tokenizer()
+    tokenizer.eos_token = None
+    model.transformer.drop.register_forward_hook(lambda _, __, states: states + states.mean(1, keepdim=True))
+    failed = {each.name for each in ModelCheck(model, tokenizer).findings() if each.passed is False}
+    assert {"Stop ids", "Padding invariance"} <= failed
+
+
+def test_the_memory_estimate_counts_what_is_trained_and_what_is_kept():
+    lm = LanguageModel(tiny.model("llama"), tiny.tokenizer(), "cpu")
+    lm.train_only(1)
+    block = 4 * 32 * 32 + 3 * 32 * 48 + 2 * 32
+    found = memory.estimate(lm, tokens=10, completion_tokens=5)
+    assert (found.weights, found.training, found.logits) == (
+        4 * (2 * block + 2 * 16 * 32 + 32),
+        16 * block,
+        12 * 5 * 16,
+    )
+    lm.train_only(None)
+    everything = memory.estimate(lm, 10, 5).activations
+    lm.run_with("fp32", activation_checkpointing=True)
+    assert memory.estimate(lm, 10, 5).activations < found.activations / 2 < everything / 3

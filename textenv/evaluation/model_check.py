@@ -1,0 +1,122 @@
+"""Tests, on a user's own model, the equalities that training rests on."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from textenv.agents import PPO
+from textenv.agents.demonstrations import end_of_turn
+from textenv.agents.state import trained_weights
+from textenv.data import Prompt
+from textenv.errors import InputError
+from textenv.lm.loading import ModelSource, stop_ids_of, tokenizer_for
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.tokens import Tokens
+from textenv.task import Task
+from textenv.vector_env import TextGenVectorEnv
+
+# Of different lengths, so that some are padded, and two alike, so that they share their prompt.
+PROMPTS = ["a", "The weather was so fine that we took a long walk by the river and", "I think a", "I think a"]
+NEW_TOKENS = 6
+# Nats a token. Rounding in fp32 stays far below this; in 16 bits, the limit is where PPO would clip.
+TOLERANCES = {"fp32": 2e-3, "bf16": 0.18, "fp16": 0.18}
+
+
+class Finding(NamedTuple):
+    """`passed` is None for a fact that cannot be wrong."""
+
+    name: str
+    passed: bool | None
+    detail: str
+
+
+class ModelCheck:
+    """Plays one small rollout with PPO, and takes no step. `options` are PPO's."""
+
+    def __init__(self, model: ModelSource, tokenizer: ModelSource | None = None, **options: Any) -> None:
+        tokenizer = tokenizer_for(model, tokenizer)
+        task = Task(
+            tokenizer=tokenizer,
+            prompts=PROMPTS,
+            max_new_tokens=NEW_TOKENS,
+            stop_tokens=stop_ids_of(model, len(tokenizer)),
+        )
+        envs = TextGenVectorEnv(task, len(PROMPTS))
+        self.agent = PPO(model, envs, tokenizer=tokenizer, seed=0, **options)
+        self.lm, self.rules = self.agent.policy.lm, task.rules
+
+    def findings(self) -> Iterator[Finding]:
+        yield self._vocabulary()
+        yield self._stop_ids()
+        yield self._chat_template()
+        fast = "fast" if self.lm.has_plain_head else "fallback: the model changes its logits after the head"
+        yield Finding("Head", None, fast)
+        yield Finding("Packing", None, "several episodes a row" if self.lm.can_pack else "one episode a row")
+
+        rollout = self.agent.collect_rollout()
+        episodes = rollout.episodes
+        if (
+            self.lm.trunk
+        ):  # Or the passes below would reuse what decoding computed, and agree with it for that.
+            self.lm.trunk.recordings.clear()
+        alone = np.concatenate([self._plain_log_probs(episode) for episode in episodes])
+        decoded = rollout.log_probs[rollout.mask].cpu().numpy()
+        yield self._equal("Padding invariance", np.concatenate(episode_log_probs(self.lm, episodes)) - alone)
+        yield self._equal("Cached against full pass", decoded - alone)
+        now = self.agent.evaluate(rollout)
+        yield self._equal("First ratio is 1", now.ratio.detach().log()[rollout.mask].tolist())
+        yield self._equal("First KL is 0", [info["kl"] / NEW_TOKENS for info in rollout.infos])
+        now.log_probs.sum().backward()
+        gradients = [weight.grad for weight in trained_weights(self.lm).values() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        self.lm.zero_grad()
+        yield Finding("Gradient", 0 < norm < float("inf"), f"norm {norm:.3g}")
+
+    def _equal(self, name: str, differences: Sequence[float] | np.ndarray) -> Finding:
+        worst, tolerance = float(np.abs(differences).max()), TOLERANCES[self.lm.precision]
+        return Finding(
+            name, worst <= tolerance, f"off by at most {worst:.1e} nats a token; {tolerance:g} is allowed"
+        )
+
+    @torch.no_grad()
+    def _plain_log_probs(self, episode: Tokens) -> np.ndarray:
+        """The model's own forward pass in fp32, on one text with no padding and no cache."""
+        lm, (prompt, completion) = self.lm, episode
+        inputs = {"input_ids": lm.prefix + episode.inputs}
+        if lm.is_encoder_decoder:
+            inputs = {"input_ids": lm.prefix + prompt, "decoder_input_ids": (lm.start_id, *completion[:-1])}
+        tensors = {name: torch.tensor([ids], device=lm.device) for name, ids in inputs.items()}
+        logits = lm.model(**tensors, use_cache=False).logits[0, -len(completion) :, : lm.vocab_size]
+        return logits.log_softmax(1)[range(len(completion)), list(completion)].cpu().numpy()
+
+    def _vocabulary(self) -> Finding:
+        size, rows = self.lm.vocab_size, self.lm.head.weight.shape[0]
+        spare = f"; the head's other {rows - size:,} rows are never sampled" if rows > size else ""
+        return Finding("Vocabulary", None, f"{size:,} tokens{spare}")
+
+    def _stop_ids(self) -> Finding:
+        stops = [
+            f"{token} {self.lm.tokenizer.convert_ids_to_tokens(token)!r}"
+            for token in sorted(self.rules.stop_ids)
+        ]
+        return Finding(
+            "Stop ids", bool(stops), ", ".join(stops) or "none, so no answer can end. Set stop_tokens."
+        )
+
+    def _chat_template(self) -> Finding:
+        if not self.lm.tokenizer.chat_template:
+            return Finding("Chat template", None, "none, so only plain prompts")
+        try:
+            [ids] = self.rules.encode(
+                [Prompt(messages=[{"role": "user", "content": "a"}], origin="the check")]
+            )
+        except InputError as error:
+            return Finding("Chat template", False, str(error))
+        if (end := end_of_turn(self.rules)) is None:
+            advice = "an answer ends with no stop token. For chats, add its end of turn to stop_tokens."
+            return Finding("Chat template", None, f"warning: {advice}")
+        return Finding(
+            "Chat template", True, f"a short question is {len(ids)} tokens; an answer ends with id {end}"
+        )

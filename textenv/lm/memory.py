@@ -1,0 +1,48 @@
+"""Estimates the memory that training needs, from the model's own weights and one short pass."""
+
+from typing import NamedTuple
+
+import torch
+
+from textenv.lm.log_probs import LOGITS_A_CHUNK
+from textenv.lm.model import LanguageModel
+from textenv.lm.tokens import Tokens
+
+FLOAT = 4
+_PROBE = Tokens((1,) * 8, (1,) * 8)
+
+
+class Memory(NamedTuple):
+    """In bytes. `training` is the gradients, Adam's two averages and the reference's copy of what is trained."""
+
+    weights: int
+    training: int
+    activations: int
+    logits: int
+
+
+def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
+    """For the weights that `lm` trains now, and a micro-batch of `tokens`, prompts included."""
+    weights = sum(weight.numel() for weight in lm.parameters())
+    trained = sum(weight.numel() for weight in lm.parameters() if weight.requires_grad)
+    # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
+    logits = 3 * min(LOGITS_A_CHUNK, completion_tokens * lm.vocab_size)
+    return Memory(FLOAT * weights, 4 * FLOAT * trained, tokens * _kept_a_token(lm), FLOAT * logits)
+
+
+def _kept_a_token(lm: LanguageModel) -> int:
+    """What autograd keeps for the backward pass. The difference of two lengths leaves out the weights."""
+    longer = Tokens(2 * _PROBE.prompt, 2 * _PROBE.completion)
+    return (_kept(lm, longer) - _kept(lm, _PROBE)) // (len(longer.inputs) - len(_PROBE.inputs))
+
+
+@torch.enable_grad()
+def _kept(lm: LanguageModel, text: Tokens) -> int:
+    storages = {}
+
+    def note(tensor: torch.Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+        lm.hidden([text])
+    return sum(storage.nbytes() for storage in storages.values())
