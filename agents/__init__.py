@@ -12,6 +12,7 @@ from textenv.agents.quark import Quark
 from textenv.agents.rloo import RLOO
 from textenv.agents.rollout import Rollout
 from textenv.agents.schedule import Schedule
+from textenv.agents.self_play import SelfPlay
 from textenv.lm.adapters import LoRA
 from textenv.lm.sampling import Sampling
 
@@ -31,4 +32,5 @@ __all__ = [
     "Rollout",
     "Sampling",
     "Schedule",
+    "SelfPlay",
 ]
