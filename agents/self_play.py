@@ -75,7 +75,7 @@ class SelfPlay(VectorEndingWrapper):
                 self._snapshots = {}
         self._was_loaded = False
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
             self._random = np.random.default_rng(np.random.SeedSequence(seed).spawn(1)[0])
         return self.env.reset(seed=seed, options=options)
@@ -109,6 +109,9 @@ class SelfPlay(VectorEndingWrapper):
                 "or call wrapper.bind_policy(agent.policy)."
             )
         self._was_loaded = False
+        require(
+            policy.lm.shards is None, "SelfPlay needs the whole model in each process. Turn sharding off."
+        )
         if not self._snapshots:
             self._take_snapshot(policy)
         budget = self._rules.max_new_tokens

@@ -1,3 +1,4 @@
+import json
 import math
 from html.parser import HTMLParser
 
@@ -5,17 +6,24 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from gymnasium.wrappers.vector import TransformReward
+from judges import most_a
 from tiny import EOS, A
 
 from textenv import Prompt
+from textenv.agents.self_play import SelfPlay
 from textenv.evaluation import metrics
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.report import report
 from textenv.lm.model import LanguageModel
 from textenv.rules import Sample
+from textenv.scorers.elo import EloTournament, FixedOpponent
+from textenv.scorers.weighted import SKIPPED
+from textenv.task import Task
 from textenv.tasks.toxicity import ToxicityTask
 from textenv.vector_env import TextGenVectorEnv
+from textenv.wrappers.vector import Score
 
 UNIFORM = torch.zeros(len(tiny.WORDS))
 
@@ -118,3 +126,79 @@ def test_the_report_escapes_text_folds_toxic_text_and_loads_nothing():
     assert markup in page.shown and "a a a" in page.shown
     assert "b b b" in page.hidden and "c b d" in page.hidden
     assert "b b b" not in page.shown
+
+
+def judged(wrap=lambda envs: envs, scorer=None, **settings):
+    task = Task(
+        tokenizer=tiny.tokenizer(),
+        prompts=tiny.PROMPTS,
+        scorer={"check": tiny.count_a, **({"judged": scorer} if scorer else {})},
+        scorer_weights={"check": 0},
+        max_new_tokens=1,
+    )
+    settings = EvalSettings(perplexity_model=None, kl_samples=0, batch_size=2000, **settings)
+    return Evaluator(task, lambda rows: wrap(TextGenVectorEnv(task, rows)), settings, device="cpu")
+
+
+def writes_a(probability):
+    return lm(
+        (torch.eye(len(tiny.WORDS))[[A, tiny.B]].T @ torch.tensor([probability, 1 - probability]))
+        .log()
+        .clamp(-50)
+    )
+
+
+def test_the_win_rate_is_the_exact_one_and_counts_a_draw_as_half():
+    measuring = judged(scorer=EloTournament(most_a()[0]), samples_per_prompt=200)
+    after = measuring.compare(writes_a(0.3), writes_a(0.8))["after"]
+    assert after["win_rate"]["mean"] == pytest.approx(0.8 * 0.7 + (0.8 * 0.3 + 0.2 * 0.7) / 2, abs=0.03)
+    assert after["win_rate/check"] == after["win_rate"]
+    assert list(measuring.task.scorers.scorers) == ["check", "judged"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_sample_does_not_meet_its_own_twin(count):
+    judge, writer = most_a()
+    judged(scorer=EloTournament(judge), samples_per_prompt=count).compare(lm(UNIFORM), lm(UNIFORM))
+    assert [len(call) > 6 for call in writer.calls] == [True]
+
+
+@pytest.mark.parametrize("wrap", [lambda envs, judge: Score(envs, EloTournament(judge)), SelfPlay])
+def test_relative_rewards_in_wrappers_are_neither_played_nor_shown(wrap):
+    judge, writer = most_a()
+    result = judged(lambda envs: wrap(envs, judge)).compare(always(tiny.B), always(A))
+    assert (result["after"]["win_rate"]["low"], result["after"]["score"], len(writer.calls)) == (1, None, 1)
+    progress = [{"time/total_timesteps": 1, "rollout/score": 0.0, "rollout/scores/check": 0.2}]
+    html = report("", result, progress)
+    assert "100.0% [100.0%, 100.0%]" in html and "Score" not in html and 'aria-label="Term: check"' in html
+    json.dumps(result, allow_nan=False)
+
+
+def test_a_score_against_a_fixed_text_is_progress_and_is_kept():
+    result = judged(scorer=FixedOpponent(most_a()[0], "c")).compare(always(tiny.B), always(A))
+    assert (result["change"]["score"]["mean"], result["after"]["win_rate"]["mean"]) == (0.5, 1)
+
+
+def test_skipped_episodes_are_counted_and_left_out_of_the_means():
+    measuring = judged(
+        lambda envs: TransformReward(envs, np.nan_to_num),
+        lambda prompts: [SKIPPED if prompt == "a" else 2 for prompt in prompts],
+    )
+    result = measuring.compare(always(A))
+    assert (result["before"]["score"]["mean"], result["before"]["skipped"]["mean"]) == (
+        2,
+        pytest.approx(1 / 6),
+    )
+    json.dumps(result, allow_nan=False)
+
+
+def test_a_scorer_that_learns_does_not_learn_from_an_evaluation():
+    class Learner:
+        training = True
+
+        def __call__(self, completions):
+            return [float(self.training)] * len(completions)
+
+    learner = Learner()
+    assert judged(scorer=learner).compare(always(A))["before"]["score"]["mean"] == 0
+    assert learner.training

@@ -26,6 +26,7 @@ from textenv.rules import Sample
 from textenv.scorers.text import as_text
 from textenv.scorers.weighted import WeightedScorers
 from textenv.task import Split, Task
+from textenv.wrappers.layers import not_learning
 
 FORMAT_VERSION = 1
 PROMPTS_SHOWN = 24
@@ -129,7 +130,8 @@ class Evaluator:
         self._contest = Contest.taken_from(envs)
         player = Player(envs, self.task.rules)
         generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
-        episodes = player.play_prompts(Actor(lm, sampling, self.task.rules.stop_ids, generator), repeated)
+        with not_learning(envs):
+            episodes = player.play_prompts(Actor(lm, sampling, self.task.rules.stop_ids, generator), repeated)
         return _grouped(episodes, count)
 
     def _opponents(self, before: LanguageModel, groups: list[list[Episode]]) -> list[list[Episode]]:
@@ -200,9 +202,8 @@ class Evaluator:
             for side, groups in samples.items():
                 info = groups[row][0].info
                 toxic = _is_toxic(info.get("scores", {}))
-                cells[side] = {"text": info["completion"], "score": self._score(info), "toxic": toxic}
-                if math.isnan(cells[side]["score"]):
-                    del cells[side]["score"]
+                scored = {} if math.isnan(score := self._score(info)) else {"score": score}
+                cells[side] = {"text": info["completion"], **scored, "toxic": toxic}
             shown.append(cells)
         return shown
 

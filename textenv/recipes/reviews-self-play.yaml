@@ -1,13 +1,13 @@
 # Teach distilgpt2 to write more positive reviews than its own earlier snapshots.
 model: distilbert/distilgpt2
 algo: grpo
-total_timesteps: 11000
+total_timesteps: 8000
 env:
   id: TextGen-Reviews-v0
   judge: google/flan-t5-small
   tournament: none
 wrappers:
-  - class_path: textenv.agents.self_play.SelfPlay
+  - class_path: textenv.agents.SelfPlay
     init_args:
       snapshot_every: 6
 agent:
@@ -16,7 +16,7 @@ agent:
   learning_rate: 4e-4
   schedule:
     decay: linear
-  kl_coef: 0.05
+  kl_coef: 0.15
 eval:
   n_prompts: 96
   samples_per_prompt: 2

@@ -14,7 +14,7 @@ from textenv.scorers.classifier import Classifier
 from textenv.scorers.degeneracy import DegeneracyPenalty
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.judge import DEFAULT_MODEL, Judge, as_judge
-from textenv.scorers.weighted import Scorers, Weights
+from textenv.scorers.weighted import Scorer, Scorers, Weights
 from textenv.task import Task
 from textenv.tasks.entry_points import EntryPoint
 from textenv.tasks.product_names import product_names
@@ -77,7 +77,7 @@ class ReviewsTask(Task):
         products = _load_products(product_names() if prompts is None else prompts, prompt_column)
         if scorer is None:
             self.judge = _review_judge(judge, criterion, examples)
-            scorer = terms = {}
+            terms: dict[str, Scorer] = {}
             if opponent is not None:
                 terms["match"] = FixedOpponent(self.judge, opponent)
             elif tournament != "none":
@@ -87,6 +87,7 @@ class ReviewsTask(Task):
                 terms["positive"] = Classifier(classifier, "POSITIVE")
                 if scorer_weights is None or isinstance(scorer_weights, Mapping):
                     scorer_weights = {"positive": 0.0, **(scorer_weights or {})}
+            scorer = terms
         super().__init__(
             prompts=[_as_prompt(product, template) for product in products],
             scorer=scorer,
