@@ -1,7 +1,7 @@
 # Raise flan-t5-small's ROUGE on short news reports, with PPO.
 model: google/flan-t5-small
 algo: ppo
-total_timesteps: 8000
+total_timesteps: 6000
 env:
   id: TextGen-Summarize-v0
   max_new_tokens: 20
@@ -10,7 +10,7 @@ agent:
   learning_rate: 1e-3
   schedule:
     decay: linear
-  kl_coef: 0.005
+  kl_coef: 0.03
   n_epochs: 1
   gae_lambda: 1.0
 eval:

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import transformers
 
 from textenv.errors import require
 from textenv.lm.loading import (
     ModelSource,
-    _from_pretrained,
     is_name,
     load_classifier,
+    load_config,
     load_text_encoder,
     pick_device,
     tokenizer_for,
@@ -105,9 +104,7 @@ class EmbeddedActs:
 
 
 def _is_classifier(model: ModelSource) -> bool:
-    names = [type(model).__name__]
-    if is_name(model):
-        names = _from_pretrained(transformers.AutoConfig.from_pretrained, model).architectures or []
+    names = (load_config(model).architectures or []) if is_name(model) else [type(model).__name__]
     return any(name.endswith("ForSequenceClassification") for name in names)
 
 
