@@ -1,15 +1,16 @@
 # Teach a critic to mend sorted lists, with PPO. Give it the folder of alphabetize-sft as --model.
 model: google/flan-t5-small
 algo: ppo
-total_timesteps: 11000
+total_timesteps: 13000
 env:
   id: TextGen-Alphabetize-v0
   max_new_tokens: 8
 agent:
-  learning_rate: 2e-4
+  # At 3e-4 the critic drops whole kinds of critique.
+  learning_rate: 1.2e-4
   schedule:
     decay: linear
-  kl_coef: 0.002
+  kl_coef: 0.01
   n_epochs: 1
   gae_lambda: 1.0
   batch_size: 32

@@ -11,7 +11,8 @@ from textenv.lm.loading import ModelSource
 from textenv.scorers.overlap import as_references
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 from textenv.scorers.writers import write
-from textenv.task import Task, _choose_split
+from textenv.splits import split_labels
+from textenv.task import Task
 from textenv.tasks.critiques.cases import read_cases, with_draft
 from textenv.tasks.critiques.domains import FOLDER, Domain, domain_named
 from textenv.tasks.critiques.reviser import Reviser, RevisionScorers, as_writer, reads_only_ids
@@ -126,7 +127,8 @@ def warm_start(
     """
     kind = domain_named(domain)
     cases = read_cases(_default_cases(kind) if prompts is None else prompts, kind)
-    cases = [cases[index] for index in _choose_split(cases, None)]
+    cases = [case for case, label in zip(cases, split_labels(cases, 0), strict=True) if label == "train"]
+    require(cases, "No row has 'train' in its split column.")
     require(count is None or 1 <= count <= len(cases), f"count must be from 1 to {len(cases)}, not {count}.")
     column = "critique" if any("critique" in case.fields for case in cases) else "summary"
     return [
