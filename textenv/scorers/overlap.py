@@ -16,7 +16,7 @@ ROUGE_KINDS = (*(f"rouge{n}" for n in range(1, 10)), "rougeL", "rougeLsum")
 
 
 def as_references(references: object, where: str = "A reference") -> list[str]:
-    texts = list(references) if isinstance(references, list | tuple) else [references]
+    texts: list[Any] = list(references) if isinstance(references, list | tuple) else [references]
     require(
         texts and all(isinstance(text, str) and text.strip() for text in texts),
         f"{where} must be a text that is not blank, or a list of such texts, not {references!r:.80}.",
