@@ -17,7 +17,7 @@ from textenv.options import check_options
 from textenv.scorers.text import Text, as_text
 from textenv.scorers.writers import Endpoint, Writer, write
 
-DEFAULT_MODEL = "google/flan-t5-base"
+DEFAULT_MODEL = "google/flan-t5-small"
 LETTERS = ("A", "B")
 # Below this, a judge would compare stumps.
 MIN_CHARACTERS = 20
