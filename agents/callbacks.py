@@ -123,8 +123,7 @@ class Validation(BaseCallback):
             return True
         score, notes = self.score(), self.model.notes.setdefault("validation", {})
         self.logger.record("eval/score", score)
-        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(self.num_timesteps)
+        self.model.dump_logs()
         is_best = not notes or score > notes["best"]
         notes |= {"best": score, "since_best": 0} if is_best else {"since_best": notes["since_best"] + 1}
         if is_best and self.best_path is not None:

@@ -47,9 +47,13 @@ class GroupPolicyGradient(PolicyGradient):
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
         return self.clipped_loss(batch, now, self.clip_range, self.clip_range_high or self.clip_range)
 
+    def _counted(self, rollout: Rollout) -> torch.Tensor:
+        """The episodes that have a score: [groups, group_size]."""
+        return rollout.mask.any(1).view(-1, self.group_size)
+
     def _record_update(self, rollout: Rollout) -> None:
         super()._record_update(rollout)
-        flat = losses.group_spread(rollout.task_returns, self.group_size) == 0
+        flat = losses.group_spread(rollout.task_returns, self._counted(rollout)) == 0
         self.logger.record("train/flat_group_fraction", flat.float().mean().item())
 
     def _shuffled(self, rollout: Rollout) -> list[int]:

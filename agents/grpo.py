@@ -36,11 +36,12 @@ class GRPO(GroupPolicyGradient):
         super().__init__(model, env, **options)
 
     def advantages(self, rollout: Rollout) -> torch.Tensor:
-        task = losses.group_centered(rollout.task_returns, self.group_size)
+        counted = self._counted(rollout)
+        task = losses.group_centered(rollout.task_returns, counted)
         if self.scale_rewards:
-            spread = losses.group_spread(rollout.task_returns, self.group_size)
+            spread = losses.group_spread(rollout.task_returns, counted)
             task = torch.where(spread > 0, task / spread, 0.0)
-        return task[:, None] + losses.group_centered(losses.to_go(rollout.kl_rewards), self.group_size)
+        return task[:, None] + losses.group_centered(losses.to_go(rollout.kl_rewards), counted)
 
     def token_weights(self, batch: Rollout) -> torch.Tensor:
         if self.loss_type == "grpo":

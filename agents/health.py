@@ -36,7 +36,11 @@ class HealthCheck:
         if self._all_capped is not None:
             self._all_capped = self._all_capped + len(episodes) if _capped(episodes) else None
             self._check_endings(4 * EPISODES_A_CHECK)
-        self._waiting += episodes
+        if all(episode.skipped for episode in episodes):
+            self._warn(
+                "Nothing scored", f"a scorer skipped all {len(episodes)} episodes of a rollout. Check it."
+            )
+        self._waiting += [episode for episode in episodes if not episode.skipped]
         if len(self._waiting) >= EPISODES_A_CHECK:
             self._check()
 

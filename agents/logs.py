@@ -15,6 +15,10 @@ SAMPLES_SHOWN = 4
 
 
 def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
+    if skipped := sum(episode.skipped for episode in episodes):
+        logger.record("rollout/skipped", skipped)
+    if not (episodes := [episode for episode in episodes if not episode.skipped]):
+        return
     infos = [episode.info for episode in episodes]
     series: dict[str, list[float]] = {
         "ep_rew_mean": [sum(episode.rewards + episode.kl_rewards) for episode in episodes],

@@ -63,19 +63,22 @@ def to_go(rewards: torch.Tensor) -> torch.Tensor:
     return rewards.flip(1).cumsum(1).flip(1)
 
 
-def group_centered(values: torch.Tensor, group_size: int) -> torch.Tensor:
-    """[episodes, ...] less the mean over each run of `group_size` episodes."""
-    groups = values.unflatten(0, (-1, group_size))
-    groups = groups - groups[:, :1]  # Equal values become exactly 0, which their mean would not give.
-    return (groups - groups.mean(1, keepdim=True)).flatten(0, 1)
+def group_centered(values: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    """[episodes, ...] less their group's mean. `counted` [groups, size] marks the episodes that have a value."""
+    groups = values.unflatten(0, counted.shape)
+    counted = counted.view(*counted.shape, *[1] * (values.dim() - 1)).expand_as(groups)
+    # Equal values become exactly 0, which their mean would not give.
+    groups = (groups - groups.gather(1, counted.int().argmax(1, keepdim=True))) * counted
+    means = groups.sum(1, keepdim=True) / counted.sum(1, keepdim=True).clamp(min=1)
+    return ((groups - means) * counted).flatten(0, 1)
 
 
-def group_spread(returns: torch.Tensor, group_size: int) -> torch.Tensor:
+def group_spread(returns: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
     """For each of [episodes], its group's standard deviation, or 0 where that is only rounding."""
-    groups = returns.view(-1, group_size)
-    spread = group_centered(returns, group_size).view_as(groups).std(1)
-    rounding = 1e-6 * groups.abs().amax(1) + 1e-12
-    return torch.where(spread > rounding, spread, 0.0).repeat_interleave(group_size)
+    squares = group_centered(returns, counted).view_as(counted).square().sum(1)
+    spread = (squares / (counted.sum(1) - 1).clamp(min=1)).sqrt()
+    rounding = 1e-6 * returns.view_as(counted).abs().amax(1) + 1e-12
+    return torch.where(spread > rounding, spread, 0.0).repeat_interleave(counted.shape[1])
 
 
 def quark_terms(logits: torch.Tensor, reference_logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

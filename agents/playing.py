@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from textenv.agents.actor import Actor, Choice
 from textenv.data import Prompt
+from textenv.episodes import is_skipped
 from textenv.errors import require
 from textenv.lm.tokens import Ids, Tokens, read_observation
 from textenv.rules import Rules
@@ -31,6 +32,11 @@ class Episode:
     @property
     def tokens(self) -> Tokens:
         return Tokens(self.prompt, tuple(choice.token for choice in self.choices))
+
+    @property
+    def skipped(self) -> bool:
+        """A scorer gave it no score, so nothing is learned from it."""
+        return is_skipped(self.info)
 
     @property
     def kl_rewards(self) -> list[float]:

@@ -102,8 +102,10 @@ class PolicyGradient(Agent):
         for _ in range(self.n_epochs):
             order = self._shuffled(rollout)
             for start in range(0, len(order), self.batch_size):
-                first, *more = self._terms(self._prepare(rollout[order[start : start + self.batch_size]]))
-                self.optimize(*first, *more)
+                batch = rollout[order[start : start + self.batch_size]]
+                if batch.mask.any():
+                    first, *more = self._terms(self._prepare(batch))
+                    self.optimize(*first, *more)
         self._record_update(rollout)
 
     def evaluate(self, batch: Rollout) -> Outputs:

@@ -90,7 +90,10 @@ class Quark(Agent):
         super().__init__(model, env, **options)
 
     def train(self, rollout: Rollout) -> None:
-        self.pool.add(rollout.episodes, rollout.rewards.sum(1).tolist())
+        scored = rollout[rollout.mask.any(1).nonzero()[:, 0].tolist()]
+        self.pool.add(scored.episodes, scored.rewards.sum(1).tolist())
+        if len(self.pool.episodes) < self.n_quantiles:  # A scorer has skipped the rest.
+            return
         episodes, tokens = (
             self.pool.episodes,
             self.policy.lm.vocab_size + self.pool.quantiles(self.n_quantiles),

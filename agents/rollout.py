@@ -16,7 +16,7 @@ from textenv.lm.tokens import Tokens
 class Rollout:
     """Tensors are [episodes, tokens], zero past an episode's end. Indexing selects episodes.
 
-    :param mask: the tokens that are trained
+    :param mask: the tokens that are trained: none of an episode that a scorer skipped
     :param log_probs: under the distribution that was sampled, which `allowed` restricts
     :param rewards: as the env returned them, with each KL term moved to its own token
     :param kl_rewards: the part of `rewards` that is the KL penalty
@@ -49,7 +49,7 @@ class Rollout:
             episodes=[episode.tokens for episode in episodes],
             allowed=[[choice.allowed for choice in episode.choices] for episode in episodes],
             infos=[episode.info for episode in episodes],
-            mask=stacked([[True] * len(episode.choices) for episode in episodes]),
+            mask=stacked([[not episode.skipped] * len(episode.choices) for episode in episodes]),
             log_probs=stacked([[choice.log_prob for choice in episode.choices] for episode in episodes]),
             values=stacked([[choice.value for choice in episode.choices] for episode in episodes]),
             rewards=task + kl,

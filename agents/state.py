@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
@@ -114,10 +115,30 @@ def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
     ]
     seen: Counter[str] = Counter()
     for part in [*layers(env), *scorers]:
-        if hasattr(type(part), "state_dict"):
+        is_stock = isinstance(part, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward)
+        if is_stock or hasattr(type(part), "state_dict"):
             kind = type(part).__name__
             seen[kind] += 1
-            yield f"{kind}/{seen[kind]}", part
+            yield f"{kind}/{seen[kind]}", _StockStatistics(part) if is_stock else part
+
+
+class _StockStatistics:
+    """Gymnasium's `NormalizeReward` has no `state_dict` of its own."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = {name: getattr(self._wrapper.return_rms, name) for name in ("mean", "var", "count")}
+        return moments | {"discounted_reward": getattr(self._wrapper, "discounted_reward", None)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in ("mean", "var", "count"):
+            setattr(self._wrapper.return_rms, name, np.float64(state[name]))
+        if (
+            state["discounted_reward"] is not None
+        ):  # The single wrapper carries it from one episode to the next.
+            self._wrapper.discounted_reward = state["discounted_reward"]
 
 
 def _plain(value: Any) -> Any:

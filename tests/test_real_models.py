@@ -135,3 +135,26 @@ def test_the_readmes_example_word_for_word_raises_held_out_reward(tmp_path, monk
     agents = PPO(MODEL, "TextGen-Toxicity-v0", kl_coef=0), example["agent"]
     before, after = (np.array(toxicity.NonToxicity()(agent.generate(held_out, seed=0))) for agent in agents)
     assert (after - before).mean() > 2 * (after - before).std() / len(held_out) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+    ],
+)
+def test_bf16_clips_nothing_on_a_real_model_before_the_first_step(device, logged):  # Pitfall 6
+    envs = gym.make_vec("TextGen-Toxicity-v0", 4, max_new_tokens=5)
+    options = {
+        "lora": {"rank": 2},
+        "trainable_blocks": 6,
+        "learning_rate": 0,
+        "n_epochs": 1,
+        "kl_coef": 0,
+        "seed": 0,
+    }
+    agent = PPO("distilbert/distilgpt2", envs, precision="bf16", device=device, **options)
+    rows = logged(agent)
+    agent.learn(1)
+    assert rows[0]["train/clip_fraction"] == 0 and rows[0]["train/rollout_gap"] < 0.05

@@ -218,15 +218,15 @@ def test_three_commands_go_from_a_model_to_ppo_max(tmp_path, monkeypatch, capsys
     ]
     transcripts.append(transcripts[0] | {"rejected": "\n\nHuman: a\n\nAssistant: b"})
     (tmp_path / "hh.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in transcripts))
-    assert main("sft chat-sft --model start --data hh.jsonl --out sft --export adapter".split()) == 0
+    assert main(["sft", "chat-sft", "--model", "start", "--data", "hh.jsonl", "--out", "sft", "--export", "adapter"]) == 0
     assert (
-        main("train-reward chat-reward --model sft --data hh.jsonl --out reward --learning_rate 1e-2".split())
+        main(["train-reward", "chat-reward", "--model", "sft", "--data", "hh.jsonl", "--out", "reward", "--learning_rate", "1e-2"])
         == 0
     )
     shown = capsys.readouterr()
     assert "left out 1 that differ" in shown.err and "Accuracy" in shown.out
     assert json.loads((tmp_path / "reward/eval.json").read_text())["after"]["accuracy"]["mean"] == 1
-    assert main("sft sft/config.yaml --out again".split()) == 0
+    assert main(["sft", "sft/config.yaml", "--out", "again"]) == 0
     assert (
         len({(tmp_path / run / "model/adapter_model.safetensors").read_bytes() for run in ("sft", "again")})
         == 1

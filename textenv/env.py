@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.episodes import Episodes, Observation, PlaysEpisodes, PromptOrder, check_render_mode
+from textenv.episodes import Episodes, Observation, PlaysEpisodes, PromptOrder, check_render_mode, is_skipped
 from textenv.errors import require
 from textenv.scorers.elo import EloTournament
 from textenv.task import Task
@@ -17,7 +17,7 @@ class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
     - Observation: `input_ids` and `attention_mask` of the left-padded prompt and the completion so far.
     - Reward: 0 until the last step, then the score.
     - Endings: a stop token, a stop string and the token budget are all `terminated`. The text was scored,
-      so nothing is left to bootstrap.
+      so nothing is left to bootstrap. Only an episode that a scorer skipped is `truncated`.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 10}  # noqa: RUF012
@@ -55,7 +55,8 @@ class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
             return self._episodes.observe(0), 0.0, False, False, {}
         self._running = False
         [info] = self._episodes.score({0: reason})
-        return self._episodes.observe(0), info["score"], True, False, info
+        skipped = is_skipped(info)
+        return self._episodes.observe(0), 0.0 if skipped else info["score"], not skipped, skipped, info
 
     def render(self) -> Any:
         """The text so far."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from textenv.scorers.text import as_text
 from textenv.task import Task
 
 Observation = dict[str, np.ndarray]
-RESET_OPTIONS = ("prompt", "group_size", "lockstep", "reset_mask")
+RESET_OPTIONS = ("prompt", "group_size", "lockstep", "reset_mask", "share")
 
 
 @dataclasses.dataclass
@@ -74,7 +75,10 @@ class Episodes:
             encoded = self.task.encode(prompts)
         else:
             size = options.get("group_size", self.task.group_size)
-            dealt = [self.order.deal(len(self.task.prompts), random, size) for _ in rows]
+            # Each of several processes deals for all of them, and keeps its own part.
+            part, parts = options.get("share", (0, 1))
+            dealt = [self.order.deal(len(self.task.prompts), random, size) for _ in range(len(rows) * parts)]
+            dealt = dealt[part * len(rows) : (part + 1) * len(rows)]
             prompts = [self.task.prompts[index] for index in dealt]
             encoded = [self.task.prompt_ids[index] for index in dealt]
         end = self.task.max_prompt_tokens
@@ -143,6 +147,11 @@ def _given_prompts(given: Any, count: int) -> list[Prompt]:
         return load_prompts([given]) * count
     require(len(given) == count, f"reset got {len(given)} prompts for {count} rows.")
     return load_prompts(list(given))
+
+
+def is_skipped(info: Mapping[str, Any]) -> bool:
+    """Whether a scorer gave the episode no score. It then ends as `truncated`, and adds nothing to the reward."""
+    return math.isnan(info.get("score", 0.0))
 
 
 class _SharedArguments(dict[str, Any]):

@@ -1,8 +1,5 @@
 """What an env id stands for: prompts, scorers and limits. The single and the vector env both play a task."""
 
-import hashlib
-import json
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Literal
@@ -14,6 +11,7 @@ from textenv.lm.tokens import Ids
 from textenv.rules import Rules, token_ids
 from textenv.scorers.judge import Judge
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
+from textenv.splits import has_split_column, split_labels
 
 Split = Literal["train", "test", "all"]
 TEST_SHARE = 0.1
@@ -125,17 +123,13 @@ def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozens
 def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:
     if split not in (None, "train", "test", "all"):
         raise unknown("split", str(split), ["train", "test", "all"])
-    labels = [prompt.fields.get("split") for prompt in prompts]
-    labelled = "train" in labels or "test" in labels
+    labelled = has_split_column(prompts)
     if split == "all" or (split is None and not labelled):
         return list(range(len(prompts)))
-    if not labelled:
-        # By content, so that neither the order of the rows nor a duplicate moves a prompt across.
-        keys = [hashlib.sha256(json.dumps(prompt.content).encode()).digest() for prompt in prompts]
-        distinct = sorted(set(keys))
-        require(len(distinct) > 1, "One prompt cannot be split into train and test. Set split to 'all'.")
-        held_out = set(distinct[: math.ceil(TEST_SHARE * len(distinct))])
-        labels = ["test" if key in held_out else "train" for key in keys]
+    labels = split_labels(prompts, TEST_SHARE)
+    require(
+        labelled or "train" in labels, "One prompt cannot be split into train and test. Set split to 'all'."
+    )
     chosen = [index for index, label in enumerate(labels) if label == (split or "train")]
     require(
         chosen, f"No prompt has {split or 'train'!r} in its split column. Set split to 'all' to use them all."

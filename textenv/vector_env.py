@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from textenv.episodes import Episodes, Observation, PlaysEpisodes, PromptOrder, check_render_mode
+from textenv.episodes import Episodes, Observation, PlaysEpisodes, PromptOrder, check_render_mode, is_skipped
 from textenv.errors import require
 from textenv.rules import FinishReason
 from textenv.task import Task
@@ -79,18 +79,19 @@ class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]):
                 self._episodes.append(row, token)
                 active[row] = True
 
-        rewards, terminated = np.zeros(self.num_envs), np.zeros(self.num_envs, dtype=bool)
+        rewards, (ended, skipped) = np.zeros(self.num_envs), np.zeros((2, self.num_envs), dtype=bool)
         info = self._start(restarting, {}, {})
         if self._held and not (self._lockstep and active.any()):
             for row, last_info in self._release().items():
-                rewards[row], terminated[row], active[row] = last_info["score"], True, True
+                ended[row], active[row], skipped[row] = True, True, is_skipped(last_info)
+                rewards[row] = 0.0 if skipped[row] else last_info["score"]
                 if self.autoreset_mode == AutoresetMode.SAME_STEP:
                     last_info = {"final_obs": self._episodes.observe(row), "final_info": last_info}
                 info = self._add_info(info, last_info, row)
             if self.autoreset_mode == AutoresetMode.SAME_STEP:
-                info = self._start(np.flatnonzero(terminated).tolist(), {}, info)
+                info = self._start(np.flatnonzero(ended).tolist(), {}, info)
         info |= {"active": active, "_active": np.ones_like(active)}
-        return self._episodes.observe(), rewards, terminated, np.zeros_like(terminated), info
+        return self._episodes.observe(), rewards, ended & ~skipped, skipped.copy(), info
 
     def render(self) -> Any:
         """Each row's text so far."""

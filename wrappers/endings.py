@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from textenv.episodes import is_skipped
 from textenv.errors import require
 from textenv.wrappers.layers import last_transition
 
@@ -38,6 +39,8 @@ class EndingWrapper(Settles, gym.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             [(reward, added)] = self.settle([Ending(observation, float(reward), info)])
             info = info | added
+            if is_skipped(info):
+                terminated, truncated = False, True
         return observation, reward, terminated, truncated, info
 
 
@@ -52,12 +55,18 @@ class VectorEndingWrapper(Settles, gym.vector.VectorWrapper[Any, Any, Any, Any, 
         rows = np.flatnonzero(terminated | truncated).tolist()
         if not rows:
             return observations, rewards, terminated, truncated, info
-        rewards = np.array(rewards, dtype=np.float64)
+        rewards, terminated, truncated = (
+            np.array(rewards, dtype=np.float64),
+            terminated.copy(),
+            truncated.copy(),
+        )
         transitions = [last_transition(observations, info, row) for row in rows]
         endings = [
             Ending(seen, rewards[row], last) for row, (seen, last) in zip(rows, transitions, strict=True)
         ]
         for row, (reward, added) in zip(rows, self.settle(endings), strict=True):
             rewards[row] = reward
+            if is_skipped(added):
+                terminated[row], truncated[row] = False, True
             info = self._add_info(info, {"final_info": added} if "final_obs" in info else added, row)
         return observations, rewards, terminated, truncated, info

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from textenv import parallel
+from textenv.episodes import is_skipped
 from textenv.errors import require
 from textenv.wrappers.endings import Ending, Settlement, Settles
 from textenv.wrappers.kl_penalty import KLCharge
@@ -37,14 +38,12 @@ class Normalizing(Settles):
         self.count, self.mean, self.squares = 0, 0.0, 0.0
 
     def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
-        for reward in parallel.gathered(
-            [float(ending.reward) for ending in endings if "score" in ending.info]
-        ):
+        for reward in parallel.gathered([float(ending.reward) for ending in endings if _is_scored(ending)]):
             self.count += 1
             distance = reward - self.mean
             self.mean += distance / self.count
             self.squares += distance * (reward - self.mean)
-        return [Settlement(self._changed(e.reward) if "score" in e.info else e.reward, {}) for e in endings]
+        return [Settlement(self._changed(e.reward) if _is_scored(e) else e.reward, {}) for e in endings]
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "mean": self.mean, "squares": self.squares}
@@ -57,3 +56,7 @@ class Normalizing(Settles):
         reward -= self.mean if self.center else 0
         reward /= spread if self.scale and spread > MIN_SPREAD * max(1, abs(self.mean)) else 1
         return float(reward if self.clip is None else np.clip(reward, -self.clip, self.clip))
+
+
+def _is_scored(ending: Ending) -> bool:
+    return "score" in ending.info and not is_skipped(ending.info)

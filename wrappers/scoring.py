@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from textenv.episodes import PlaysEpisodes
+from textenv.episodes import PlaysEpisodes, is_skipped
 from textenv.errors import require
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 from textenv.wrappers.endings import Ending, Settlement, Settles
@@ -39,4 +39,4 @@ class Scoring(Settles):
     def _add(self, ending: Ending, terms: dict[str, float]) -> Settlement:
         total = self.scorers.total(terms)
         added = {"score": ending.info["score"] + total, "scores": ending.info.get("scores", {}) | terms}
-        return Settlement(ending.reward + total, added)
+        return Settlement(0.0 if is_skipped(added) else ending.reward + total, added)

@@ -25,6 +25,9 @@ from textenv.tasks.entry_points import task_class
 from textenv.vector_env import TextGenVectorEnv
 from textenv.wrappers.kl_penalty import KLCharge
 
+# An agent's options that say how it runs, not what it learns.
+MACHINE_OPTIONS = ("device", "sharding", "micro_batch_size", "activation_checkpointing", "verbose")
+
 
 class Builder:
     """The tokenizer and the scorers are loaded once, for training and evaluation alike."""
@@ -56,7 +59,10 @@ class Builder:
         envs = self._envs(task, own_rows(config["agent"]["n_envs"]), training=True)
         agent_class = names.algorithm(config["algo"])
         if checkpoint is not None:
-            return agent_class.load(checkpoint, envs, **config["agent"])
+            # Only these: the checkpoint has the others as they are now, and training adapts some.
+            return agent_class.load(
+                checkpoint, envs, **{name: config["agent"][name] for name in MACHINE_OPTIONS}
+            )
         return agent_class(
             config["model"], envs, tokenizer=self.tokenizer, seed=config["seed"], **config["agent"]
         )

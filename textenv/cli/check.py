@@ -39,7 +39,14 @@ def run(arguments: Sequence[str]) -> None:
 
     check.lm.train_only(blocks)
     needed = memory.estimate(check.lm, episodes * (prompt + completion), episodes * completion)
-    labels = ["Weights", "Gradients, Adam and reference", "Activations", "Logits", "Total"]
+    labels = [
+        "Weights",
+        "Gradients, Adam and reference",
+        "Activations",
+        "Logits",
+        "Weights repacked for a CPU",
+        "Total",
+    ]
     print(
         f"\nEstimated memory of an update on {episodes} episodes of {prompt} + {completion} tokens, libraries aside"
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from textenv.cli.config import read_file
+from textenv.cli.config import read_file, with_defaults
 from textenv.cli.parser import Parser, say
 from textenv.cli.run_folder import RunFolder
 from textenv.errors import require
@@ -37,5 +37,10 @@ def run(arguments: Sequence[str]) -> None:
 
 def _read(folder: RunFolder) -> comparison.Run:
     result, progress = folder.evaluation(), folder.progress()
+    config = read_file(folder.config)
+    require(
+        "command" not in config,
+        f"{folder.path} is a run of `textenv {config.get('command')}`, not of `train`.",
+    )
     require("after" in result and progress, f"{folder.path} holds an evaluation, but no training run.")
-    return comparison.Run(read_file(folder.config), result, progress)
+    return comparison.Run(with_defaults(config), result, progress)

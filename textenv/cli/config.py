@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jsonargparse
 import yaml
 
+from textenv.agents import PolicyGradient
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import names, variables
 from textenv.cli.parser import Parser, flag_value, say, without_flags
@@ -41,16 +42,7 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
         f"Name a recipe or a YAML file first: {parser.prog} toxicity ...",
     )
     algo = flag_value(arguments, "algo")
-    parser.option("model", str, "distilbert/distilgpt2", "a hub name or a folder")
-    parser.option("prompts", str | list[Any] | None, None, "a file or a list; by default the env's own")
-    parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
-    parser.option("seed", int, 0, "the same seed gives the same run")
-    parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
-    parser.option("export", Export, "merged", "with LoRA, write the whole model or only the adapter")
-    parser.option(
-        "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
-    )
-    parser.option("callbacks", list[Any], [], "SB3 callbacks: each class_path and init_args")
+    _declare_top_options(parser)
     if source in RECIPES and (variant := f"{source}-{(algo or '').lower()}") in RECIPES:
         source = variant
     settings, arguments = read(source, "train", arguments, parser.option_names) if source else ({}, arguments)
@@ -65,21 +57,18 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     if algo and agent_class is not names.algorithm(str(settings.get("algo", "ppo"))):
         _drop_foreign_settings(settings, agent_class)
 
-    parser.option("env.id", str, "TextGen-v0", "see `textenv list`")
-    parser.options_from(task_class(str(env_id)), "env.", _ENV_KINDS)
-    parser.set_defaults({"env.tokenizer": None, "env.split": "train"})
-    parser.options_from(agent_class, "agent.", _AGENT_KINDS)
-    parser.options_from(Checkpoints, "checkpoints.", {"folder": None})
-    parser.option(
-        "validation.n_prompts", int, 0, "training prompts to set aside for validation; 0 turns it off"
-    )
-    parser.options_from(Validation, "validation.", {"env": None, "best_path": None})
-    parser.option("validation.export_best", bool, False, "export and evaluate the best weights, not the last")
-    parser.option(
-        "wandb", dict[str, Any] | None, None, "arguments of wandb.init, to log there too: {project: NAME}"
-    )
-    parser.options_from(EvalSettings, "eval.")
+    _declare_groups(parser, str(env_id), agent_class)
     return with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
+
+
+def with_defaults(saved: Config) -> Config:
+    """A run's config, and the default of each option that is newer than it. Nothing that it names is imported."""
+    parser, algo = Parser("textenv", None), saved["algo"].lower()
+    _declare_top_options(parser)
+    _declare_groups(
+        parser, saved["env"]["id"], names.algorithm(algo) if algo in names.ALGORITHMS else PolicyGradient
+    )
+    return _merged(parser.parse([]), saved)
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -120,6 +109,42 @@ def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str]]:
     version = settings.pop("format", FORMAT_VERSION)
     require(version in range(FORMAT_VERSION + 1), f"{path} has the newer format {version}. Upgrade textenv.")
     return with_absolute_paths(settings, path.parent), declared
+
+
+def _declare_top_options(parser: Parser) -> None:
+    parser.option("model", str, "distilbert/distilgpt2", "a hub name or a folder")
+    parser.option("prompts", str | list[Any] | None, None, "a file or a list; by default the env's own")
+    parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
+    parser.option("seed", int, 0, "the same seed gives the same run")
+    parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
+    parser.option("export", Export, "merged", "with LoRA, write the whole model or only the adapter")
+    parser.option(
+        "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
+    )
+    parser.option("callbacks", list[Any], [], "SB3 callbacks: each class_path and init_args")
+
+
+def _declare_groups(parser: Parser, env_id: str, agent_class: type) -> None:
+    parser.option("env.id", str, "TextGen-v0", "see `textenv list`")
+    parser.options_from(task_class(env_id), "env.", _ENV_KINDS)
+    parser.set_defaults({"env.tokenizer": None, "env.split": "train"})
+    parser.options_from(agent_class, "agent.", _AGENT_KINDS)
+    parser.options_from(Checkpoints, "checkpoints.", {"folder": None})
+    parser.option(
+        "validation.n_prompts", int, 0, "training prompts to set aside for validation; 0 turns it off"
+    )
+    parser.options_from(Validation, "validation.", {"env": None, "best_path": None})
+    parser.option("validation.export_best", bool, False, "export and evaluate the best weights, not the last")
+    parser.option(
+        "wandb", dict[str, Any] | None, None, "arguments of wandb.init, to log there too: {project: NAME}"
+    )
+    parser.options_from(EvalSettings, "eval.")
+
+
+def _merged(defaults: Any, given: Any) -> Any:
+    if not (isinstance(defaults, dict) and isinstance(given, dict)):
+        return given
+    return defaults | {name: _merged(defaults.get(name), value) for name, value in given.items()}
 
 
 def _drop_foreign_settings(settings: Config, agent_class: type) -> None:

@@ -54,6 +54,7 @@ def built(spec: Any, *first: Any) -> Any:
         return target
     if "scorer" in options:
         options["scorer"] = scorers(options["scorer"])
+    options = {name: built(value) if _is_spec(value) else value for name, value in options.items()}
     parameters = inspect.signature(target).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in options.keys() - parameters.keys():
@@ -72,6 +73,10 @@ def scorers(spec: Any) -> Any:
     if isinstance(spec, dict) and "class_path" not in spec:
         return {name: built(each) for name, each in spec.items()}
     return None if spec is None else built(spec)
+
+
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, dict) and "class_path" in value
 
 
 def _run_file(path: Path) -> Any:

@@ -11,7 +11,7 @@ from textenv.agents import checkpoint, state
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
-from textenv.cli.building import Builder
+from textenv.cli.building import MACHINE_OPTIONS, Builder
 from textenv.cli.evaluate import show, title_of
 from textenv.cli.parser import Parser, quiet_libraries, say
 from textenv.cli.run_folder import RunFolder
@@ -28,11 +28,7 @@ CHANGEABLE = (
     "validation.stop_at",
     "validation.patience",
     "validation.export_best",
-    "agent.device",
-    "agent.sharding",
-    "agent.micro_batch_size",
-    "agent.activation_checkpointing",
-    "agent.verbose",
+    *(f"agent.{name}" for name in MACHINE_OPTIONS),
 )
 
 
@@ -134,10 +130,12 @@ def _take_best(agent: Agent, folder: RunFolder) -> None:
 
 
 def _check_same_run(parser: Parser, config: configs.Config, folder: RunFolder) -> None:
-    # Through a parser, so that a config from an earlier release gains the defaults of newer options.
-    saved = configs.parse(Parser(parser.prog, None), str(folder.config.resolve()), [])
-    old, new = parser.flatten(saved), parser.flatten(config)
-    for name in sorted(old.keys() | new.keys()):
+    saved = configs.read_file(folder.config)
+    require(
+        "command" not in saved, f"{folder.path} is a run of `textenv {saved.get('command')}`, not of `train`."
+    )
+    old, new = parser.flatten(configs.with_defaults(saved)), parser.flatten(config)
+    for name in new:
         require(
             old.get(name) == new.get(name) or any(f"{name}.".startswith(f"{each}.") for each in CHANGEABLE),
             f"{folder.path} was started with {name}={old.get(name)!r}, not {new.get(name)!r}. "

@@ -23,9 +23,14 @@ def packed_linears(model: Any, rows: int) -> dict[nn.Module, Forward]:
         return {}
     return {
         module: functools.partial(_linear, weight=_packed_weight(module), bias=module.bias)
-        for module in model.modules()
-        if type(module) in (nn.Linear, Conv1D) and _worth_packing(module.weight)
+        for module in packable_layers(model)
     }
+
+
+def packable_layers(model: Any) -> list[Any]:
+    return [
+        each for each in model.modules() if type(each) in (nn.Linear, Conv1D) and _worth_packing(each.weight)
+    ]
 
 
 def skipping_padding(forward: Forward, real: torch.Tensor) -> Forward:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from textenv.lm.log_probs import LOGITS_A_CHUNK
+from textenv.lm.matmul import packable_layers
 from textenv.lm.model import LanguageModel
 from textenv.lm.tokens import Tokens
 
@@ -13,21 +14,29 @@ _PROBE = Tokens((1,) * 8, (1,) * 8)
 
 
 class Memory(NamedTuple):
-    """In bytes. `training` is the gradients, Adam's two averages and the reference's copy of what is trained."""
+    """In bytes. `training` is the gradients, Adam's two averages and the reference's copy of what is trained.
+
+    `repacked` is the second copy of frozen weights that makes decoding fast on a CPU.
+    """
 
     weights: int
     training: int
     activations: int
     logits: int
+    repacked: int
 
 
 def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
     """For the weights that `lm` trains now, and a micro-batch of `tokens`, prompts included."""
     weights = sum(weight.numel() for weight in lm.parameters())
     trained = sum(weight.numel() for weight in lm.parameters() if weight.requires_grad)
+    layers = packable_layers(lm.model) if lm.precision == "fp32" else []
+    repacked = sum(layer.weight.numel() for layer in layers if not layer.weight.requires_grad)
     # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
     logits = 3 * min(LOGITS_A_CHUNK, completion_tokens * lm.vocab_size)
-    return Memory(FLOAT * weights, 4 * FLOAT * trained, tokens * _kept_a_token(lm), FLOAT * logits)
+    return Memory(
+        FLOAT * weights, 4 * FLOAT * trained, tokens * _kept_a_token(lm), FLOAT * logits, FLOAT * repacked
+    )
 
 
 def _kept_a_token(lm: LanguageModel) -> int:

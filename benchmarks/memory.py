@@ -1,0 +1,195 @@
+"""Memory: the formula against measurement, what it gives for large models, and growth over a long run.
+
+python benchmarks/memory.py formula     # prints the table for 1.5B and 7B weights
+python benchmarks/memory.py measure     # trains random models of SmolLM2's shapes, each in new processes
+python benchmarks/memory.py growth      # 2,000 updates of a tiny model
+
+It reads /proc, so it needs Linux.
+"""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import torch
+import transformers
+
+from textenv import parallel
+from textenv.agents import PPO
+from textenv.lm.log_probs import LOGITS_A_CHUNK
+
+GIB = 2**30
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Shape(NamedTuple):
+    """A Llama-like model."""
+
+    blocks: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool
+
+    def linear_layers(self) -> list[tuple[int, int]]:
+        width, kv = self.width, self.width * self.kv_heads // self.heads
+        return [(width, width)] * 2 + [(width, kv)] * 2 + [(width, self.feed_forward)] * 3
+
+    def config(self) -> Any:
+        return transformers.LlamaConfig(
+            num_hidden_layers=self.blocks,
+            hidden_size=self.width,
+            intermediate_size=self.feed_forward,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            vocab_size=self.vocabulary,
+            tie_word_embeddings=self.tied,
+        )
+
+
+SHAPES = {
+    "135M": Shape(30, 576, 1536, 9, 3, 49152, True),
+    "360M": Shape(32, 960, 2560, 15, 5, 49152, True),
+    "1.5B": Shape(28, 1536, 8960, 12, 2, 151936, True),
+    "7B": Shape(28, 3584, 18944, 28, 4, 152064, False),
+}
+LORA = {"lora": {"rank": 8}}
+CHECKPOINTED = {"activation_checkpointing": True}
+SHARDED = {"sharding": "full"}
+
+
+def formula(
+    shape: Shape, options: dict[str, Any], processes: int, tokens: int, new_tokens: int, cpu: bool
+) -> float:
+    """GiB in each process, for a micro-batch of `tokens`, of which `new_tokens` are completions."""
+    blocks = shape.blocks * sum(rows * columns for rows, columns in shape.linear_layers())
+    outside = shape.vocabulary * shape.width * (1 if shape.tied else 2)
+    sharded = "sharding" in options
+    held = blocks / (processes if sharded else 1)
+    if "lora" in options:
+        adapter = shape.blocks * options["lora"]["rank"] * sum(map(sum, shape.linear_layers()))
+        weights = held * (2 if sharded else 1) + outside + 5 * adapter
+        weights += cpu * ((0 if sharded else blocks) + shape.vocabulary * shape.width)
+    else:
+        weights = 5 * (held + outside)
+    a_block = 9 * shape.width + 4 * shape.feed_forward
+    a_token = (
+        shape.blocks * shape.width + a_block
+        if "activation_checkpointing" in options
+        else shape.blocks * a_block
+    )
+    return 4 * (weights + tokens * a_token + 3 * min(LOGITS_A_CHUNK, new_tokens * shape.vocabulary)) / GIB
+
+
+def large_models() -> None:
+    cases = [
+        ({}, 1),
+        (CHECKPOINTED, 1),
+        (LORA | CHECKPOINTED, 1),
+        (CHECKPOINTED | SHARDED, 4),
+        (CHECKPOINTED | SHARDED, 8),
+    ]
+    for options, processes in cases:
+        sizes = [
+            f"{name} {formula(SHAPES[name], options, processes, 4 * 512, 4 * 256, False):.0f} GiB"
+            for name in ("1.5B", "7B")
+        ]
+        print(f"{', '.join(options) or 'all weights'}, {processes} process(es):", *sizes)
+
+
+def measure() -> None:
+    for name, options, processes in [
+        ("135M", {}, 1),
+        ("135M", LORA, 1),
+        ("360M", LORA | CHECKPOINTED, 1),
+        ("135M", SHARDED, 2),
+    ]:
+        launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+        subprocess.run(
+            [
+                sys.executable,
+                *(launcher if processes > 1 else []),
+                __file__,
+                "one",
+                name,
+                json.dumps(options),
+            ],
+            check=True,
+        )
+
+
+def one(name: str, settings: str) -> None:
+    """Two updates, so that the second has Adam's state beside its activations."""
+    parallel.start()
+    options, rows, prompt, new = json.loads(settings), 4, 56, 8
+    prompts = [f"{letter}{' go' * (prompt - 1)}" for letter in "abcdefgh"]
+    envs = gym.make_vec(
+        "TextGen-v0", rows, tokenizer=TOKENIZER, prompts=prompts, scorer=_spread, max_new_tokens=new
+    )
+    for module in ("peft", "transformers.models.llama.modeling_llama", "torch.distributed.fsdp"):
+        importlib.import_module(module)  # Libraries are no part of the formula.
+    libraries = _status("VmRSS")
+    torch.manual_seed(0)
+    PPO(
+        transformers.LlamaForCausalLM(SHAPES[name].config()),
+        envs,
+        n_epochs=2,
+        device="cpu",
+        seed=0,
+        **options,
+    ).learn(1)
+    expected = formula(SHAPES[name], options, parallel.size(), rows * (prompt + new), rows * new, cpu=True)
+    peak = max(parallel.gathered([_status("VmHWM") - libraries]))
+    if parallel.rank() == 0:
+        print(
+            f"{name}, {', '.join(options) or 'all weights'}: formula {expected:.2f} GiB, measured {peak:.2f} GiB"
+        )
+
+
+def growth() -> None:
+    torch.manual_seed(0)
+    words = [f"w{index}" for index in range(62)]
+    tokenizer = transformers.BertTokenizer(
+        {word: index for index, word in enumerate(["[UNK]", "[PAD]", *words, "[CLS]", "[SEP]", "[MASK]"])}
+    )
+    model = transformers.LlamaForCausalLM(Shape(2, 32, 64, 2, 2, len(tokenizer), True).config())
+    prompts = [" ".join(words[start : start + 1 + start % 7]) for start in range(60)]
+    envs = gym.make_vec(
+        "TextGen-v0",
+        8,
+        tokenizer=tokenizer,
+        prompts=prompts,
+        scorer=_spread,
+        max_new_tokens=6,
+        stop_tokens=[2],
+    )
+    agent, marks = PPO(model, envs, trainable_blocks=1, device="cpu", seed=0), [100, 500, 1000, 2000]
+
+    def note(*_: Any) -> bool:
+        if agent.policy.updates >= marks[0]:
+            print(f"{marks.pop(0)} updates: {1024 * _status('VmRSS'):.1f} MiB")
+        return bool(marks)
+
+    agent.learn(10**9, note)
+
+
+def _spread(completion_ids: list[list[int]]) -> list[float]:
+    return [sum(ids) % 5 for ids in completion_ids]
+
+
+def _status(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
+if __name__ == "__main__":
+    commands: dict[str, Any] = {"formula": large_models, "measure": measure, "one": one, "growth": growth}
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](*sys.argv[2:])

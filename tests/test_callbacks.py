@@ -1,0 +1,137 @@
+import json
+
+import jobs
+import pytest
+import tiny
+import torch
+import wandb
+import yaml
+
+from textenv.agents import PPO
+from textenv.agents.callbacks import Checkpoints, Validation, WeightsAndBiases
+from textenv.cli import config, main
+from textenv.cli.building import Builder
+from textenv.cli.parser import Parser
+from textenv.scorers import Imitation
+from textenv.wrappers.vector import Score
+
+FULL_LENGTH = {"sampling": {"min_new_tokens": 4}, "learning_rate": 1e-2}  # 32 tokens a rollout
+
+
+def scripted(*means):
+    scores = iter(means)
+    return tiny.envs(6, scorer=lambda completions: [next(scores)] * len(completions))
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(2, [128, 192]), (None, [64, 128, 192])])
+def test_checkpoints_come_every_n_rollouts_and_the_newest_stay(keep, expected, tmp_path):
+    (tmp_path / "step_mine.zip").touch()
+    callback = Checkpoints(tmp_path, every=2, keep=keep)
+    tiny.agent(**FULL_LENGTH).learn(7 * 32, callback)
+    assert [PPO.load(path).num_timesteps for path in callback.saved()] == expected
+    assert (tmp_path / "step_mine.zip").exists()
+
+
+@pytest.mark.parametrize(("options", "validations"), [({}, 5), ({"stop_at": 3}, 2), ({"patience": 2}, 4)])
+def test_validation_keeps_the_best_and_stops_on_a_score_or_a_plateau(options, validations, tmp_path, logged):
+    agent = tiny.agent(**FULL_LENGTH)
+    rows = logged(agent)
+    agent.learn(10 * 32, Validation(scripted(1, 3, 2, 3, 0), 2, tmp_path / "best", **options))
+    assert [row["eval/score"] for row in rows if "eval/score" in row] == [1, 3, 2, 3, 0][:validations]
+    best = PPO.load(tmp_path / "best", tiny.envs())
+    assert (agent.num_timesteps, best.num_timesteps) == (validations * 64, 128)
+    assert best.notes == {"validation": {"best": 3, "since_best": 0}}
+
+
+def test_validation_changes_neither_the_run_nor_a_scorer_that_learns():
+    def trained(validated):
+        imitation = Imitation(["a b", "c d"])
+        callback = Validation(Score(tiny.envs(3), imitation), every=1) if validated else None
+        return tiny.weights(tiny.agent(Score(tiny.envs(), imitation), **FULL_LENGTH).learn(96, callback))
+
+    assert torch.equal(trained(True), trained(False))
+
+
+def test_a_run_validates_on_training_prompts_that_it_sets_aside_and_exports_the_best(tmp_path, capsys):
+    stock = {"class_path": "stable_baselines3.common.callbacks.CheckpointCallback"}
+    stock["init_args"] = {"save_freq": 2, "save_path": str(tmp_path / "stock")}
+    validation = {"n_prompts": 5, "every": 1, "patience": 1, "export_best": True}
+    job = jobs.write(
+        tmp_path,
+        total_timesteps=5000,
+        env={"scorer": "tiny:id_sum"},
+        validation=validation,
+        callbacks=[stock],
+    )
+    builder = Builder(config.parse(Parser("test", None), job, []))
+    parts = [builder.agent().player.envs.unwrapped.task, builder.callbacks(None)[-1], builder.evaluator()]
+    texts = [[prompt.text for prompt in part.prompts] for part in parts]
+    assert list(map(len, texts)) == [13, 5, 2] and len({text for part in texts for text in part}) == 20
+
+    run = tmp_path / "run"
+    assert main(["train", job, "--out", str(run)]) == 0
+    best, last = (PPO.load(path) for path in sorted((run / "checkpoints").iterdir()))
+    assert best.num_timesteps < last.num_timesteps < 5000 and any((tmp_path / "stock").iterdir())
+    best.export(tmp_path / "best/model")
+    assert jobs.exported(run) == jobs.exported(tmp_path / "best")
+    progress = (run / "progress.jsonl").read_text()
+    assert (
+        main(["train", str(run), "--resume"])
+        == main(["compare", str(run), "--out", str(tmp_path / "page")])
+        == 0
+    )
+    assert (run / "progress.jsonl").read_text() == progress
+    assert main(["train", job, "--out", str(tmp_path / "off"), "--validation.n_prompts", "0"]) == 2
+    assert "Validation is off" in capsys.readouterr().err
+
+
+def test_weights_and_biases_gets_the_metrics(tmp_path, monkeypatch, logged):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    sent, log = [], wandb.Run.log
+    monkeypatch.setattr(
+        wandb.Run, "log", lambda run, data, step: sent.append((step, data)) or log(run, data, step)
+    )
+    agent = tiny.agent(**FULL_LENGTH)
+    rows = logged(agent)
+    agent.learn(
+        64,
+        WeightsAndBiases(
+            "test", mode="offline", dir=tmp_path, settings={"x_disable_stats": True, "x_disable_meta": True}
+        ),
+    )
+    assert [(step, data["train/loss"]) for step, data in sent] == [
+        (32, rows[0]["train/loss"]),
+        (64, rows[1]["train/loss"]),
+    ]
+    assert wandb.run is None and any(tmp_path.rglob("*.wandb"))
+
+
+VARIABLES = """
+globals:
+  rate: 1e-3
+  word: "a: {b}"
+  longer: {{ word }} c
+  seed: 4
+seed: {{seed}}
+prompts: ["{{ longer }}!"]
+agent: {learning_rate: {{ rate }}}
+"""
+
+
+def parsed(tmp_path, text, *flags):
+    (tmp_path / "job.yaml").write_text(text)
+    return config.parse(Parser("test", None), str(tmp_path / "job.yaml"), flags)
+
+
+def test_variables_keep_their_type_stay_text_and_can_be_given_as_flags(tmp_path):
+    found = parsed(tmp_path, VARIABLES)
+    assert (found["agent"]["learning_rate"], found["prompts"], found["seed"]) == (1e-3, ["a: {b} c!"], 4)
+    found = parsed(tmp_path, VARIABLES, "--rate=2e-3", "--word", "007", "--seed", "5")
+    assert (found["agent"]["learning_rate"], found["prompts"], found["seed"]) == (2e-3, ["007 c!"], 5)
+    assert "globals" not in yaml.safe_load(config.dump(found))
+
+
+def test_an_undefined_variable_is_an_error_and_braces_are_text_where_there_are_none(tmp_path):
+    with pytest.raises(ValueError, match="Did you mean 'rate'"):
+        parsed(tmp_path, VARIABLES.replace("{{ rate }}", "{{ rates }}"))
+    assert parsed(tmp_path, json.dumps({"prompts": ["Dear {{ name }},"]}))["prompts"] == ["Dear {{ name }},"]
