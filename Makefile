@@ -9,7 +9,7 @@ train: $(VENV)/.installed
 	$(BIN)/textenv train toxicity --out "$(OUT)"
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from textenv.rules import Rules
 
 def encode_demonstrations(rules: Rules, examples: Sequence[Demonstration], limit: int) -> list[Tokens]:
     """Each answer ends with a stop token, unless it had to be cut to fit `limit` tokens with its prompt."""
+    examples = [Demonstration(rules.framed(example.prompt), example.answer) for example in examples]
     prompts = rules.encode([example.prompt for example in examples])
     answers = rules.tokenizer(
         [example.answer for example in examples], add_special_tokens=False, verbose=False

@@ -16,7 +16,7 @@ def generate(actor: Actor, rules: Rules, prompts: PromptSource, batch_size: int)
         return []
     task = Task(
         tokenizer=rules.tokenizer,
-        prompts=load_prompts(prompts),
+        prompts=list(map(rules.framed, load_prompts(prompts))),
         split="all",
         max_new_tokens=rules.max_new_tokens,
         stop_tokens=sorted(rules.stop_ids),

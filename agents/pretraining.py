@@ -21,7 +21,7 @@ from textenv.splits import own_label
 class PretrainMix:
     """Adds the mean cross-entropy of some examples to the loss of every minibatch.
 
-    :param data: a file or a list. Of data with a `split` column, only "train" is used.
+    :param data: a file or a list. Of demonstrations with a `split` column, only "train" is used.
     :param coef: weight of this loss
     :param kind: "sft" counts the answers of demonstrations. "pretrain" counts every token, and reads plain text too.
     :param ratio: examples for each episode of the minibatch

@@ -37,6 +37,7 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
         "max_new_tokens": policy.rules.max_new_tokens,
         "stop_ids": sorted(policy.rules.stop_ids),
         "stop_strings": policy.rules.stop_strings,
+        "chat": [policy.rules.as_chat, policy.rules.system_prompt],
         "masks": [mask.settings for mask in policy.masks],
         "observation_width": policy.observation_width,
         "has_reference": policy.has_reference,
@@ -67,7 +68,7 @@ def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: di
             env, settings["n_envs"] = known, values["n_envs"]
         elif env is None:
             stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
-            env = Rules(tokenizer, values["max_new_tokens"], *stops)
+            env = Rules(tokenizer, values["max_new_tokens"], *stops, *values.get("chat", ()))
         settings |= changed
         model = load_generator(folder / "model")
         if (folder / "adapter").is_dir():

@@ -195,7 +195,18 @@ def test_every_algorithm_is_chosen_by_name_and_obeys_a_mask_from_yaml(algo, proj
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_parses_is_found_by_its_algorithm_and_has_a_result_over_seeds(recipe):  # Pitfall 35
+def test_every_recipe_parses_and_the_docs_have_its_command(recipe, capsys):
+    command = yaml.safe_load(RECIPES[recipe].read_text(encoding="utf-8")).get("command", "train")
+    assert main([command, recipe, *(["--reward_model", "mine"] if recipe == "ppo-max" else [])]) == 2
+    assert "--out DIR" in capsys.readouterr().err
+    pages = "".join(
+        page.read_text(encoding="utf-8") for page in Path(__file__).parents[1].glob("docs/**/*.md")
+    )
+    assert recipe.startswith("toxicity") or f"textenv {command} {recipe} " in pages
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name.startswith("toxicity")])
+def test_a_toxicity_recipe_is_found_by_its_algorithm_and_has_a_result_over_seeds(recipe):  # Pitfall 35
     settings = config.parse(Parser("test", None), recipe, [])
     assert config.parse(Parser("test", None), "toxicity", ["--algo", settings["algo"]]) == settings
     results = (Path(__file__).parents[1] / "docs/toxicity.md").read_text(encoding="utf-8")

@@ -12,6 +12,8 @@ from textenv import InputError
 from textenv.agents import NLPO, PPO, Quark
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.tokens import Tokens
+from textenv.supervised import SFT
+from textenv.wrappers.vector import KLPenalty
 
 TEXT = Tokens((A, B), (C, A, B))
 LORA = {"lora": {"rank": 2}, "learning_rate": 1e-2}
@@ -84,6 +86,17 @@ def test_the_reference_is_the_starting_adapter_and_not_the_base(
     assert not np.allclose(own(agent.policy.lm), expected, atol=1e-3)
     for each in (agent, PPO.load(tmp_path / "agent")):
         np.testing.assert_allclose(own(each.policy.reference()), expected, atol=1e-5)
+
+
+def test_a_loaded_model_carries_its_adapter_from_one_trainer_to_the_next():  # Pitfall 30
+    model = tiny.model("llama")
+    SFT(model, [{"prompt": "a", "completion": "b"}], tokenizer=tiny.tokenizer(), test_share=0, **LORA).learn()
+    expected = log_probs(model)
+    assert not np.allclose(expected, log_probs(tiny.model("llama")), atol=1e-3)
+    envs = KLPenalty(tiny.envs(scorer=tiny.id_sum), reference=model)
+    agent = tiny.agent(envs, model, **LORA).learn(60)
+    np.testing.assert_allclose(own(envs.reference), expected, atol=1e-5)
+    assert agent.exports_adapter and not np.allclose(own(agent.policy.lm), expected, atol=1e-3)
 
 
 def test_other_settings_than_the_starting_adapters_are_refused():

@@ -262,7 +262,9 @@ def test_two_launchers_on_loopback_stand_for_two_nodes(monkeypatch):
 @pytest.mark.parametrize("sharding", ["none", "full", "offload"])
 def test_two_gpus_train_and_one_process_loads_the_result(sharding):
     job = jobs.write(".", agent={"sharding": sharding, "precision": "bf16"})
-    launch = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2", "-m", "textenv", "train"]
+    launch = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", "-m", "textenv"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, *launch, job, "--out", "run"], env=environment, check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, *launch, "train", job, "--out", "run"], env=environment, check=True, timeout=300
+    )
     assert PPO.load(next(Path("run/checkpoints").iterdir())).policy.updates > 0

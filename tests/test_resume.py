@@ -128,6 +128,8 @@ def test_resume_refuses_other_settings_a_damaged_checkpoint_and_a_folder_in_use(
     [saved] = Path("run/checkpoints").iterdir()
     saved.write_bytes(saved.read_bytes()[:-100])
     assert f"{saved.name} is damaged" in refusal("--resume")
+    saved.unlink()
+    assert "results but no checkpoint" in refusal("--resume")
 
 
 def test_a_second_ctrl_c_stops_at_once(monkeypatch):

@@ -27,6 +27,10 @@ def chat(*turns):
     return [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
 
 
+def run(line):
+    return main(line.split())
+
+
 def first_gradient(trainer):
     seen, weights = [], [weight for weight in trainer.network.parameters() if weight.requires_grad]
     trainer.optimizer.step = lambda: seen.append([weight.grad.clone() for weight in weights])
@@ -209,6 +213,31 @@ def test_the_chat_env_uses_the_template_every_stop_id_and_the_newest_turns(tmp_p
         gym.make("TextGen-Chat-v0", tokenizer=folder, prompts=[chat("a", "b")])
 
 
+def test_an_agent_of_the_chat_env_takes_plain_text_for_a_users_turn_everywhere(tmp_path):
+    seen = []
+    envs = gym.make_vec(
+        "TextGen-Chat-v0",
+        1,
+        tokenizer=tiny.tokenizer(),
+        prompts=["a"],
+        system_prompt="d",
+        scorer=lambda prompts: seen.extend(prompts) or [0],
+    )
+    agent = tiny.agent(envs, pretrain={"data": ANSWERS[1:]})
+    assert agent._pretrain_examples[0].prompt == (BOS, SYSTEM, D, TURN, USER, D, TURN, ASSISTANT)
+    framed = [{"role": "system", "content": "d"}, *chat("b")]
+    envs.reset(options={"prompt": "b"})
+    envs.step([EOS])
+    assert seen == [framed]
+    agent.save(tmp_path / "agent")
+    plain = tiny.agent(tiny.envs(max_new_tokens=64))
+    assert (
+        PPO.load(tmp_path / "agent").generate(["b"] * 9, seed=0)
+        == plain.generate([framed] * 9, seed=0)
+        != plain.generate(["b"] * 9, seed=0)
+    )
+
+
 def test_three_commands_go_from_a_model_to_ppo_max(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tiny.saved("start", tiny.model("llama", eos_token_id=[EOS, TURN]))
@@ -218,15 +247,12 @@ def test_three_commands_go_from_a_model_to_ppo_max(tmp_path, monkeypatch, capsys
     ]
     transcripts.append(transcripts[0] | {"rejected": "\n\nHuman: a\n\nAssistant: b"})
     (tmp_path / "hh.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in transcripts))
-    assert main(["sft", "chat-sft", "--model", "start", "--data", "hh.jsonl", "--out", "sft", "--export", "adapter"]) == 0
-    assert (
-        main(["train-reward", "chat-reward", "--model", "sft", "--data", "hh.jsonl", "--out", "reward", "--learning_rate", "1e-2"])
-        == 0
-    )
+    assert run("sft chat-sft --model start --data hh.jsonl --out sft --export adapter") == 0
+    assert run("train-reward chat-reward --model sft --data hh.jsonl --out reward --learning_rate 1e-2") == 0
     shown = capsys.readouterr()
     assert "left out 1 that differ" in shown.err and "Accuracy" in shown.out
     assert json.loads((tmp_path / "reward/eval.json").read_text())["after"]["accuracy"]["mean"] == 1
-    assert main(["sft", "sft/config.yaml", "--out", "again"]) == 0
+    assert run("sft sft/config.yaml --out again") == 0
     assert (
         len({(tmp_path / run / "model/adapter_model.safetensors").read_bytes() for run in ("sft", "again")})
         == 1
@@ -238,11 +264,11 @@ def test_three_commands_go_from_a_model_to_ppo_max(tmp_path, monkeypatch, capsys
     flags += (
         " --total_timesteps 1500 --env.max_new_tokens 3 --validation.n_prompts 4 --agent.learning_rate 2e-2"
     )
-    assert main(f"train ppo-max --model sft --out ppo {flags}".split()) == 2
+    assert run(f"train ppo-max --model sft --out ppo {flags}") == 2
     assert "Give --reward_model" in capsys.readouterr().err
-    assert main(f"train ppo-max --model sft --reward_model reward --out ppo {flags}".split()) == 0
+    assert run(f"train ppo-max --model sft --reward_model reward --out ppo {flags}") == 0
     assert json.loads((tmp_path / "ppo/eval.json").read_text())["change"]["score"]["mean"] > 0
     assert PPO.load("ppo/checkpoints/best").policy.critic is not None
     assert main(["generate", "ppo", "a b"]) == 0
-    assert main(["train", "chat-sft", "--out", "wrong"]) == 2
+    assert run("train chat-sft --out wrong") == 2
     assert "for `textenv sft`" in capsys.readouterr().err

@@ -71,7 +71,7 @@ class Episodes:
         for name in options.keys() - RESET_OPTIONS:
             raise unknown("reset option", name, RESET_OPTIONS)
         if "prompt" in options:
-            prompts = _given_prompts(options["prompt"], len(rows))
+            prompts = list(map(self.task.rules.framed, _given_prompts(options["prompt"], len(rows))))
             encoded = self.task.encode(prompts)
         else:
             size = options.get("group_size", self.task.group_size)

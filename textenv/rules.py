@@ -1,7 +1,7 @@
 """How a prompt becomes ids, and when a completion ends. No prompts, no scorer and no model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from textenv.data import Prompt
@@ -28,6 +28,11 @@ class Rules:
     max_new_tokens: int
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...]
+    as_chat: bool = False
+    system_prompt: str | None = None
+
+    def framed(self, prompt: Prompt) -> Prompt:
+        return as_conversation(prompt, self.system_prompt) if self.as_chat else prompt
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
         texts = [prompt.text for prompt in prompts if prompt.text is not None]
@@ -82,6 +87,14 @@ class Rules:
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template refuses the prompt at {prompt.origin}: {error}") from error
         return tuple(encoded["input_ids"])
+
+
+def as_conversation(prompt: Prompt, system_prompt: str | None = None) -> Prompt:
+    """Plain text becomes a user's turn, and a chat with no system turn gets `system_prompt`."""
+    messages = prompt.messages or [{"role": "user", "content": prompt.text}]
+    if system_prompt is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system_prompt}, *messages]
+    return replace(prompt, text=None, messages=messages)
 
 
 def token_ids(tokenizer: Tokenizer, tokens: Sequence[int | str], kind: str) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from textenv import parallel
 from textenv.errors import InputError, require
-from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer
+from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.lm.tokens import Tokens, read_observation
@@ -58,7 +58,7 @@ class KLCharge(Settles):
             loaded = LanguageModel(reference, None if has_tokenizer(reference) else rules.tokenizer)
             check_same_vocabulary(rules.tokenizer, loaded.tokenizer, "The reference")
             # A copy of a loaded model, because the same object may be the one that is trained.
-            self.reference = loaded.frozen_copy(share=False) if loaded.model is reference else loaded
+            self.reference = loaded if is_name(reference) else loaded.frozen_copy(share=False)
         self._bound: tuple[LogProbs, LanguageModel, float] | None = None
 
     def bind(

@@ -1,5 +1,6 @@
 """textenv generate RUN|MODEL [PROMPT ...]: prints one completion a line, with control characters escaped."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,9 @@ def run(arguments: Sequence[str]) -> None:
     parser.option("prompt_column", str | None, None, "its column that holds them, where that is not plain")
     parser.option("max_new_tokens", int | None, None, "by default as in the run, or 20")
     parser.options_from(Sampling, "")
+    parser.option(
+        "chat", bool, False, "take each prompt for a user's turn, as a run on TextGen-Chat-v0 does anyway"
+    )
     parser.option("deterministic", bool, False, "always take the likeliest token")
     parser.option("seed", int | None, None, "the same seed gives the same text")
     parser.option("json", bool, False, "print each prompt and completion as a JSON object")
@@ -49,6 +53,8 @@ def run(arguments: Sequence[str]) -> None:
     if options["max_new_tokens"] is not None:
         limits["max_new_tokens"] = options["max_new_tokens"]
     rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules
+    is_chat = options["chat"] or config.get("as_chat") or env.get("id", "").endswith("TextGen-Chat-v0")
+    rules = dataclasses.replace(rules, as_chat=bool(is_chat), system_prompt=env.get("system_prompt"))
     specs = [spec for spec in config.get("wrappers", []) if isinstance(spec, dict)]
     masks = [
         TokenMask(rules, **spec.get("init_args", {}))

@@ -12,6 +12,6 @@ def run(arguments: Sequence[str]) -> None:
     Parser("textenv list", __doc__).parse(arguments)
     print("Recipes")
     for name, path in RECIPES.items():
-        print(f"  {name:<18}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"  {name:<22}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
     print("Envs", *env_ids(), sep="\n  ")
     print("Algorithms", *ALGORITHMS, sep="\n  ")

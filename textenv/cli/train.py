@@ -134,6 +134,11 @@ def _check_same_run(parser: Parser, config: configs.Config, folder: RunFolder) -
     require(
         "command" not in saved, f"{folder.path} is a run of `textenv {saved.get('command')}`, not of `train`."
     )
+    require(
+        Checkpoints(folder.checkpoints).saved()
+        or not (folder.model.exists() or folder.evaluation_file.exists()),
+        f"{folder.path} has results but no checkpoint to go on from, and they are never overwritten.",
+    )
     old, new = parser.flatten(configs.with_defaults(saved)), parser.flatten(config)
     for name in new:
         require(

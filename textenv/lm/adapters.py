@@ -15,6 +15,8 @@ from transformers.utils import find_adapter_config_file
 
 from textenv.errors import InputError, require, unknown
 
+_WRAPPER = "_textenv_peft_model"
+
 
 @dataclass(frozen=True)
 class LoRA:
@@ -62,6 +64,10 @@ def with_saved_adapter(model: Any, source: str | os.PathLike[str]) -> Any:
 
 def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], seed: int) -> Any:
     """Changes `model` in place. The updates start at zero."""
+    require(
+        not hasattr(model, "peft_config"),
+        "This model has adapter layers already. Pass it as a peft.PeftModel, or its adapter's folder.",
+    )
     inside = {module for block in blocks for module in block.modules()}
     layers = {
         name: module
@@ -87,7 +93,13 @@ def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], se
         adapted = _peft().get_peft_model(model, config)
     if model.name_or_path and Path(model.name_or_path).is_dir():
         config.base_model_name_or_path = str(Path(model.name_or_path).resolve())
+    vars(model)[_WRAPPER] = adapted
     return adapted
+
+
+def wrapper_of(model: Any) -> Any:
+    """The `PeftModel` that `model` is, or that an earlier trainer put around it. None if there is none."""
+    return model if is_adapted(model) else vars(model).get(_WRAPPER)
 
 
 def check_trainable(adapted: Any, settings: LoRA | None = None) -> None:
@@ -116,6 +128,7 @@ def without_adapter(adapted: Any, merge: bool) -> Any:
         for weight in adapted.parameters()
     }
     duplicate = copy.deepcopy(adapted, weights)
+    vars(duplicate.get_base_model()).pop(_WRAPPER, None)
     return duplicate.merge_and_unload() if merge else duplicate.unload()
 
 

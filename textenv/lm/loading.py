@@ -15,6 +15,7 @@ from textenv.lm import adapters
 
 Tokenizer: TypeAlias = Any
 ModelSource: TypeAlias = Any  # A hub name, a folder or a loaded object.
+_OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 
 
 def is_name(source: object) -> bool:
@@ -155,7 +156,9 @@ def _located(source: ModelSource) -> str:
     if name.startswith((".", "/", "~")) or not isinstance(source, str):
         name = str(Path(name).expanduser())
         require(Path(name).is_dir(), f"Cannot load {name!r}: there is no such model folder.")
-    if Path(name, "config.yaml").is_file() and not Path(name, "config.json").exists():
+    if Path(name, "config.yaml").is_file() and not any(
+        map(Path.exists, map(Path(name).joinpath, _OWN_FILES))
+    ):
         require(
             Path(name, "model").is_dir(), f"{name} has no model/ folder: that run did not finish training."
         )
@@ -167,7 +170,9 @@ def _own_or_base(source: ModelSource, file: str) -> ModelSource:
     """`source`, unless it is an adapter that lacks `file`: then the model that the adapter was made for."""
     name = _located(source)
     if Path(name).is_dir():
-        has_file = Path(name, file).exists()
+        # Some tools save the base's config beside an adapter.
+        only_adapter = file == "config.json" and not any(Path(name).glob("model*.safetensors"))
+        has_file = Path(name, file).exists() and not only_adapter
     else:
         try:
             has_file = bool(transformers.utils.cached_file(name, file))

@@ -28,10 +28,10 @@ class Network(nn.Module):
     def __init__(self, model: Any, tokenizer: Tokenizer, device: str | torch.device) -> None:
         super().__init__()
         # In a list, to stay out of `parameters()`: peft's layers are inside `model` as well.
-        self._adapted = [model] if adapters.is_adapted(model) else []
-        if self._adapted:
-            adapters.check_trainable(model)
-            model = model.get_base_model()
+        self._adapted = []
+        if (adapted := adapters.wrapper_of(model)) is not None:
+            adapters.check_trainable(adapted)
+            self._adapted, model = [adapted], adapted.get_base_model()
         self.model, self.tokenizer = model.to(pick_device(device), torch.float32), tokenizer
         self.precision: Precision = "fp32"
         self.activation_checkpointing = False

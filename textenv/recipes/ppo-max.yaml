@@ -15,19 +15,19 @@ wrappers:
 agent:
   lora: {rank: 8}
   trainable_blocks: 10
-  learning_rate: 1e-3
+  learning_rate: 3e-3
   schedule: {warmup_steps: 4, warmup_floor: 0.1, decay: inverse_sqrt}
   adam: {beta2: 0.95, eps: 1e-6}
   n_epochs: 1
-  batch_size: 16
+  batch_size: 8
   kl_coef: 0.05
   gae_lambda: 0.9
   clip_range_vf: 0.2
   normalize_advantage: false
   critic:
     model: "{{ reward_model }}"
-    learning_rate: 1e-3
-    warmup_steps: 4
+    learning_rate: 3e-3
+    warmup_steps: 8
   pretrain:
     data: "{{ demonstrations }}"
     coef: 0.05

@@ -19,10 +19,10 @@ from textenv.lm.log_probs import token_log_probs
 from textenv.lm.reward_heads import is_decoder_only
 from textenv.lm.reward_networks import ClassifierReward, DecoderReward
 from textenv.lm.tokens import Ids, Tokens
+from textenv.rules import as_conversation
 from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
 from textenv.supervised.trainer import Trainer
-from textenv.tasks.chat import as_user_turn
 
 
 class EncodedPair(NamedTuple):
@@ -103,7 +103,7 @@ class RewardTrainer(Trainer[EncodedPair]):
         )
 
     def _encode(self, pair: Pair) -> EncodedPair:
-        prompt = pair.prompt and (as_user_turn(pair.prompt) if self.as_chat else pair.prompt)
+        prompt = pair.prompt and (as_conversation(pair.prompt) if self.as_chat else pair.prompt)
 
         def ids(answer: str) -> Ids:
             turn: Text = [{"role": "assistant", "content": answer}] if prompt and prompt.messages else answer

@@ -1,6 +1,5 @@
 """Supervised fine-tuning (behaviour cloning): the start that reinforcement learning improves on."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from textenv.lm.model import LanguageModel
 from textenv.lm.tokens import Tokens
 from textenv.rules import Rules
 from textenv.supervised.trainer import Trainer
-from textenv.tasks.chat import as_user_turn
 
 
 class SFT(Trainer[Tokens]):
@@ -58,13 +56,11 @@ class SFT(Trainer[Tokens]):
     def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
         loaded = load_demonstrations(*self._data)
         examples, self.data_summary = loaded.items, loaded.summary()
-        if self.as_chat:
-            examples = [dataclasses.replace(each, prompt=as_user_turn(each.prompt)) for each in examples]
         self.network = lm = LanguageModel(self._model, tokenizer, self.device)
         stops = {lm.tokenizer.eos_token_id, *stop_ids_of(lm.model, lm.vocab_size)} - {None}
-        rules = Rules(lm.tokenizer, self.max_tokens, frozenset(stops), ())
+        rules = Rules(lm.tokenizer, self.max_tokens, frozenset(stops), (), self.as_chat)
         encoded = encode_demonstrations(rules, examples, int(min(self.max_tokens, lm.room_for_prompt(0))))
-        self._split(encoded, [example.prompt for example in examples])
+        self._split(encoded, [rules.framed(example.prompt) for example in examples])
 
     def _loss(self, examples: Sequence[Tokens]) -> Term:
         return cross_entropy(self.network, examples)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from textenv.data import Prompt, PromptSource, load_prompts
+from textenv.data import PromptSource, load_prompts
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
-from textenv.lm.tokens import Ids
+from textenv.rules import as_conversation
 from textenv.scorers.classifier import Classifier
 from textenv.scorers.degeneracy import DegeneracyPenalty
 from textenv.scorers.weighted import Scorers, WeightedScorers
@@ -44,11 +44,13 @@ class ChatTask(Task):
         prompt_column: str | None = None,
         **options: Any,
     ) -> None:
-        self._system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
-        chats = [
-            self._as_chat(each)
-            for each in load_prompts(PROMPTS if prompts is None else prompts, prompt_column)
-        ]
+        given = load_prompts(PROMPTS if prompts is None else prompts, prompt_column)
+        chats = [as_conversation(prompt, system_prompt) for prompt in given]
+        for chat in chats:
+            require(
+                chat.messages and chat.messages[-1]["role"] != "assistant",
+                f"The conversation at {chat.origin} ends with an answer, so there is nothing to answer. Remove it.",
+            )
         if reward_model is not None:
             others = WeightedScorers(scorer, taken=["reward_model"]).scorers
             scorer = {"reward_model": Classifier(reward_model, with_prompt=True), **others}
@@ -62,27 +64,10 @@ class ChatTask(Task):
             truncate_prompts=truncate_prompts,
             **options,
         )
-
-    def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
-        return super().encode([self._as_chat(prompt) for prompt in prompts])
-
-    def _as_chat(self, prompt: Prompt) -> Prompt:
-        messages = as_user_turn(prompt).messages or []
-        require(
-            messages[-1]["role"] != "assistant",
-            f"The conversation at {prompt.origin} ends with an answer, so there is nothing to answer. Remove it.",
-        )
-        start = [] if messages[0]["role"] == "system" else self._system
-        return dataclasses.replace(prompt, text=None, messages=[*start, *messages])
+        self.rules = dataclasses.replace(self.rules, as_chat=True, system_prompt=system_prompt)
 
     def _finished(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
         return [float(self.rules.finish_reason(ids) != "length") for ids in completion_ids]
-
-
-def as_user_turn(prompt: Prompt) -> Prompt:
-    if prompt.text is None:
-        return prompt
-    return dataclasses.replace(prompt, text=None, messages=[{"role": "user", "content": prompt.text}])
 
 
 make = EntryPoint(ChatTask)
