@@ -14,10 +14,12 @@ from textenv import parallel
 from textenv.agents.checkpoint import PathLike
 from textenv.agents.envs import check_playable
 from textenv.agents.playing import Player
+from textenv.agents.self_play import SelfPlay
 from textenv.episodes import PlaysEpisodes
 from textenv.errors import InputError, require
+from textenv.scorers.elo import EloTournament
 from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.layers import find, not_learning, rules_of
+from textenv.wrappers.layers import find, not_learning, rules_of, scorers_in
 from textenv.wrappers.sb3_vec_env import as_vector_env
 
 __all__ = ["Checkpoints", "Validation", "WeightsAndBiases"]
@@ -93,6 +95,12 @@ class Validation(BaseCallback):
         require(inner, "Validation needs an env in this process, to read its prompts.")
         require(
             not find(self.envs, KLCharge), "Validation measures the score alone. Remove its env's KLPenalty."
+        )
+        require(
+            not find(self.envs, SelfPlay)
+            and not any(isinstance(each, EloTournament) for each in scorers_in(self.envs)),
+            "A tournament's ratings, and wins against a snapshot, do not rise as the policy improves, so they "
+            "cannot choose a checkpoint. Validate with a fixed opponent or another scorer.",
         )
         self.prompts = inner[0].task.prompts
         self.every, self.best_path, self.stop_at, self.patience = every, best_path, stop_at, patience

@@ -12,7 +12,7 @@ from textenv.agents.callbacks import Checkpoints, Validation, WeightsAndBiases
 from textenv.cli import config, main
 from textenv.cli.building import Builder
 from textenv.cli.parser import Parser
-from textenv.scorers import Imitation
+from textenv.scorers import EloTournament, Imitation
 from textenv.wrappers.vector import Score
 
 FULL_LENGTH = {"sampling": {"min_new_tokens": 4}, "learning_rate": 1e-2}  # 32 tokens a rollout
@@ -50,6 +50,11 @@ def test_validation_changes_neither_the_run_nor_a_scorer_that_learns():
         return tiny.weights(tiny.agent(Score(tiny.envs(), imitation), **FULL_LENGTH).learn(96, callback))
 
     assert torch.equal(trained(True), trained(False))
+
+
+def test_validation_refuses_a_score_that_cannot_rise():
+    with pytest.raises(ValueError, match="cannot choose a checkpoint"):
+        Validation(tiny.envs(scorer=EloTournament(lambda prompts: ["A"] * len(prompts))))
 
 
 def test_a_run_validates_on_training_prompts_that_it_sets_aside_and_exports_the_best(tmp_path, capsys):

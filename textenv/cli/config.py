@@ -21,7 +21,20 @@ Config = dict[str, Any]
 Export = Literal["merged", "adapter"]
 FORMAT_VERSION = 1
 # Options whose value may be a file or a folder.
-_PATH_OPTIONS = ("model", "prompts", "tokenizer", "perplexity_model", "reward_model", "data")
+_PATH_OPTIONS = (
+    "model",
+    "prompts",
+    "tokenizer",
+    "perplexity_model",
+    "reward_model",
+    "data",
+    "judge",
+    "examples",
+    "classifier",
+    "task_model",
+    "few_shot",
+    "intent_model",
+)
 
 _ENV_KINDS = {
     "tokenizer": str | None,
