@@ -28,7 +28,8 @@ def _steps(script: str) -> list[str]:
     """Only the next number in the count begins a step, so a step may hold other numbers."""
     if not script.startswith("1."):
         return []
-    steps, rest = [], script.removeprefix("1.")
+    steps: list[str] = []
+    rest = script.removeprefix("1.")
     while mark := re.search(rf"\s{len(steps) + 2}\.\s", rest):
         steps.append(rest[: mark.start()].strip())
         rest = rest[mark.end() :]
