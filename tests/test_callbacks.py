@@ -124,7 +124,7 @@ agent: {learning_rate: {{ rate }}}
 
 
 def parsed(tmp_path, text, *flags):
-    (tmp_path / "job.yaml").write_text(text)
+    (tmp_path / "job.yaml").write_text(text, encoding="utf-8")
     return config.parse(Parser("test", None), str(tmp_path / "job.yaml"), flags)
 
 
@@ -134,6 +134,13 @@ def test_variables_keep_their_type_stay_text_and_can_be_given_as_flags(tmp_path)
     found = parsed(tmp_path, VARIABLES, "--rate=2e-3", "--word", "007", "--seed", "5")
     assert (found["agent"]["learning_rate"], found["prompts"], found["seed"]) == (2e-3, ["007 c!"], 5)
     assert "globals" not in yaml.safe_load(config.dump(found))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_as_windows_saves_it_gives_the_same_settings(encoding, tmp_path):
+    text = VARIABLES.replace("c\n", "caf\u00e9\n")
+    (tmp_path / "windows.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert config.parse(Parser("test", None), str(tmp_path / "windows.yaml"), []) == parsed(tmp_path, text)
 
 
 def test_an_undefined_variable_is_an_error_and_braces_are_text_where_there_are_none(tmp_path):

@@ -20,6 +20,18 @@ def test_check_and_one_ppo_update_pass_on_every_family(family, tmp_path, capsys,
     assert not torch.equal(tiny.weights(agent.learn(1)), before) and rows[0]["train/rollout_gap"] < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("family", "shape", "options"),
+    [("mamba", {}, {"trainable_blocks": 1}), ("falcon", {"num_attention_heads": 2}, {"lora": {"rank": 2}})],
+)
+def test_check_passes_with_no_attention_and_with_linear_layers_of_a_models_own(
+    family, shape, options, monkeypatch
+):
+    monkeypatch.setitem(tiny.FAMILIES, family, {"hidden_size": 32, "num_hidden_layers": 2, **shape})
+    findings = list(ModelCheck(tiny.model(family), tiny.tokenizer(), **options).findings())
+    assert findings[-1].name == "Gradient" and not [each for each in findings if each.passed is False]
+
+
 def test_check_fails_on_a_model_whose_positions_are_wrong(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(decoding, "positions", lambda mask: torch.arange(mask.shape[1]).expand_as(mask))
     assert main(["check", tiny.saved(tmp_path)]) == 1

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from gymnasium.wrappers.vector import TransformReward
 from judges import most_a
 from tiny import EOS, A
 
@@ -181,7 +180,7 @@ def test_a_score_against_a_fixed_text_is_progress_and_is_kept():
 
 def test_skipped_episodes_are_counted_and_left_out_of_the_means():
     measuring = judged(
-        lambda envs: TransformReward(envs, np.nan_to_num),
+        lambda envs: envs,
         lambda prompts: [SKIPPED if prompt == "a" else 2 for prompt in prompts],
     )
     result = measuring.compare(always(A))

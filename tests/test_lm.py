@@ -85,6 +85,22 @@ def test_a_logit_bias_outside_the_head_is_kept():
     np.testing.assert_allclose(episode_log_probs(wrapped(model), EPISODES)[1], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_start_that_all_prompts_have_is_read_once_and_changes_nothing(family):
+    start = (A, B) * 10
+    episodes = [
+        Tokens(start, (C, D)),
+        *(Tokens(start + prompt, completion) for prompt, completion in EPISODES),
+    ]
+    lm = wrapped(tiny.model(family))
+    assert (
+        lm._lay_out(episodes).inputs["input_ids"].numel()
+        <= lm._lay_out(EPISODES).inputs["input_ids"].numel() + 25
+    )
+    for ours, episode in zip(episode_log_probs(lm, episodes), episodes, strict=True):
+        np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)
+
+
 def test_packing_reads_a_shared_prompt_once_and_little_padding():
     lm, read = wrapped(tiny.model()), []
     lm.model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel()))

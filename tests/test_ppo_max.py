@@ -210,6 +210,13 @@ def test_a_critic_from_a_reward_model_values_each_prefix_at_its_score(family):
     assert all(map(torch.equal, before, scoring.parameters()))
 
 
+def test_a_critic_whose_family_has_a_bias_in_its_head_is_saved_whole(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "phi", tiny.FAMILIES["llama"])
+    agent = tiny.agent(critic={"model": reward_model("phi")})
+    agent.save(tmp_path / "agent")
+    assert torch.equal(tiny.weights(PPO.load(tmp_path / "agent")), tiny.weights(agent))
+
+
 def test_a_critic_that_cannot_value_tokens_is_refused(tmp_path):
     bert = tf.BertForSequenceClassification(
         tf.BertConfig(vocab_size=16, hidden_size=12, num_hidden_layers=1, num_labels=1)

@@ -11,6 +11,7 @@ from textenv.agents import PolicyGradient
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import names, variables
 from textenv.cli.parser import Parser, flag_value, say, without_flags
+from textenv.data.files import read_text
 from textenv.errors import InputError, require, unknown
 from textenv.evaluation.evaluator import EvalSettings
 from textenv.options import options_of
@@ -114,7 +115,7 @@ def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str]]:
     try:
         # Unlike PyYAML's, this loader reads 1e-5 as a number.
         load = jsonargparse.get_loader("yaml")
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path, str(path))
         settings, declared = variables.load(text, load, lambda name: flag_value(arguments, name))
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from error

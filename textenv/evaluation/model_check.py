@@ -54,7 +54,12 @@ class ModelCheck:
         fast = "fast" if self.lm.has_plain_head else "fallback: the model changes its logits after the head"
         yield Finding("Head", None, fast)
         yield Finding("Packing", None, "several episodes a row" if self.lm.can_pack else "one episode a row")
+        try:
+            yield from self._equalities()
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            yield Finding("A rollout and its update", False, f"{type(error).__name__}: {error}")
 
+    def _equalities(self) -> Iterator[Finding]:
         rollout = self.agent.collect_rollout()
         episodes = rollout.episodes
         if (

@@ -72,8 +72,12 @@ def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], se
     layers = {
         name: module
         for name, module in model.named_modules()
-        if module in inside and type(module) in (nn.Linear, Conv1D)
+        # Some routers of experts are linear layers that return more than their output.
+        if module in inside
+        and isinstance(module, nn.Linear | Conv1D)
+        and "Router" not in type(module).__name__
     }
+    require(layers, "The model's blocks have no linear layer for LoRA to adapt.")
     for wanted in settings.target_modules or ():
         if not any(_is_named(name, [wanted]) for name in layers):
             raise unknown(
@@ -90,7 +94,10 @@ def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], se
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        adapted = _peft().get_peft_model(model, config)
+        try:
+            adapted = _peft().get_peft_model(model, config)
+        except ValueError as error:
+            raise InputError(f"peft cannot adapt this model. Choose lora.target_modules. {error}") from error
     if model.name_or_path and Path(model.name_or_path).is_dir():
         config.base_model_name_or_path = str(Path(model.name_or_path).resolve())
     vars(model)[_WRAPPER] = adapted

@@ -32,6 +32,9 @@ class Decoder:
         self._linears = packed_linears(lm.model, len(prompts)) if pack and lm.precision == "fp32" else {}
         self._trunk = lm.trunk if record else None
         self._blocks = lm.blocks if self._trunk else nn.ModuleList()
+        self._attends = lm.is_encoder_decoder or hasattr(
+            lm.model.config.get_text_config(), "num_attention_heads"
+        )
         self._cache: Any = None
         self._recordings: list[Recording] = []
 
@@ -81,9 +84,11 @@ class Decoder:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
         else:
             inputs = {"input_ids": ids, "position_ids": positions(self._mask)[:, -ids.shape[1] :]}
+        # A recurrent model has its past in its state, and takes a mask of the new tokens alone.
+        mask = self._mask if self._attends else self._mask[:, -ids.shape[1] :]
         with self._trunk.tapped(self._blocks) if self._trunk else nullcontext([torch.empty(0)]) as seen:
             states, self._cache = self.lm.run(
-                **inputs, attention_mask=self._mask, cache=self._cache, use_cache=True
+                **inputs, attention_mask=mask, cache=self._cache, use_cache=True
             )
         require(
             self._cache is not None, f"{type(self.lm.model).__name__} returns no cache, which decoding needs."

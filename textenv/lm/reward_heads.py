@@ -30,7 +30,9 @@ def as_language_model(classifier: Any) -> tuple[Any, nn.Linear]:
     config.tie_word_embeddings = True
     model = _around(transformers.AutoModelForCausalLM, config, classifier)
     output = model.get_output_embeddings()
-    output.weight, output.bias = model.get_input_embeddings().weight, None
+    output.weight = model.get_input_embeddings().weight
+    if output.bias is not None:
+        output.bias = nn.Parameter(output.weight.new_zeros(len(output.weight)))
     return model, head
 
 

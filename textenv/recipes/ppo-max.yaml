@@ -4,7 +4,7 @@ globals:
   demonstrations: ../tasks/chat_demonstrations.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 algo: ppo
-total_timesteps: 7000
+total_timesteps: 4700
 env:
   id: TextGen-Chat-v0
   reward_model: "{{ reward_model }}"
@@ -35,7 +35,7 @@ agent:
   sampling: {temperature: 0.8, top_p: 0.9, repetition_penalty: 1.1}
 validation:
   n_prompts: 32
-  every: 4
+  every: 3
   export_best: true
 eval:
   samples_per_prompt: 2

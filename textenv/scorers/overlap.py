@@ -21,7 +21,7 @@ def as_references(references: object, where: str = "A reference") -> list[str]:
         texts and all(isinstance(text, str) and text.strip() for text in texts),
         f"{where} must be a text that is not blank, or a list of such texts, not {references!r:.80}.",
     )
-    return texts
+    return [str(text) for text in texts]
 
 
 class Overlap(ABC):
