@@ -9,6 +9,7 @@ It reads /proc, so it needs Linux.
 
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -105,23 +106,20 @@ def large_models() -> None:
 
 
 def measure() -> None:
-    for name, options, processes in [
-        ("135M", {}, 1),
-        ("135M", LORA, 1),
-        ("360M", LORA | CHECKPOINTED, 1),
-        ("135M", SHARDED, 2),
-    ]:
-        launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    for name, options in [("135M", {}), ("135M", LORA), ("360M", LORA | CHECKPOINTED)]:
+        subprocess.run([sys.executable, __file__, "one", name, json.dumps(options)], check=True)
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    # By default glibc keeps much of the memory of the blocks that were gathered and freed.
+    for allocator in ({}, {"MALLOC_MMAP_THRESHOLD_": "131072"}):
+        print(*allocator, end=" ", flush=True)
         subprocess.run(
-            [
-                sys.executable,
-                *(launcher if processes > 1 else []),
-                __file__,
-                "one",
-                name,
-                json.dumps(options),
-            ],
-            check=True,
+            [*launcher, __file__, "one", "135M", json.dumps(SHARDED)], env=os.environ | allocator, check=True
         )
 
 

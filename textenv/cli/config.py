@@ -185,6 +185,8 @@ def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
     if not isinstance(value, str):
         return value
     path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
+    if key == "cache":  # It may not exist yet.
+        return str((base / Path(value).expanduser()).resolve())
     names_a_path = colon or key in _PATH_OPTIONS
     return (
         f"{(base / path).resolve()}{colon}{name}"
