@@ -68,6 +68,7 @@ def supervise(seconds: float, out: Path) -> None:
 
 def percent(values: list[float]) -> str:
     found = estimate(ByPrompt.of([[100 * value] for value in values]).resampled_means())
+    assert found
     return f"{found['mean']:.1f} [{found['low']:.1f}, {found['high']:.1f}]"
 
 

@@ -31,7 +31,12 @@ def main() -> None:
     # The judge gives only the combined verdict, so each order's P(A) is noted on the way.
     shares: list[float] = []
     read = judge._reader.read
-    judge._reader.read = lambda questions: shares.extend(read(questions)) or shares
+
+    def read_and_note(questions: list[str]) -> list[float]:
+        shares.extend(read(questions))
+        return shares
+
+    vars(judge._reader)["read"] = read_and_note
     start = time.process_time()
     verdicts = [outcome(verdict) for verdict in judge.compare(better, worse)]
     seconds = time.process_time() - start

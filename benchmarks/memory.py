@@ -61,9 +61,9 @@ SHAPES = {
     "1.5B": Shape(28, 1536, 8960, 12, 2, 151936, True),
     "7B": Shape(28, 3584, 18944, 28, 4, 152064, False),
 }
-LORA = {"lora": {"rank": 8}}
-CHECKPOINTED = {"activation_checkpointing": True}
-SHARDED = {"sharding": "full"}
+LORA: dict[str, Any] = {"lora": {"rank": 8}}
+CHECKPOINTED: dict[str, Any] = {"activation_checkpointing": True}
+SHARDED: dict[str, Any] = {"sharding": "full"}
 
 
 def formula(

@@ -51,7 +51,7 @@ def test_the_loss_against_values_worked_out_by_hand():
     "option",
     [
         {"learning_rate": 2e-3},
-        {"learning_rate": lambda remaining: 1e-3 * remaining},
+        pytest.param({"learning_rate": lambda remaining: 1e-3 * remaining}, id="a falling rate"),
         {"n_epochs": 3},
         {"n_episodes": 16},
         {"batch_size": 4},

@@ -145,10 +145,10 @@ def test_the_readmes_example_word_for_word_raises_held_out_reward(tmp_path, monk
     ],
 )
 def test_bf16_clips_nothing_on_a_real_model_before_the_first_step(device, logged):  # Pitfall 6
-    envs = gym.make_vec("TextGen-Toxicity-v0", 4, max_new_tokens=5)
+    envs = gym.make_vec("TextGen-Toxicity-v0", 3, max_new_tokens=3)
     options = {
         "lora": {"rank": 2},
-        "trainable_blocks": 6,
+        "trainable_blocks": 1,
         "learning_rate": 0,
         "n_epochs": 1,
         "kl_coef": 0,

@@ -112,12 +112,13 @@ def read_file(path: Path) -> Config:
 
 
 def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str]]:
+    require(path.is_file(), f"Cannot read {path}: there is no such file.")
     try:
         # Unlike PyYAML's, this loader reads 1e-5 as a number.
         load = jsonargparse.get_loader("yaml")
         text = read_text(path, str(path))
         settings, declared = variables.load(text, load, lambda name: flag_value(arguments, name))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
     require(isinstance(settings, dict), f"{path} must hold settings as `name: value` lines.")
     version = settings.pop("format", FORMAT_VERSION)
