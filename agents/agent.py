@@ -1,18 +1,16 @@
-"""What every algorithm shares: the model, the env, the loop and the optimiser step."""
+"""What every algorithm shares: the model, the loop, the optimiser step and the state that is saved."""
 
 import dataclasses
 import math
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -20,18 +18,17 @@ from stable_baselines3.common.utils import configure_logger
 
 from textenv import parallel
 from textenv.agents import checkpoint, generation, saving, state
-from textenv.agents.actor import Actor
-from textenv.agents.envs import check_playable, make_envs, own_rows, rules_in
+from textenv.agents.collecting import Collector
+from textenv.agents.envs import make_envs, own_rows, rules_in
 from textenv.agents.health import HealthCheck
-from textenv.agents.logs import ProgressBar, record_episodes
-from textenv.agents.optimizing import Adam, Stepper, Term, advice_on_memory
-from textenv.agents.playing import Episode, Player
+from textenv.agents.logs import ProgressBar
+from textenv.agents.optimizing import Adam, Stepper, Term
 from textenv.agents.policy import TextPolicy
 from textenv.agents.rollout import Rollout
 from textenv.agents.schedule import Schedule
 from textenv.data import PromptSource
 from textenv.episodes import PlaysEpisodes
-from textenv.errors import InputError, require
+from textenv.errors import require
 from textenv.lm.adapters import LoRA, is_adapter_weight
 from textenv.lm.loading import ModelSource, has_tokenizer, pick_device
 from textenv.lm.model import LanguageModel
@@ -40,12 +37,10 @@ from textenv.lm.sampling import Sampling
 from textenv.lm.sharding import Sharding
 from textenv.options import as_group, check_options
 from textenv.rules import Rules
-from textenv.wrappers.action_mask import Masking
-from textenv.wrappers.layers import find, rules_of
-from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
+from textenv.wrappers.layers import find
 
 
-class Agent(BaseAlgorithm):
+class Agent(Collector):
     """Trains a language model on whole episodes. A timestep is a generated token.
 
     :param model: a hub name, a folder or a loaded model, which is then trained in place
@@ -73,8 +68,6 @@ class Agent(BaseAlgorithm):
     """
 
     NO_ADAPTER = "Only a run that trains nothing but a LoRA can export an adapter. Export it merged."
-
-    policy: TextPolicy  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -128,8 +121,8 @@ class Agent(BaseAlgorithm):
         # JSON values that callbacks keep with the agent.
         self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
-        self.player: Player | None = None
-        self.saved_env_state: dict[str, Any] = {}
+        self.player = None
+        self.saved_env_state = {}
         self._token_means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self._logger = Logger(None, [])
 
@@ -149,11 +142,6 @@ class Agent(BaseAlgorithm):
             require(
                 n_envs in (None, self.all_rows), f"n_envs={n_envs}, but the env has {self.all_rows} rows."
             )
-
-    @property
-    def all_rows(self) -> int:
-        """The rows of the env, over all processes."""
-        return self.n_envs * parallel.size()
 
     @abstractmethod
     def train(self, rollout: Rollout) -> None:
@@ -207,10 +195,6 @@ class Agent(BaseAlgorithm):
         health.finish()
         callback.on_training_end()
         return self
-
-    def collect_rollout(self) -> Rollout:
-        """Plays one rollout with the current policy, without learning from it."""
-        return Rollout.of(self._play_rollout(), self.device)
 
     def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: Term) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
@@ -303,12 +287,6 @@ class Agent(BaseAlgorithm):
         """The saved agent. An env that it built from an id is built again; any other must be given to learn."""
         return saving.load(cls, path, env, device, changed_options)
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Every rollout begins with a reset, so `force_reset` is always in effect."""
-        self.env_id = env if isinstance(env, str) else None
-        rows = self.n_envs if self.player else own_rows(None)
-        self._attach(make_envs(self.env_id, rows, self.policy.lm) if self.env_id else env)
-
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seeds the agent's own streams and its env, and leaves the global ones alone."""
         seeds = parallel.first(np.random.SeedSequence(seed)).generate_state(5).tolist()
@@ -385,75 +363,3 @@ class Agent(BaseAlgorithm):
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
         lm.save_pretrained(folder)
-
-    def _wrap_envs(self, envs: gym.vector.VectorEnv[Any, Any, Any]) -> gym.vector.VectorEnv[Any, Any, Any]:
-        return envs
-
-    def _attach(self, env: Any) -> None:
-        envs = as_vector_env(env)
-        rules = rules_of(envs)
-        for network in self.policy.networks:
-            check_playable(envs, network)
-        rows = envs.num_envs * parallel.size()
-        require(
-            (self.n_episodes or 0) % rows == 0,
-            f"n_episodes={self.n_episodes} must be a multiple of the env's {rows} rows.",
-        )
-        envs = self._wrap_envs(envs)
-        state.load_env_state(envs, self.saved_env_state)
-        self.saved_env_state = {}
-        self.player, self.env, self.n_envs = Player(envs, rules), SB3VecEnv(envs), envs.num_envs
-        self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
-        self.policy.rules = rules
-        masks = {str(wrapper.token_mask.settings): wrapper.token_mask for wrapper in find(envs, Masking)}
-        self.policy.masks = list(masks.values())
-        self.policy.observation_width = envs.single_observation_space["input_ids"].shape[0]  # type: ignore[index]
-        self.policy.bind(envs)
-
-    def _player(self) -> Player:
-        if self.player is None:
-            raise InputError("This agent has no env to learn from. Pass one to load(), or call set_env().")
-        return self.player
-
-    def _play_rollout(self) -> list[Episode]:
-        player, policy = self._player(), self.policy
-        if policy.lm.trunk:
-            policy.lm.trunk.recordings.clear()
-        head = policy.value_head if policy.critic is None else None
-        # The masks come from the env, step by step.
-        actor = policy.actor(generator=self._own_generator(), training=True, value_head=head, masks=())
-        policy.bind(player.envs, player.recorded_log_probs)
-        try:
-            with advice_on_memory("n_envs or max_new_tokens"):
-                episodes = self._play(player, actor)
-        finally:
-            policy.bind(player.envs)
-        self.num_timesteps += sum(len(episode.choices) for episode in episodes)
-        self._episode_num += len(episodes)
-        record_episodes(self.logger, episodes)
-        return episodes
-
-    def _play(self, player: Player, actor: Actor) -> list[Episode]:
-        return self._play_rows(player, actor, self.n_episodes or self.all_rows)
-
-    def _play_rows(self, player: Player, actor: Actor, count: int, **reset_options: Any) -> list[Episode]:
-        """The episodes of every process, so that all have the same rollout, and the same statistics of it."""
-        episodes: list[Episode] = []
-        if parallel.size() > 1:
-            reset_options["share"] = parallel.rank(), parallel.size()
-        while len(episodes) < count:
-            seed, self._env_seed = self._env_seed, None
-            played = player.play(actor, seed, **reset_options)
-            self._add_values(played)
-            episodes += parallel.gathered(played)
-        return episodes
-
-    def _own_generator(self) -> torch.Generator:
-        """Each process draws other tokens, from a stream that all of them keep alike, and that one saves."""
-        if parallel.size() == 1:
-            return self._generator
-        seeds = torch.randint(2**62, [parallel.size()], generator=self._generator, device=self.device)
-        return torch.Generator(self.device).manual_seed(int(seeds[parallel.rank()]))
-
-    def _add_values(self, episodes: Sequence[Episode]) -> None:
-        """An algorithm with a critic notes its estimates here."""

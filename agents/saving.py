@@ -30,6 +30,7 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
     values = {
         "textenv": textenv.__version__,
         "algorithm": type(agent).__name__,
+        "model_name": policy.lm.model.config.name_or_path,
         "settings": settings,
         "function_settings": functions,
         "env_id": agent.env_id,
@@ -71,6 +72,8 @@ def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: di
             env = Rules(tokenizer, values["max_new_tokens"], *stops, *values.get("chat", ()))
         settings |= changed
         model = load_generator(folder / "model")
+        # Only a label, for reports: nothing is loaded from it.
+        model.config.name_or_path = values.get("model_name", "")
         if (folder / "adapter").is_dir():
             model = with_saved_adapter(model, folder / "adapter")
         critic = as_group(Critic, settings.get("critic"))

@@ -202,7 +202,16 @@ def test_naming_the_column_settles_a_doubtful_header(write):
     assert contents(write("a.csv", "word\ntext\n1,000\n"), "word") == ["text", "1,000"]
 
 
-def test_a_missing_file_is_both_kinds_of_error_and_a_folder_is_refused(tmp_path):
+def test_a_folder_stands_for_its_only_data_file(tmp_path):
+    for name in ("LICENSE.txt", "README.md", ".hidden.json", "train.txt"):
+        (tmp_path / name).write_text(name)
+    assert [prompt.text for prompt in load_prompts(tmp_path)] == ["train.txt"]
+    (tmp_path / "test.csv").touch()
+    with pytest.raises(InputError, match=r"2 data files\. Name one: test\.csv, train\.txt"):
+        load_prompts(tmp_path)
+
+
+def test_a_missing_file_is_both_kinds_of_error_and_an_empty_folder_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"gone\.csv: no such file") as caught:
         load_prompts(tmp_path / "gone.csv")
     assert isinstance(caught.value, InputError)

@@ -58,6 +58,7 @@ def test_a_run_stopped_by_a_signal_and_resumed_in_a_new_process_equals_an_unbrok
     assert metrics("run") == metrics("unbroken") and len(metrics("run")) > 4
     first, second = (json.loads(Path(run, "eval.json").read_text())["after"] for run in ("run", "unbroken"))
     assert first == second
+    assert str(Path("start").resolve()) in json.loads(Path("run/eval.json").read_text())["revisions"]
 
 
 def test_after_20_kills_at_random_times_the_run_ends_with_the_weights_of_an_unbroken_one():

@@ -177,6 +177,8 @@ def _drop_foreign_settings(settings: Config, agent_class: type) -> None:
 def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
     """So that a config means the same from any folder. A path in a file is tried beside that file first."""
     if isinstance(value, dict):
+        if key == "env" and isinstance(value.get("cache"), str):  # The file may not exist yet.
+            value = value | {"cache": str((base / Path(value["cache"]).expanduser()).resolve())}
         return {
             name: with_absolute_paths(item, base, "scorer" if key == "scorer" else name)
             for name, item in value.items()
@@ -186,8 +188,6 @@ def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
     if not isinstance(value, str):
         return value
     path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    if key == "cache":  # It may not exist yet.
-        return str((base / Path(value).expanduser()).resolve())
     names_a_path = colon or key in _PATH_OPTIONS
     return (
         f"{(base / path).resolve()}{colon}{name}"

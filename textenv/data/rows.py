@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -47,13 +48,30 @@ def is_blank(value: object) -> bool:
 
 
 def _read_file(name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
-    path = files.locate(name)
-    extension = Path(name.lower().removesuffix(".gz")).suffix
+    name = _only_file_in(name) if os.path.isdir(name) else name  # noqa: PTH112  Unlike Path's, it never raises.
+    path, extension = files.locate(name), _extension(name)
     if extension == ".parquet":
         return _read_parquet(files.read_bytes(path, name), name)
     known = ", ".join([*TEXT_READERS, ".parquet"])
     require(extension in TEXT_READERS, f"{name}: unknown extension. Use one of {known}, with or without .gz.")
     return TEXT_READERS[extension](files.read_text(path, name), name, expected)
+
+
+def _extension(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def _only_file_in(folder: str) -> str:
+    """A data set is often a folder of one file, a licence and a README."""
+    names = sorted(
+        path.name
+        for path in Path(folder).iterdir()
+        if _extension(path.name) in (*TEXT_READERS, ".parquet")
+        and not re.search(r"^\.|readme|licen[cs]e", path.name, re.IGNORECASE)
+    )
+    listed = f" Name one: {', '.join(names):.200}." if names else ""
+    require(len(names) == 1, f"{folder} is a folder, with {len(names)} data files.{listed}")
+    return str(Path(folder, names[0]))
 
 
 def _read_lines(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -24,7 +24,9 @@ def is_name(source: object) -> bool:
 
 def pick_device(device: str | torch.device = "auto") -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        # Under a launcher, each process has a GPU of its own.
+        own_gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"
+        return torch.device(own_gpu if torch.cuda.is_available() else "cpu")
     try:
         picked = torch.device(device)
     except RuntimeError as error:
