@@ -10,6 +10,7 @@ import torch
 
 from textenv import parallel
 from textenv.errors import require
+from textenv.lm.lean_layers import gradients_in_place
 from textenv.lm.network import Precision
 from textenv.lm.sharding import is_sharded, local
 
@@ -113,8 +114,9 @@ class Stepper:
         for start in range(0, largest_share if sharded else len(own), size):
             rows = list(own[start : start + size])
             self.idling = not rows
-            part = term.loss(rows or [0]) * bool(rows)
-            (part * self.loss_scale).backward()
+            with gradients_in_place():
+                part = term.loss(rows or [0]) * bool(rows)
+                (part * self.loss_scale).backward()
             total += part.item()
         self.idling = False
         return total
@@ -136,7 +138,9 @@ def _add_up_gradients(weights: Sequence[torch.Tensor]) -> None:
 
 
 def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    replicated = torch.nn.utils.get_total_norm([each for each in gradients if not is_sharded(each)]).cpu()
+    # Row by row: in one fp32 sum, the norm of a whole embedding table comes out 0.3% short on a CPU.
+    rows = [each.norm(dim=-1) for each in gradients if not is_sharded(each)]
+    replicated = torch.nn.utils.get_total_norm(rows).cpu()
     if not (shards := [local(each) for each in gradients if is_sharded(each)]):
         return replicated
     return torch.stack([replicated, *parallel.gathered([torch.nn.utils.get_total_norm(shards).cpu()])]).norm()

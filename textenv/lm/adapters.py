@@ -48,6 +48,17 @@ def is_adapter_weight(name: str) -> bool:
     return "lora_" in name or ".modules_to_save." in name
 
 
+def low_rank_of(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+    """The two factors and the scale, if `layer` adds one plain LoRA update to its base layer's output."""
+    if type(layer).__module__ != "peft.tuners.lora.layer" or layer.merged or layer.disable_adapters:
+        return None
+    if layer.lora_variant or len(layer.lora_A) != 1 or layer.active_adapters != list(layer.lora_A):
+        return None
+    [name] = layer.lora_A
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    return (down.weight, up.weight, layer.scaling[name]) if up.bias is None else None
+
+
 def base_of(source: str) -> str | None:
     """The model that an adapter's folder or hub name was made for. None for anything else."""
     try:

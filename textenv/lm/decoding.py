@@ -9,10 +9,11 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from textenv.errors import require
+from textenv.lm.kv_cache import make_roomy
 from textenv.lm.layout import positions
-from textenv.lm.matmul import packed_linears, skipping_padding
+from textenv.lm.matmul import only_at, packed_linears
 from textenv.lm.model import LanguageModel
-from textenv.lm.patching import forwards_replaced
+from textenv.lm.patching import Forwards
 from textenv.lm.tokens import Ids, Tokens, pad
 from textenv.lm.trunk import Recording
 
@@ -42,13 +43,14 @@ class Decoder:
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         ids, self._mask = pad(list(distinct), lm.device, left=not lm.is_encoder_decoder)
         real = self._mask.bool()
-        sparse = {module: skipping_padding(forward, real) for module, forward in self._linears.items()}
+        sparse = {module: only_at(forward, real) for module, forward in self._linears.items()}
+        sparse = self._linears if real.all() else sparse
         if lm.is_encoder_decoder:
-            with forwards_replaced(sparse):
-                self._encoded = lm.encode(ids, self._mask)
+            self._encoded = lm.encode(sparse, ids, self._mask)
             ids, sparse = torch.full_like(ids[:, :1], lm.start_id), self._linears
-        with forwards_replaced(sparse):
-            trunk_outputs = self._run(ids)
+        last = torch.zeros_like(real)
+        last[:, -1] = True
+        trunk_outputs = self._run(ids, sparse | lm.ending_only_at(last))
 
         rows = [distinct[prompt] for prompt in prompts]
         if self._trunk:
@@ -57,12 +59,12 @@ class Decoder:
             self._trunk.recordings += self._recordings
         if len(distinct) < len(prompts):
             self._select(rows)
+        make_roomy(self._cache)
 
     @torch.no_grad()
     def logits(self) -> torch.Tensor:
         """[rows, vocabulary]"""
-        with forwards_replaced(self._linears):
-            return self.lm.logits(self.hidden)
+        return self.lm.logits(self.hidden, layers=self._linears)
 
     @torch.no_grad()
     def advance(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
@@ -73,13 +75,12 @@ class Decoder:
         ids = torch.tensor(tokens, device=self.lm.device)[:, None]
         if not self.lm.is_encoder_decoder:
             self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
-        with forwards_replaced(self._linears):
-            trunk_outputs = self._run(ids)
+        trunk_outputs = self._run(ids, self._linears)
         for row, recording in enumerate(self._recordings):
             recording.ids.append(tokens[row])
             recording.pieces.append(trunk_outputs[row])
 
-    def _run(self, ids: torch.Tensor) -> torch.Tensor:
+    def _run(self, ids: torch.Tensor, layers: Forwards) -> torch.Tensor:
         if self.lm.is_encoder_decoder:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(self._encoded)}
         else:
@@ -88,7 +89,7 @@ class Decoder:
         mask = self._mask if self._attends else self._mask[:, -ids.shape[1] :]
         with self._trunk.tapped(self._blocks) if self._trunk else nullcontext([torch.empty(0)]) as seen:
             states, self._cache = self.lm.run(
-                **inputs, attention_mask=mask, cache=self._cache, use_cache=True
+                layers, **inputs, attention_mask=mask, cache=self._cache, use_cache=True
             )
         require(
             self._cache is not None, f"{type(self.lm.model).__name__} returns no cache, which decoding needs."

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from textenv.lm.sparse_attention import skipping_hidden_keys
 from textenv.lm.tokens import Ids, Tokens, pad
 
 # Attention costs the square of a row's width, so packed rows stay about this short.
 PACKED_WIDTH = 320
+# In a small model, attention over a row this wide costs as much as the linear layers.
+WIDTH_THAT_DOUBLES_COST = 2500
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> 
     stem = _common_start(list(groups))
     groups = {prompt[stem:]: members for prompt, members in groups.items()}
     room = max(1, max_width - stem)
-    rows = _balance(_trees(episodes, groups, min(room, 4 * PACKED_WIDTH)), min(room, PACKED_WIDTH))
-    width = stem + max(sum(size for size, _ in row) for row in rows)
+    rows = _balance(_trees(episodes, groups, min(room, 4 * PACKED_WIDTH)), min(room, PACKED_WIDTH), stem)
+    width = stem + max(map(_fill, rows))
     if width > max_width:
         return None
 
@@ -70,7 +73,8 @@ def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> 
                 places[index] = row * width + columns
     mask = np.where(visible, np.float32(0), np.float32(-np.inf))[:, None]
     arrays = {"input_ids": ids, "attention_mask": mask, "position_ids": position_ids}
-    return Layout({name: torch.from_numpy(array).to(device) for name, array in arrays.items()}, places)
+    inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    return Layout(inputs | {"attention_mask": skipping_hidden_keys(inputs["attention_mask"])}, places)
 
 
 def positions(mask: torch.Tensor) -> torch.Tensor:
@@ -88,32 +92,53 @@ Tree = tuple[int, list[int]]  # its size in tokens, and the episodes that branch
 
 
 def _trees(episodes: Sequence[Tokens], groups: dict[Ids, list[int]], limit: int) -> list[Tree]:
+    """A group that is larger than `limit` becomes several trees, of about one size."""
     trees = []
     for prompt, members in groups.items():
-        size, branches = len(prompt), list[int]()
-        for index in members:
-            extra = len(episodes[index].completion) - 1
-            if branches and size + extra > limit:
-                trees.append((size, branches))
-                size, branches = len(prompt), []
-            size += extra
-            branches.append(index)
-        trees.append((size, branches))
+        branches = [(len(episodes[index].completion), [index]) for index in members]
+        fewest = (_fill(branches) - len(members)) // max(1, limit - len(prompt))
+        for count in range(min(max(1, fewest), len(members)), len(members) + 1):
+            parts = _dealt(branches, count)
+            # A completion's last token is never read.
+            sizes = [len(prompt) + _fill(part) - len(part) for part in parts]
+            if max(sizes) <= limit:
+                break
+        trees += [(size, [index for _, [index] in part]) for size, part in zip(sizes, parts, strict=True)]
     return trees
 
 
-def _balance(trees: list[Tree], width: int) -> list[list[Tree]]:
-    """Rows of nearly equal fill: the largest tree first, each into the emptiest row."""
+def _balance(trees: list[Tree], width: int, stem: int) -> list[list[Tree]]:
+    """The rows, of about `width` at most, that cost the least arithmetic with their padding and attention."""
     total = sum(size for size, _ in trees)
     largest = max(size for size, _ in trees)
-    count = min(len(trees), -(-total // max(width * 3 // 4, largest)))
+    fewest = min(len(trees), -(-total // max(width * 3 // 4, largest)))
+
+    def cost(rows: list[list[Tree]]) -> float:
+        widest = stem + max(map(_fill, rows))
+        return len(rows) * widest * (1 + widest / WIDTH_THAT_DOUBLES_COST)
+
+    return min((_dealt(trees, count) for count in range(fewest, min(len(trees), fewest + 3) + 1)), key=cost)
+
+
+def _dealt(trees: list[Tree], count: int) -> list[list[Tree]]:
+    """The largest tree first, each into the emptiest row; then swaps that make the fullest row shorter."""
     rows: list[list[Tree]] = [[] for _ in range(count)]
-    fill = np.zeros(count, dtype=int)
     for tree in sorted(trees, reverse=True):
-        row = int(fill.argmin())
-        rows[row].append(tree)
-        fill[row] += tree[0]
+        min(rows, key=_fill).append(tree)
+    for _ in range(2 * count - 2):
+        full, empty = max(rows, key=_fill), min(rows, key=_fill)
+        gap = _fill(full) - _fill(empty)
+        large, small = min(
+            itertools.product(full, empty), key=lambda pair: abs(gap - 2 * (pair[0][0] - pair[1][0]))
+        )
+        if not 0 < large[0] - small[0] < gap:
+            break
+        full[full.index(large)], empty[empty.index(small)] = small, large
     return rows
+
+
+def _fill(row: list[Tree]) -> int:
+    return sum(size for size, _ in row)
 
 
 def _places(mask: torch.Tensor) -> list[np.ndarray]:

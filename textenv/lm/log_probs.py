@@ -46,9 +46,10 @@ def token_log_probs(
         logits = lm.logits(hidden[chunk])
         if repetition_penalty != 1:
             logits = penalized(logits, [ids[:step] for ids, step in places[chunk]], repetition_penalty)
-        return _Pick.apply(
-            logits, tokens[chunk], temperature, expand(allowed[chunk], lm.vocab_size), with_entropy
-        )
+        if not lm.has_plain_head:  # The model's own code may need its logits in the backward pass.
+            logits = logits.clone()
+        barred = None if (kept := expand(allowed[chunk], lm.vocab_size)) is None else ~kept.to(lm.device)
+        return _Pick.apply(logits.contiguous(), tokens[chunk], temperature, barred, with_entropy)
 
     log_probs, entropy = in_chunks(compute, len(tokens), lm.vocab_size).unbind(1)
     return log_probs, entropy if with_entropy else -log_probs.detach()
@@ -70,11 +71,16 @@ def episode_log_probs(
 def passes(episodes: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:
     """Consecutive batches of a size that one forward pass without gradients takes in little memory."""
     size = max(1, TOKENS_A_PASS // max((len(episode.inputs) for episode in episodes), default=1))
-    return (episodes[start : start + size] for start in range(0, len(episodes), size))
+    while episodes:
+        # A cut inside a group would have its prompt read twice.
+        ends = range(size, size // 2, -1) if len(episodes) > size else ()
+        end = next((end for end in ends if episodes[end].prompt != episodes[end - 1].prompt), size)
+        yield episodes[:end]
+        episodes = episodes[end:]
 
 
 class _Pick(torch.autograd.Function):
-    """Temperature, mask, log-softmax, gather and entropy, with a backward pass that works in place."""
+    """Temperature, mask, log-softmax, gather and entropy. Both passes overwrite `logits`."""
 
     @staticmethod
     def forward(
@@ -82,14 +88,15 @@ class _Pick(torch.autograd.Function):
         logits: torch.Tensor,
         tokens: torch.Tensor,
         temperature: float,
-        allowed: torch.Tensor | None,
+        barred: torch.Tensor | None,
         with_entropy: bool,
     ) -> torch.Tensor:
+        logits = logits.detach()
         if temperature != 1:
-            logits = logits / temperature
-        if allowed is not None:
-            logits = logits.masked_fill(~allowed.to(logits.device), -math.inf)
-        log_probs = logits.log_softmax(1)
+            logits /= temperature
+        if barred is not None:
+            logits.masked_fill_(barred, -math.inf)
+        log_probs = torch.log_softmax(logits, 1, out=logits) if logits.is_cpu else logits.log_softmax(1)
         picked = log_probs.gather(1, tokens[:, None])
         entropy = torch.zeros_like(picked)
         if with_entropy:

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from textenv.lm.adapters import low_rank_of
+from textenv.lm.patching import Forwards
+
 # Smaller weights gain nothing, and packing a huge one for a single rollout costs more than it saves.
 MIN_WEIGHTS = 2**16
 MAX_REPACKED_WEIGHTS = 2**24
@@ -17,23 +20,28 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 _frozen_packs: WeakKeyDictionary[nn.Module, tuple[tuple[int, int], torch.Tensor]] = WeakKeyDictionary()
 
 
-def packed_linears(model: Any, rows: int) -> dict[nn.Module, Forward]:
+def packed_linears(model: Any, rows: int) -> Forwards:
     """A oneDNN forward for each large linear layer, valid until the weights next change."""
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}
-    return {
+    forwards: Forwards = {
         module: functools.partial(_linear, weight=_packed_weight(module), bias=module.bias)
-        for module in packable_layers(model)
+        for module in filter(is_large, model.modules())
     }
+    for module in model.modules():
+        if getattr(module, "base_layer", None) in forwards and (update := low_rank_of(module)):
+            forwards[module] = functools.partial(_updated, forwards.pop(module.base_layer), *update)
+    return forwards
 
 
-def packable_layers(model: Any) -> list[Any]:
-    return [
-        each for each in model.modules() if type(each) in (nn.Linear, Conv1D) and _worth_packing(each.weight)
-    ]
+def is_large(layer: Any) -> bool:
+    """Whether this is a plain fp32 linear layer on a CPU, of a size that gains from a forward of ours."""
+    if type(layer) not in (nn.Linear, Conv1D) or type(weight := layer.weight) is not nn.Parameter:
+        return False
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
 
 
-def skipping_padding(forward: Forward, real: torch.Tensor) -> Forward:
+def only_at(forward: Forward, real: torch.Tensor) -> Forward:
     """`forward` on the tokens that `real` [rows, width] marks, and zeros at the others."""
 
     def sparse_forward(inputs: torch.Tensor) -> torch.Tensor:
@@ -58,9 +66,12 @@ def onednn_works() -> bool:
     return all(torch.equal(result, inputs @ weight.T) for result in results)
 
 
-def _worth_packing(weight: torch.Tensor) -> bool:
-    plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-    return plain and weight.numel() >= MIN_WEIGHTS
+def _updated(
+    base: Forward, down: torch.Tensor, up: torch.Tensor, scale: float, inputs: torch.Tensor
+) -> torch.Tensor:
+    outputs = base(inputs)
+    outputs.view(-1, len(up)).addmm_(inputs.reshape(-1, down.shape[1]) @ down.T, up.T, alpha=scale)
+    return outputs
 
 
 def _packed_weight(module: nn.Module) -> torch.Tensor:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from textenv.lm.lean_layers import gradients_in_place
 from textenv.lm.log_probs import LOGITS_A_CHUNK
-from textenv.lm.matmul import packable_layers
+from textenv.lm.matmul import is_large
 from textenv.lm.model import LanguageModel
 from textenv.lm.tokens import Tokens
 
@@ -30,7 +31,7 @@ def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
     """For the weights that `lm` trains now, and a micro-batch of `tokens`, prompts included."""
     weights = sum(weight.numel() for weight in lm.parameters())
     trained = sum(weight.numel() for weight in lm.parameters() if weight.requires_grad)
-    layers = packable_layers(lm.model) if lm.precision == "fp32" else []
+    layers = filter(is_large, lm.model.modules() if lm.precision == "fp32" else ())
     repacked = sum(layer.weight.numel() for layer in layers if not layer.weight.requires_grad)
     # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
     logits = 3 * min(LOGITS_A_CHUNK, completion_tokens * lm.vocab_size)
@@ -52,6 +53,6 @@ def _kept(lm: LanguageModel, text: Tokens) -> int:
     def note(tensor: torch.Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+    with gradients_in_place(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         lm.hidden([text])
     return sum(storage.nbytes() for storage in storages.values())

@@ -17,8 +17,11 @@ from transformers.activations import NewGELUActivation
 
 from textenv.errors import require
 from textenv.lm import layout as layouts
+from textenv.lm.lean_layers import lean_layers
 from textenv.lm.loading import ModelSource, load_generator, tokenizer_for
-from textenv.lm.network import Network
+from textenv.lm.matmul import only_at
+from textenv.lm.network import Network, count_weights
+from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding
 from textenv.lm.tokens import Ids, Tokens
 from textenv.lm.trunk import Recording, Trunk
@@ -43,10 +46,15 @@ class LanguageModel(Network):
             "Use the model's own tokenizer, or call resize_token_embeddings.",
         )
         self.trunk: Trunk | None = None
+        self.can_pack = False
+        # A module's name, once it is known to treat each token alone.
+        self._last_feed_forward: str | None = None
         _fuse_gelu(self.model)
         with torch.no_grad():
             self.has_plain_head = self._head_is_plain()
             self.can_pack = not self.is_encoder_decoder and self._packing_agrees()
+            if self.is_encoder_decoder or not self._skipping_agrees():
+                self._last_feed_forward = None
 
     @property
     def head(self) -> Any:
@@ -94,13 +102,16 @@ class LanguageModel(Network):
         longer = [episode.plus(0) for episode in episodes]
         return self.hidden(longer)[np.cumsum([len(episode.completion) for episode in longer]) - 1]
 
-    def logits(self, hidden: torch.Tensor, size: int | None = None) -> torch.Tensor:
+    def logits(
+        self, hidden: torch.Tensor, size: int | None = None, layers: Forwards | None = None
+    ) -> torch.Tensor:
         """[tokens, width] to [tokens, size], by default the tokenizer's size: a head may have spare rows."""
-        logits = self.head(hidden) if self.has_plain_head else self._own_logits(hidden)
+        with forwards_replaced(layers or lean_layers(self.head)):
+            logits = self.head(hidden) if self.has_plain_head else self._own_logits(hidden)
         size = size or self.vocab_size
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()
 
-    def run(self, **inputs: Any) -> tuple[torch.Tensor, Any]:
+    def run(self, layers: Forwards, **inputs: Any) -> tuple[torch.Tensor, Any]:
         """The model's own forward pass, stopped short of the head: the head's input, and the cache."""
         seen = []
 
@@ -112,14 +123,21 @@ class LanguageModel(Network):
             self.eval()
         if "position_ids" not in inspect.signature(self.model.forward).parameters:
             inputs.pop("position_ids", None)
-        with self.running(), self.head.register_forward_pre_hook(keep_input):
+        with self.running(layers), self.head.register_forward_pre_hook(keep_input):
             outputs = self.model(**inputs)
         return seen[0].float(), outputs.get("cache")
 
-    def encode(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    def encode(self, layers: Forwards, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """An encoder-decoder's reading of its prompts."""
-        with self.running():
+        with self.running(layers):
             return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+
+    def ending_only_at(self, read: torch.Tensor) -> Forwards:
+        """No later token needs the last feed-forward layers, so they run only where `read` [rows, width] is set."""
+        if self._last_feed_forward is None or self.shards:
+            return {}
+        feed_forward = self.model.get_submodule(self._last_feed_forward)
+        return {feed_forward: only_at(feed_forward.forward, read)}
 
     def _unchanging(self) -> list[Any]:
         return [self.trunk, *super()._unchanging()]
@@ -139,12 +157,17 @@ class LanguageModel(Network):
     def _hidden(
         self, episodes: Sequence[Tokens], layout: layouts.Layout, trunk: Trunk | None
     ) -> torch.Tensor:
+        pairs = zip(episodes, layout.places, strict=True)
+        wanted = torch.from_numpy(np.concatenate([places[-len(ids) :] for (_, ids), places in pairs]))
+        layers = self.lean_layers()
+        if self._last_feed_forward:
+            read = torch.zeros(layout.inputs["input_ids"].shape, dtype=torch.bool)
+            read.view(-1)[wanted] = True
+            layers |= self.ending_only_at(read.to(self.device))
         known = trunk.outputs(episodes, layout) if trunk else None
         with trunk.skipped(self.blocks, known) if trunk and known is not None else nullcontext():
-            states, _ = self.run(**layout.inputs, use_cache=False)
-        pairs = zip(episodes, layout.places, strict=True)
-        wanted = np.concatenate([places[-len(episode.completion) :] for episode, places in pairs])
-        return states.flatten(0, 1).index_select(0, torch.from_numpy(wanted).to(self.device))
+            states, _ = self.run(layers, **layout.inputs, use_cache=False)
+        return states.flatten(0, 1).index_select(0, wanted.to(self.device))
 
     def _own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Some models scale, cap or bias logits after the head. Run that code, on our states."""
@@ -153,7 +176,6 @@ class LanguageModel(Network):
             return self.model(**self._lay_out([Tokens((1,), (1,))]).inputs, use_cache=False).logits[0]
 
     def _head_is_plain(self) -> bool:
-        self.can_pack = False
         states = torch.randn(2, self.head.weight.shape[1], generator=torch.Generator().manual_seed(0))
         # A soft cap shows only on large activations.
         states = (states * torch.tensor([[1.0], [1000.0]])).to(self.device)
@@ -165,6 +187,24 @@ class LanguageModel(Network):
         try:
             return packed is not None and _same(plain, self._hidden(_PROBE, packed, None))
         except (RuntimeError, ValueError, IndexError, TypeError):  # It takes no mask of this shape.
+            return False
+
+    def _skipping_agrees(self) -> bool:
+        layout = self._lay_out(_PROBE)
+        plain = self._hidden(_PROBE, layout, None)
+        try:
+            largest = max(self.blocks[-1].children(), key=count_weights)
+            self._last_feed_forward = next(
+                name for name, each in self.model.named_modules() if each is largest
+            )
+            return _same(plain, self._hidden(_PROBE, layout, None))
+        except (
+            RuntimeError,
+            ValueError,
+            IndexError,
+            TypeError,
+            AttributeError,
+        ):  # It is no plain feed-forward.
             return False
 
     @torch.no_grad()

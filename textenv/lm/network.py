@@ -15,8 +15,9 @@ from textenv import parallel
 from textenv.errors import require, unknown
 from textenv.lm import adapters
 from textenv.lm.adapters import LoRA
+from textenv.lm.lean_layers import lean_layers
 from textenv.lm.loading import Tokenizer, pick_device
-from textenv.lm.patching import forwards_replaced
+from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding, Shards
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -116,18 +117,27 @@ class Network(nn.Module):
         return self._copy(unsharded | self.shards.whole_blocks(device or self.device))
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """For a forward pass through the blocks. Heads stay outside it: logits in bf16 are off by tenths."""
+    def running(self, layers: Forwards | None = None) -> Iterator[None]:
+        """For a forward pass through the blocks. Heads stay outside it: logits in bf16 are off by tenths.
+
+        :param layers: faster forwards for some modules
+        """
+        layers = layers or {}
         recomputed = self.activation_checkpointing and torch.is_grad_enabled()
         # Torch's own function: the switch in transformers works only in train mode, where dropout is on.
         forwards = {
-            block: functools.partial(_checkpointed, block.forward)
+            block: functools.partial(_checkpointed, block.forward, layers)
             for stack in (self.stacks if recomputed else [])
             for block in stack
         }
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        with forwards_replaced(forwards), torch.autocast(self.device.type, dtype, self.precision != "fp32"):
+        autocast = torch.autocast(self.device.type, dtype, self.precision != "fp32")
+        with forwards_replaced(layers | forwards), autocast:
             yield
+
+    def lean_layers(self) -> Forwards:
+        fits = self.precision == "fp32" and self.device.type == "cpu" and not self.shards
+        return lean_layers(self.model) if fits else {}
 
     def frozen_copy(self, share: bool = True) -> Self:
         """A snapshot. With `share`, every weight that is not trained is held only once."""
@@ -177,10 +187,18 @@ class Network(nn.Module):
         return blocks[-count:]
 
 
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _checkpointed(forward: Any, layers: Forwards, *args: Any, **kwargs: Any) -> Any:
+    def again(*inputs: Any) -> Any:
+        with forwards_replaced(layers):  # The backward pass must run the same layers.
+            return forward(*inputs, **kwargs)
+
+    return checkpoint(again, *args, use_reentrant=False)
 
 
 def _largest_list(root: nn.Module) -> nn.ModuleList:
     lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
+    return max(lists, key=count_weights)

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+Forwards = dict[nn.Module, Callable[..., Any]]
+
 
 @contextmanager
 def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:

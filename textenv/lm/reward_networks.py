@@ -78,7 +78,7 @@ class ClassifierReward(Network):
                 child.requires_grad_(True)
 
     def read(self, texts: Sequence[Tokens]) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        with self.running():
+        with self.running(self.lean_layers()):
             return classify(self.model, [text.prompt + text.completion for text in texts])[:, 0], []
 
     def as_classifier(self) -> Any:

@@ -1,0 +1,140 @@
+"""The layers and the cache that only large models get, against torch's and transformers' own."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from test_lm import EPISODES, decoded_log_probs, wrapped
+from tiny import A, B
+
+from textenv.agents import PPO, LoRA, Quark
+from textenv.lm import buffers, kv_cache, layout, log_probs, matmul, sparse_attention
+from textenv.lm.decoding import Decoder
+from textenv.lm.lean_layers import gradients_in_place, lean_layers
+from textenv.lm.log_probs import token_log_probs
+from textenv.lm.tokens import Tokens
+
+ATTEND = sparse_attention._Row.attend
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(buffers, "HUGE_BYTES", 1)
+    monkeypatch.setattr("textenv.lm.lean_layers.WIDEST_PRODUCT", 12)
+    monkeypatch.setattr("textenv.lm.lean_layers.COLUMNS_A_SLICE", 7)
+
+
+def adapted(family):
+    lm = wrapped(tiny.model(family))
+    lm.add_adapter(LoRA(rank=2), None, seed=0)
+    lm.train_only(None)
+    for name, weight in lm.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.05, generator=torch.Generator().manual_seed(0))
+    return lm
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize(
+    ("family", "lora"), [*((family, False) for family in tiny.FAMILIES), ("gpt2", True), ("qwen2", True)]
+)
+def test_lean_layers_add_up_the_plain_gradient(family, lora, recomputed, as_if_large):
+    lm, plain = (adapted(family) if lora else wrapped(tiny.model(family)) for _ in range(2))
+    lm.run_with("fp32", recomputed)
+    with gradients_in_place():
+        assert lm.head in lm.lean_layers()
+        for part in (EPISODES[:3], EPISODES[3:]):
+            token_log_probs(lm, lm.hidden(part), part, temperature=0.7)[0].sum().backward()
+    sum(tiny.plain_log_probs(plain.model, episode, 0.7).sum() for episode in EPISODES).backward()
+    for ours, theirs in zip(lm.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-3)
+
+
+def test_outside_a_step_autograd_sees_every_weight(as_if_large):
+    lm = wrapped(tiny.model())
+    assert not lean_layers(lm.model)
+    gradients = torch.autograd.grad(lm.logits(lm.hidden(EPISODES)).square().sum(), list(lm.parameters()))
+    assert all(gradient.any() for gradient in gradients)
+    assert all(weight.grad is None for weight in lm.parameters())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"), [(PPO, {}), (Quark, {"trainable_blocks": 1, "gradient_steps": 2})]
+)
+def test_a_run_is_the_same_with_lean_layers(algorithm, options, request):
+    def trained():
+        # With a large eps, Adam does not blow up the rounding in gradients that should be 0.
+        agent = tiny.agent(
+            tiny.envs(scorer=tiny.id_sum), None, algorithm, learning_rate=1e-2, adam={"eps": 1e-3}, **options
+        )
+        return tiny.weights(agent.learn(1))
+
+    plain = trained()
+    request.getfixturevalue("as_if_large")
+    torch.testing.assert_close(trained(), plain, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_decoding_adds_an_adapters_update(family, as_if_large):
+    lm = adapted(family)
+    for ours, episode in zip(decoded_log_probs(lm, EPISODES), EPISODES, strict=True):
+        np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bart"])
+def test_the_cache_grows_and_drops_rows_and_changes_nothing(family, monkeypatch):
+    monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
+    lm = wrapped(tiny.model(family))
+    episodes = [Tokens((A + row % 2, B), tuple(range(A, A + size))) for row, size in enumerate([2, 9, 5, 9])]
+    for ours, episode in zip(decoded_log_probs(lm, episodes), episodes, strict=True):
+        np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)
+
+
+def test_a_new_token_does_not_copy_the_cache():
+    decoder, places = Decoder(wrapped(tiny.model()), [(A, B)]), []
+    for _ in range(3):
+        decoder.advance([A])
+        places.append(decoder._cache.layers[0].keys)
+    assert len({keys.data_ptr() for keys in places}) == 1
+
+
+def test_the_last_feed_forward_layers_read_only_the_tokens_that_predict():
+    lm, read = wrapped(tiny.model()), []
+    lm.blocks[-1].mlp.c_fc.register_forward_hook(lambda _, args, __: read.append(args[0].shape[:-1].numel()))
+    lm.hidden(EPISODES[1:])
+    assert read == [4 + 3 + 1]
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
+def test_attention_skips_hidden_keys_and_changes_nothing(family, recomputed, monkeypatch):
+    monkeypatch.setattr(sparse_attention, "QUERIES_A_BLOCK", 4)
+    monkeypatch.setattr(layout, "PACKED_WIDTH", 24)
+    changes = {"num_key_value_heads": 1} if family == "llama" else {}
+    lm, plain = wrapped(tiny.model(family, **changes)), tiny.model(family, **changes)
+    lm.run_with("fp32", recomputed)
+    with mock.patch.object(sparse_attention._Row, "attend", autospec=True, side_effect=ATTEND) as attend:
+        token_log_probs(lm, lm.hidden(EPISODES), EPISODES)[0].sum().backward()
+    assert attend.call_count >= 4
+    sum(tiny.plain_log_probs(plain, episode).sum() for episode in EPISODES).backward()
+    for ours, theirs in zip(lm.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-3)
+
+
+def test_passes_end_between_groups(monkeypatch):
+    monkeypatch.setattr(log_probs, "TOKENS_A_PASS", 10)
+    episodes = [Tokens((A + row // 4,), (B,)) for row in range(18)]
+    assert [len(batch) for batch in log_probs.passes(episodes)] == [8, 10]
+
+
+@pytest.mark.parametrize(("group_size", "new_tokens"), [(1, 20), (8, 200)])
+def test_packed_rows_hold_little_padding(group_size, new_tokens):
+    lengths = np.random.default_rng(0).integers(8, 24, 16 // group_size).tolist()
+    episodes = [
+        Tokens((row, *[A] * length), (B,) * new_tokens) for row, length in enumerate(lengths)
+    ] * group_size
+    packed = layout.packed(episodes, 1024, torch.device("cpu"))
+    assert packed.inputs["input_ids"].numel() <= 1.02 * sum(len(episode.inputs) for episode in episodes)

@@ -1,0 +1,21 @@
+"""Large CPU tensors that are cheap to write for the first time."""
+
+import math
+
+import numpy as np
+import torch
+
+# From this size, numpy asks Linux for huge pages. Torch does not, and its page faults then cost a second a GiB.
+HUGE_BYTES = 2**22
+_ALIGNMENT = 64
+
+
+def empty(*shape: int) -> torch.Tensor:
+    """An fp32 tensor on the CPU."""
+    size = 4 * math.prod(shape)
+    if size < HUGE_BYTES:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    block = np.empty(size + _ALIGNMENT, dtype=np.uint8)
+    # Kernels round differently at other alignments, and a seed must give the same run.
+    start = -block.ctypes.data % _ALIGNMENT
+    return torch.from_numpy(block[start : start + size].view(np.float32).reshape(shape))
