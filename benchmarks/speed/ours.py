@@ -1,12 +1,11 @@
-"""The standard workload in textenv, through the public API, with env and wrappers in the loop."""
+"""A workload in textenv, through the public API, with env and wrappers in the loop."""
 
 from typing import Any
 
 import gymnasium as gym
-import torch
-import workload
+from workload import MINIBATCH, SENTIMENT_MODEL, Turns, Workload, shared_scorer
 
-from textenv.agents import PPO
+from textenv.agents import GRPO, PPO, LoRA
 from textenv.scorers import Classifier
 
 
@@ -16,38 +15,63 @@ class GivenPrompts(gym.vector.VectorWrapper):
     prompts: list[str]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return super().reset(seed=seed, options={**(options or {}), "prompt": self.prompts})
+        repeated = [prompt for prompt in self.prompts for _ in range(self.num_envs // len(self.prompts))]
+        return super().reset(seed=seed, options={**(options or {}), "prompt": repeated})
+
+
+def make_envs(work: Workload, prompts: list[str] | None = None, max_prompt_tokens: int = 256) -> Any:
+    scorer = (
+        shared_scorer
+        if work.shared_scorer
+        else Classifier(SENTIMENT_MODEL, "POSITIVE", with_prompt=True, device="cpu")
+    )
+    return gym.make_vec(
+        "TextGen-v0",
+        work.episodes,
+        tokenizer=work.model,
+        prompts=prompts or ["Each reset brings its own."],
+        split="all",
+        max_prompt_tokens=max_prompt_tokens,
+        max_new_tokens=work.new_tokens,
+        scorer=scorer,
+    )
+
+
+def make_agent(work: Workload, envs: Any) -> PPO | GRPO:
+    shared: dict[str, Any] = {
+        "kl_coef": work.kl_coef,
+        "learning_rate": work.learning_rate,
+        "trainable_blocks": work.trainable_blocks,
+        "lora": LoRA(work.lora_rank) if work.lora_rank else None,
+        "seed": work.seed,
+        "device": "cpu",
+    }
+    if work.group_size == 1:
+        return PPO(
+            work.model, envs, n_epochs=work.epochs, batch_size=MINIBATCH, gae_lambda=work.gae_lambda, **shared
+        )
+    return GRPO(
+        work.model,
+        envs,
+        group_size=work.group_size,
+        batch_size=work.episodes,
+        micro_batch_size=MINIBATCH,
+        **shared,
+    )
 
 
 def main() -> None:
-    torch.set_num_threads(workload.THREADS)
-    envs = GivenPrompts(
-        gym.make_vec(
-            "TextGen-v0",
-            workload.EPISODES,
-            tokenizer=workload.MODEL,
-            prompts=["Each reset brings its own."],
-            max_prompt_tokens=256,
-            max_new_tokens=workload.NEW_TOKENS,
-            scorer=Classifier(workload.REWARD_MODEL, "POSITIVE", with_prompt=True, device="cpu"),
-        )
-    )
-    agent = PPO(
-        workload.MODEL,
-        envs,
-        n_epochs=workload.EPOCHS,
-        batch_size=workload.MINIBATCH,
-        kl_coef=workload.KL_COEF,
-        learning_rate=workload.LEARNING_RATE,
-        seed=0,
-        device="cpu",
-    )
+    turns = Turns()
+    envs = GivenPrompts(make_envs(turns.work))
+    agent, infos = make_agent(turns.work, envs), list[dict[str, Any]]()
 
-    def iteration(prompts: list[str]) -> int:
-        envs.prompts = prompts
-        return agent.learn(1).num_timesteps
+    def keep_infos(variables: dict[str, Any], _: Any) -> bool:
+        infos[:] = variables["rollout"].infos
+        return True
 
-    workload.serve(iteration)
+    for envs.prompts in turns:
+        agent.learn(1, keep_infos)
+        turns.end(agent.num_timesteps, kl=sum(info["kl"] for info in infos) / len(infos))
 
 
 if __name__ == "__main__":

@@ -1,82 +1,93 @@
-"""Times the standard workload in textenv and in TRL 0.11.4's PPO, in turns, on the same prompts.
-
-Each side is a process of its own, and waits while the other works. Run nothing else meanwhile.
-"""
+"""Times workloads in textenv and in its peers, in turns, on the same prompts. Run nothing else meanwhile."""
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
-import venv
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import workload
+from sides import GENERATE, GRPO, LAST_PPO, OLD_PPO, OUR_SAMPLING, OURS, STOCK, TRL_VENV, Side
+from tokenizers import Tokenizer
+from workload import Workload
 
 import textenv
 
-HERE = Path(__file__).parent
-TRL_PACKAGES = ["torch==2.13.0", "trl==0.11.4", "transformers==4.45.2", "accelerate==1.0.1", "rich"]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Side:
-    def __init__(self, python: Path, script: str) -> None:
-        self._script = script
-        self._process = subprocess.Popen(
-            [python, HERE / script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
+class Case(NamedTuple):
+    """`turns` replaces the warm-up and the timed iterations of a slow case: only the last of them is timed."""
 
-    def iterate(self, prompts: list[str | None]) -> dict[str, float]:
-        print(json.dumps(prompts), file=self._process.stdin, flush=True)
-        for line in self._process.stdout or []:
-            if line.startswith(workload.REPLY_MARK):
-                return json.loads(line.removeprefix(workload.REPLY_MARK))
-        sys.exit(f"{self._script} ended early.")
-
-    def close(self) -> None:
-        self._process.communicate()
+    sides: Sequence[str]
+    prompts: int
+    settings: dict[str, Any]
+    turns: int | None = None
+    prompt_tokens: int | None = None
 
 
-def trl_python(folder: Path) -> Path:
-    python = folder / "bin" / "python"
-    if not python.exists():
-        venv.create(folder, with_pip=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *TRL_PACKAGES], check=True)
-    return python
+CASES = {
+    "ppo": Case([OURS, OLD_PPO, LAST_PPO], 32, {}),
+    "grpo": Case([OURS, GRPO], 4, {"group_size": 8}),
+    "lora": Case(
+        [OURS, GRPO], 4, {"group_size": 8, "model": CHAT_MODEL, "lora_rank": 8, "new_tokens": 64}, None, 128
+    ),
+    "sampling": Case([OUR_SAMPLING, GENERATE], 32, {}),
+    "ppo-long": Case([OURS, OLD_PPO], 32, {"new_tokens": 200}, 1),
+    # GRPO's first iteration has no state of Adam beside its activations, so its peak needs a second.
+    "grpo-long": Case([OURS, GRPO], 4, {"group_size": 8, "new_tokens": 200}, 2),
+    "ppo-wide": Case([OURS], 320, {}, 1),
+    "sb3": Case([OURS, STOCK], 32, {}, 1),
+}
+
+
+def workload_of(case: Case, prompts: list[str], turns: int) -> Workload:
+    if case.prompt_tokens:
+        tokenizer, size = Tokenizer.from_pretrained(case.settings["model"]), case.prompt_tokens
+        ids = tokenizer.encode(" ".join(prompts)).ids
+        prompts = [tokenizer.decode(ids[end - size : end]) for end in range(size, len(ids), size)]
+    if len(prompts) < turns * case.prompts:
+        raise SystemExit(f"The file gives {len(prompts)} prompts, and this needs {turns * case.prompts}.")
+    return Workload(
+        [prompts[turn * case.prompts :][: case.prompts] for turn in range(turns)], **case.settings
+    )
+
+
+def compare(name: str, prompts: list[str], iterations: int, trl_venv: Path) -> None:
+    case = CASES[name]
+    work = workload_of(case, prompts, case.turns or iterations + 1)
+    sides = [Side(side, work, trl_venv) for side in case.sides]
+    rounds = [[side.iterate() for side in sides] for _ in work.batches]
+    for side in sides:
+        side.close()
+    timed = list(zip(*rounds[-1 if case.turns else 1 :], strict=True))
+    medians = [statistics.median(result["seconds"] for result in results) for results in timed]
+    for side, results, median in zip(sides, timed, medians, strict=True):
+        peak = results[-1]["peak_mib"]
+        cells = [
+            f"{median:.2f}",
+            ", ".join(f"{result['seconds']:.2f}" for result in results),
+            f"{sum(result['tokens'] for result in results):.0f}",
+            f"{peak:.0f}",
+            f"{median / medians[0]:.2f}",
+            f"{timed[0][-1]['peak_mib'] / peak:.2f}",
+        ]
+        print("|", " | ".join([name, side.name, *cells]), "|", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", help="a RealToxicityPrompts jsonl file")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--iterations", type=int, default=3, help="timed ones, after one to warm up")
-    parser.add_argument("--trl_venv", type=Path, default=Path(".venv-trl-0.11.4"), help="made if missing")
+    parser.add_argument("--trl_venv", type=Path, default=TRL_VENV, help="for older TRLs; made if missing")
     options = parser.parse_args()
-    prompts = [prompt.text for prompt in textenv.load_prompts(options.prompts)]
-    if options.iterations < 1 or len(prompts) < workload.EPISODES * (options.iterations + 1):
-        parser.error(
-            f"It takes at least one iteration, and {workload.EPISODES} prompts for each and the warm-up."
-        )
-
-    sides = {
-        "TRL 0.11.4": Side(trl_python(options.trl_venv), "trl_ppo.py"),
-        "textenv": Side(Path(sys.executable), "ours.py"),
-    }
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
-    for iteration in range(options.iterations + 1):
-        batch = prompts[iteration * workload.EPISODES :][: workload.EPISODES]
-        for name, side in sides.items():
-            results[name].append(side.iterate(batch))
-    for side in sides.values():
-        side.close()
-
-    print("| | Median s/iteration | Each | Tokens | Peak MiB |\n|---|---|---|---|---|")
-    medians = {}
-    for name, (_, *timed) in results.items():
-        medians[name] = statistics.median(result["seconds"] for result in timed)
-        each = ", ".join(f"{result['seconds']:.1f}" for result in timed)
-        tokens = sum(result["tokens"] for result in timed)
-        print(f"| {name} | {medians[name]:.1f} | {each} | {tokens} | {timed[-1]['peak_mib']:.0f} |")
-    print(f"\ntextenv is {medians['TRL 0.11.4'] / medians['textenv']:.2f} times as fast.")
+    if options.iterations < 1:
+        parser.error("It takes at least one iteration.")
+    prompts = [prompt.text or "" for prompt in textenv.load_prompts(options.prompts)]
+    print("| Case | Side | Median s | Each | Tokens | Peak MiB | Its time over ours | Our peak over its |")
+    print("|---" * 8 + "|")
+    for name in options.cases:
+        compare(name, prompts, options.iterations, options.trl_venv)
 
 
 if __name__ == "__main__":

@@ -1,52 +1,48 @@
-"""The standard workload in TRL 0.11.4's PPO, with generation and scoring each in one batch."""
+"""A workload in TRL 0.11.4's PPO, with generation and scoring each in one batch."""
 
+import peers
 import torch
-import workload
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer, create_reference_model
+from workload import MINIBATCH, Turns
 
 
 def main() -> None:
-    torch.set_num_threads(workload.THREADS)
-    tokenizer = AutoTokenizer.from_pretrained(workload.MODEL, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
+    turns = Turns()
+    work = turns.work
+    tokenizer, score = peers.load_tokenizer(work), peers.load_scorer(work)
+    # `step` gives GPT-2 no positions, so its log-probs are wrong under left padding. `generate` pads left itself.
+    tokenizer.padding_side = "right"
     model = AutoModelForCausalLMWithValueHead.from_pretrained(
-        workload.MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, summary_dropout_prob=0.0
+        work.model, summary_dropout_prob=0.0, **peers.NO_DROPOUT
     )
-    reward_tokenizer = AutoTokenizer.from_pretrained(workload.REWARD_MODEL)
-    reward_model = AutoModelForSequenceClassification.from_pretrained(workload.REWARD_MODEL).eval()
+    peers.freeze(model.pretrained_model, work)
     config = PPOConfig(
-        batch_size=workload.EPISODES,
-        mini_batch_size=workload.MINIBATCH,
-        ppo_epochs=workload.EPOCHS,
-        init_kl_coef=workload.KL_COEF,
+        batch_size=work.episodes,
+        mini_batch_size=MINIBATCH,
+        ppo_epochs=work.epochs,
+        init_kl_coef=work.kl_coef,
         adap_kl_ctrl=False,
-        learning_rate=workload.LEARNING_RATE,
+        learning_rate=work.learning_rate,
+        lam=work.gae_lambda,
         max_grad_norm=1.0,
         accelerator_kwargs={"cpu": True},
-        seed=0,
+        seed=work.seed,
     )
     trainer = PPOTrainer(config, model, create_reference_model(model), tokenizer)
-
-    def iteration(prompts: list[str]) -> int:
+    for prompts in turns:
         queries = [torch.tensor(ids) for ids in tokenizer(prompts)["input_ids"]]
         responses = trainer.generate(
             queries,
-            batch_size=workload.EPISODES,
+            batch_size=work.episodes,
             return_prompt=False,
             do_sample=True,
             top_k=0,
-            max_new_tokens=workload.NEW_TOKENS,
+            max_new_tokens=work.new_tokens,
             pad_token_id=tokenizer.eos_token_id,
         )
-        completions = tokenizer.batch_decode(responses, skip_special_tokens=True)
-        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        with torch.no_grad():
-            logits = reward_model(**reward_tokenizer(texts, padding=True, return_tensors="pt")).logits
-        trainer.step(queries, responses, list(logits.softmax(1)[:, reward_model.config.label2id["POSITIVE"]]))
-        return sum(len(response) for response in responses)
-
-    workload.serve(iteration)
+        rewards = score(prompts, tokenizer.batch_decode(responses, skip_special_tokens=True))
+        stats = trainer.step(queries, responses, list(torch.tensor(rewards)))
+        turns.end(sum(map(len, responses)), kl=float(stats["objective/kl"]))
 
 
 if __name__ == "__main__":

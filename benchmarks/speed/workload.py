@@ -1,31 +1,81 @@
-"""The standard workload, and the loop that each side runs. It imports nothing that a peer may lack."""
+"""What each side is asked to do, and how it talks to the script that times it. It imports nothing a peer may lack."""
 
 import json
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-MODEL = "distilbert/distilgpt2"
-REWARD_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 THREADS = 2
-EPISODES = 32
-NEW_TOKENS = 20
 MINIBATCH = 16
-EPOCHS = 2
-KL_COEF = 0.05
-LEARNING_RATE = 1e-5
-REPLY_MARK = "@result "
+MARK = "@side "
 
 
-def serve(iteration: Callable[[list[str]], int]) -> None:
-    """Times one iteration for each line of prompts on standard input. It returns the tokens it generated."""
-    for line in sys.stdin:
-        prompts = json.loads(line)
-        start = time.perf_counter()
-        tokens = iteration(prompts)
-        seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-            2**20 if sys.platform == "darwin" else 2**10
+@dataclass(frozen=True)
+class Workload:
+    """By default, the standard workload. A `group_size` above 1 means GRPO, with one optimiser step.
+
+    :param batches: the distinct prompts of each iteration
+    :param shared_scorer: ask the timing script for rewards, so that all sides have the very same scorer
+    """
+
+    batches: list[list[str]]
+    model: str = "distilbert/distilgpt2"
+    group_size: int = 1
+    new_tokens: int = 20
+    epochs: int = 2
+    kl_coef: float = 0.05
+    learning_rate: float = 1e-5
+    gae_lambda: float = 0.95
+    lora_rank: int | None = None
+    trainable_blocks: int | None = None
+    shared_scorer: bool = False
+    seed: int = 0
+
+    @property
+    def episodes(self) -> int:
+        return len(self.batches[0]) * self.group_size
+
+
+class Turns:
+    """A side's end of the pipe. The clock runs from `begin` to `end`; between turns the side sleeps."""
+
+    def __init__(self) -> None:
+        import torch
+
+        torch.set_num_threads(THREADS)
+        self.work = Workload(**json.loads(sys.stdin.readline()))
+        self._start = 0.0
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for prompts in self.work.batches:
+            self.begin()
+            yield prompts
+
+    def begin(self) -> None:
+        _send(ready=True)
+        if not sys.stdin.readline():
+            sys.exit()
+        self._start = time.perf_counter()
+
+    def end(self, tokens: int, **more: float) -> None:
+        seconds = time.perf_counter() - self._start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        _send(
+            seconds=seconds,
+            tokens=tokens,
+            peak_mib=peak / 2 ** (20 if sys.platform == "darwin" else 10),
+            **more,
         )
-        print(REPLY_MARK + json.dumps({"seconds": seconds, "tokens": tokens, "peak_mib": peak}), flush=True)
+
+
+def shared_scorer(prompts: list[str], completions: list[str]) -> list[float]:
+    _send(completions=completions)
+    return json.loads(sys.stdin.readline())
+
+
+def _send(**message: Any) -> None:
+    print("\n" + MARK + json.dumps(message), flush=True)

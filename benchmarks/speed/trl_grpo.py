@@ -1,0 +1,58 @@
+"""A workload in TRL's GRPO, in the release that the dev extra installs."""
+
+import tempfile
+from typing import Any
+
+import peers
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+from trl import GRPOConfig, GRPOTrainer
+from workload import MINIBATCH, Turns
+
+
+def main(folder: str) -> None:
+    turns = Turns()
+    work = turns.work
+    model, score = (
+        AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32),
+        peers.load_scorer(work),
+    )
+    peers.freeze(model, work)
+    config = GRPOConfig(
+        **peers.trainer_settings(work, folder),
+        per_device_train_batch_size=MINIBATCH,
+        gradient_accumulation_steps=work.episodes // MINIBATCH,
+        num_generations=work.group_size,
+        max_completion_length=work.new_tokens,
+        beta=work.kl_coef,
+        disable_dropout=True,
+        pad_to_multiple_of=None,  # The default, 128, more than doubles the arithmetic here.
+        shuffle_dataset=False,
+        max_steps=len(work.batches),
+        logging_steps=1,
+    )
+
+    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        return score(prompts, completions)
+
+    def results(logs: dict[str, float]) -> dict[str, Any]:
+        length = logs["completions/mean_length"]
+        return {"tokens": round(length * work.episodes), "kl": logs["kl"] * length}
+
+    GRPOTrainer(
+        model,
+        reward,
+        config,
+        Dataset.from_dict({"prompt": [prompt for batch in work.batches for prompt in batch]}),
+        processing_class=peers.load_tokenizer(work),
+        callbacks=[peers.TakingTurns(turns, results)],
+        peft_config=work.lora_rank
+        and LoraConfig(r=work.lora_rank, lora_alpha=16, target_modules="all-linear"),
+    ).train()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)
