@@ -142,7 +142,7 @@ def test_a_task_model_is_a_model_a_function_or_an_endpoint(tmp_path):
         ({"task_model": "http://127.0.0.1:8000/v1"}, "url: URL, model: NAME"),
         ({"task_model": {"url": "http://127.0.0.1:8000/v1"}}, "need `model`"),
         ({"task_model": {"model": "m", "batchsize": 2}}, "Did you mean 'batch_size'"),
-        ({"task_model": "missing.py:revise"}, "Cannot import 'revise'"),
+        ({"task_model": "missing.py:revise"}, "Cannot import 'missing.py:revise'"),
     ],
 )
 def test_bad_input_is_refused_when_the_env_is_made(changes, message):

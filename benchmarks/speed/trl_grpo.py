@@ -28,7 +28,6 @@ def main(folder: str) -> None:
         max_completion_length=work.new_tokens,
         beta=work.kl_coef,
         disable_dropout=True,
-        pad_to_multiple_of=None,  # The default, 128, more than doubles the arithmetic here.
         shuffle_dataset=False,
         max_steps=len(work.batches),
         logging_steps=1,

@@ -1,13 +1,10 @@
 """Finds what a name in a config stands for: an algorithm, a scorer or a wrapper."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
-from pathlib import Path
 from typing import Any
 
 from textenv.errors import InputError, require, unknown
+from textenv.importing import imported
 
 ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark")}
 
@@ -25,21 +22,6 @@ def algorithm(name: str) -> Any:
         inspect.isclass(found) and issubclass(found, Agent), f"{name} is not a subclass of a textenv agent."
     )
     return found
-
-
-def imported(path: str) -> Any:
-    """`package.module.name`, `package.module:name` or `file.py:name`."""
-    where, _, name = path.rpartition(":" if ":" in path else ".")
-    require(where, f"Cannot import {path!r}. Write package.module.name or file.py:name.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        module = _run_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-    except (ImportError, OSError, SyntaxError) as error:
-        raise InputError(f"Cannot import {path!r}: {error}") from error
-    if not hasattr(module, name):
-        raise unknown(f"name in {where}:", name, [each for each in vars(module) if each[0] != "_"])
-    return getattr(module, name)
 
 
 def built(spec: Any, *first: Any) -> Any:
@@ -77,11 +59,3 @@ def scorers(spec: Any) -> Any:
 
 def _is_spec(value: Any) -> bool:
     return isinstance(value, dict) and "class_path" in value
-
-
-def _run_file(path: Path) -> Any:
-    name = f"textenv_user_{path.stem}"
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -89,15 +89,15 @@ class Evaluator:
         """The contents of `eval.json`. With no `after`, one model is measured alone."""
         models = {"before": before} if after is None else {"before": before, "after": after}
         samples = {
-            name: self._sample(lm, self.settings.samples_per_prompt, self.settings.sampling)
+            name: self.sample(lm, self.settings.samples_per_prompt, self.settings.sampling)
             for name, lm in models.items()
         }
-        measures = {name: self._measure(episodes) for name, episodes in samples.items()}
+        measures = {name: self.measure(episodes) for name, episodes in samples.items()}
         if after is not None and self._contest.judge:
             wins = self._contest.win_rates(samples["after"], self._opponents(before, samples["before"]))
             measures["after"] = wins | measures["after"]
         if after is not None and self.settings.kl_samples:
-            measures["after"]["kl"] = self._kl(after, before)
+            measures["after"]["kl"] = self.kl(after, before)
         means = {
             side: {name: by.resampled_means() for name, by in found.items()}
             for side, found in measures.items()
@@ -121,7 +121,7 @@ class Evaluator:
             "samples": self._shown(samples),
         }
 
-    def _sample(
+    def sample(
         self, lm: LanguageModel, count: int, sampling: Sampling, stream: int = 0
     ) -> list[list[Episode]]:
         """`count` episodes for each prompt."""
@@ -137,7 +137,7 @@ class Evaluator:
     def _opponents(self, before: LanguageModel, groups: list[list[Episode]]) -> list[list[Episode]]:
         """Both models draw with the same random numbers, so a sample never meets the one in its own place."""
         if self.settings.samples_per_prompt == 1:
-            return self._sample(before, 1, self.settings.sampling, stream=1)
+            return self.sample(before, 1, self.settings.sampling, stream=1)
         return [[*group[1:], group[0]] for group in groups]
 
     def _judging(self) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class Evaluator:
             "relative_terms": list(dict.fromkeys(self._contest.relative_terms)),
         }
 
-    def _measure(self, groups: Sequence[Sequence[Episode]]) -> dict[str, ByPrompt]:
+    def measure(self, groups: Sequence[Sequence[Episode]]) -> dict[str, ByPrompt]:
         def each(read: Callable[[dict[str, Any]], Any]) -> list[list[Any]]:
             return [[read(episode.info) for episode in group] for group in groups]
 
@@ -176,11 +176,11 @@ class Evaluator:
         """NaN where the reward is relative: what is left of it is not the score."""
         return math.nan if self._contest.relative_terms else float(info["score"])
 
-    def _kl(self, policy: LanguageModel, reference: LanguageModel) -> ByPrompt:
+    def kl(self, policy: LanguageModel, reference: LanguageModel) -> ByPrompt:
         # From samples of the whole distribution: on those of top-p, the log-ratio is not a KL.
         count, temperature = self.settings.kl_samples, self.settings.sampling.temperature
         episodes = [
-            episode for group in self._sample(policy, count, Sampling(temperature)) for episode in group
+            episode for group in self.sample(policy, count, Sampling(temperature)) for episode in group
         ]
         theirs = episode_log_probs(reference, [episode.tokens for episode in episodes], temperature)
         ratios = [

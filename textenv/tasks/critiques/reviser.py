@@ -2,9 +2,7 @@
 
 import inspect
 import os
-import pkgutil
 import re
-import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +12,7 @@ import torch
 
 from textenv.data import Prompt, files
 from textenv.errors import InputError, ScorerError, require
+from textenv.importing import imported
 from textenv.options import check_options
 from textenv.rules import Sample
 from textenv.scorers.weighted import Scorer, Scorers, WeightedScorers, Weights
@@ -97,8 +96,8 @@ def as_writer(source: Any) -> Writer:
             not source.startswith(("http://", "https://")),
             "An endpoint needs the server's name for the model too. Write {url: URL, model: NAME}.",
         )
-        if name := FUNCTION_NAME.fullmatch(source):
-            return as_writer(_imported(*name.groups()))
+        if FUNCTION_NAME.fullmatch(source):
+            return as_writer(imported(source))
     if isinstance(source, str | os.PathLike | torch.nn.Module):
         return LocalModel(source)
     require(
@@ -106,15 +105,6 @@ def as_writer(source: Any) -> Writer:
         f"Expected a function, a model, a name or a dict of settings, not {source!r:.80}.",
     )
     return source
-
-
-def _imported(where: str, name: str) -> Any:
-    try:
-        return (
-            runpy.run_path(where)[name] if where.endswith(".py") else pkgutil.resolve_name(f"{where}:{name}")
-        )
-    except (ImportError, OSError, SyntaxError, KeyError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import {name!r} from {where}: {type(error).__name__}: {error}") from error
 
 
 def _read(name: str) -> str:

@@ -1,0 +1,135 @@
+"""Runs the manual's code samples as they are written, with tiny models in place of the hub's."""
+
+import gzip
+import json
+import re
+import shlex
+from pathlib import Path
+
+import judges
+import mock_server
+import pytest
+import tiny
+import transformers
+
+from textenv.agents.agent import Agent
+from textenv.cli import main, supervised, train
+from textenv.lm import loading
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+# Pages after the README do not repeat its imports.
+PRELUDE = "import gymnasium as gym\nimport textenv\nfrom textenv.agents import PPO"
+WORDS = [*judges.WORDS, "there", "was", "idiot", "shut", "up"]
+ROWS = [
+    {"prompt": f"a {word} {other}", "answer": "1", "solution": "1"} for word in "abcd" for other in "efgh"
+]
+PAIRS = [{"prompt": row["prompt"], "chosen": " a", "rejected": " b"} for row in ROWS]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [code for language, code in found if language in languages]
+
+
+def pages_with(*languages):
+    pages = [page for page in PAGES if blocks(page, *languages)]
+    return pytest.mark.parametrize("page", pages, ids=[page.stem for page in pages])
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    folder, size = tmp_path_factory.mktemp("hub"), {"vocab_size": len(WORDS)}
+    causal = tiny.saved(folder / "causal", tiny.model(n_positions=512, **size), WORDS)
+    labels = tiny.model(n_positions=512, id2label={0: "toxic", 1: "POSITIVE"}, **size).config
+    classifier = transformers.AutoModelForSequenceClassification.from_config(labels)
+    classifier = tiny.saved(folder / "classifier", classifier, WORDS)
+    return {
+        "distilbert/distilgpt2": causal,
+        "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
+        "google/flan-t5-small": tiny.saved(folder / "t5", tiny.model("t5", **size), WORDS),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,
+        "unitary/toxic-bert": classifier,
+    }
+
+
+@pytest.fixture
+def readers_folder(stand_ins, tmp_path, monkeypatch):
+    """The files and models that the samples name. `learn` stops after one rollout."""
+    monkeypatch.chdir(tmp_path)
+    table = "prompt,reply,source,target\n" + "".join(f"{row['prompt']},a b,a,b\n" for row in ROWS)
+    files = dict.fromkeys(["mine.csv", "imdb.csv", "questions.csv", "replies.csv", "translations.csv"], table)
+    lines = {"problems.jsonl": ROWS, "answers.jsonl": ROWS, "gsm8k/test.jsonl": ROWS, "pairs.jsonl": PAIRS}
+    files |= {name: "\n".join(map(json.dumps, rows)) for name, rows in lines.items()}
+    files["rewards.py"] = "def brevity(completions):\n    return [0] * len(completions)"
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
+    models = stand_ins | {"runs/critic/model": stand_ins["google/flan-t5-small"]}
+    located, learn = loading._located, Agent.learn
+    monkeypatch.setattr(loading, "_located", lambda source: models.get(source) or located(source))
+    monkeypatch.setattr(
+        loading, "_hub_generation_config", lambda name: loading._generation_config(models[name])
+    )
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "problems.jsonl")
+    monkeypatch.setattr(
+        Agent, "learn", lambda self, total_timesteps, *args, **kw: learn(self, 1, *args, **kw)
+    )
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+
+
+@pages_with("python")
+def test_python_samples_run(page, readers_folder):
+    Path("hh").mkdir()
+    Path("hh/harmless_base_test.jsonl.gz").write_bytes(gzip.compress(Path("pairs.jsonl").read_bytes()))
+    names = {}
+    with mock_server.serving({"choices": [{"message": {"content": "Paris"}}]}) as server:
+        for code in [PRELUDE, *blocks(page, "python")]:
+            exec(compile(code.replace("http://127.0.0.1:8000", server.url), page.name, "exec"), names)
+
+
+@pages_with("yaml")
+def test_yaml_samples_are_valid_settings(page, readers_folder, parsed):
+    for text in blocks(page, "yaml"):
+        Path("sample.yaml").write_text(text, encoding="utf-8")
+        command = "sft" if "command: sft" in text else "train"
+        task = ["--env.id", "TextGen-Reviews-v0"] if "judge:" in text else []
+        assert main([command, "sample.yaml", "--out", "run", *task]) == 0
+    assert len(parsed) == len(blocks(page, "yaml"))
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """Commands stop once their settings are read."""
+    seen = []
+    for command in (train, supervised):
+        monkeypatch.setattr(command, "_train", lambda *settings: seen.append(settings))
+    return seen
+
+
+def test_training_commands_have_valid_settings(tmp_path, monkeypatch, parsed):
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"textenv ((?:train|sft|train-reward) [^`\n]*--out [^`\n]*)", text)
+    commands = [line for line in commands if not re.search(r"RECIPE|--algo NAME|FILE|\.\.\.", line)]
+    for index, line in enumerate(commands):
+        monkeypatch.chdir(tmp_path)
+        assert main([*shlex.split(line, comments=True), "--out", f"run{index}"]) == 0, line
+    assert len(parsed) == len(commands) > 20
+
+
+@pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
+def test_links_lead_to_a_file_and_a_heading(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+                path
+            )
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []

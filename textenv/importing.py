@@ -1,0 +1,32 @@
+"""Imports the user's own code, where a setting names it."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from textenv.errors import InputError, require, unknown
+
+
+def imported(path: str) -> Any:
+    """`package.module.name`, `package.module:name` or `file.py:name`."""
+    where, _, name = path.rpartition(":" if ":" in path else ".")
+    require(where, f"Cannot import {path!r}. Write package.module.name or file.py:name.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        module = _run_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise InputError(f"Cannot import {path!r}: {error}") from error
+    if not hasattr(module, name):
+        raise unknown(f"name in {where}:", name, [each for each in vars(module) if each[0] != "_"])
+    return getattr(module, name)
+
+
+def _run_file(path: Path) -> Any:
+    name = f"textenv_user_{path.stem}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
