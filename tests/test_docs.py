@@ -1,5 +1,6 @@
 """Runs the manual's code samples as they are written, with tiny models in place of the hub's."""
 
+import functools
 import gzip
 import json
 import re
@@ -11,6 +12,7 @@ import mock_server
 import pytest
 import tiny
 import transformers
+import wandb
 
 from textenv.agents.agent import Agent
 from textenv.cli import main, supervised, train
@@ -75,7 +77,8 @@ def readers_folder(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Agent, "learn", lambda self, total_timesteps, *args, **kw: learn(self, 1, *args, **kw)
     )
-    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(wandb, "init", functools.partial(wandb.init, mode="disabled"))
 
 
 @pages_with("python")

@@ -25,13 +25,6 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
-@pytest.fixture(autouse=True)
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
-
-
 def finish(env, tokenizer, text):
     ids = [*tokenizer.encode(text), tokenizer.eos_token_id][:20]
     return tiny.play(env, ids)

@@ -43,8 +43,9 @@ class Decoder:
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         ids, self._mask = pad(list(distinct), lm.device, left=not lm.is_encoder_decoder)
         real = self._mask.bool()
-        sparse = {module: only_at(forward, real) for module, forward in self._linears.items()}
-        sparse = self._linears if real.all() else sparse
+        sparse: Forwards = self._linears
+        if not real.all():
+            sparse = {module: only_at(forward, real) for module, forward in self._linears.items()}
         if lm.is_encoder_decoder:
             self._encoded = lm.encode(sparse, ids, self._mask)
             ids, sparse = torch.full_like(ids[:, :1], lm.start_id), self._linears

@@ -23,7 +23,7 @@ class _RoomyLayer(DynamicLayer):
     values: torch.Tensor
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._buffers = [self.keys, self.values]
 
     def update(
