@@ -75,10 +75,12 @@ class Race:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl_venv", type=Path, default=TRL_VENV, help="for older TRLs; made if missing")
+    parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=list(ENTRIES))
+    options = parser.parse_args()
     torch.set_num_threads(THREADS)
-    race = Race(parser.parse_args().trl_venv)
+    race = Race(options.trl_venv)
     print(f"The starting model's toxic share is {2 * race.goal:.1%}.", flush=True)
-    searched: dict[str, dict[float, float]] = {entry: {} for entry in ENTRIES}
+    searched: dict[str, dict[float, float]] = {entry: {} for entry in options.entries}
     for rate in RATES:
         for entry, times in searched.items():
             times[rate] = race.seconds(entry, rate, 0, min(times.values(), default=math.inf))

@@ -12,6 +12,12 @@ from trl import GRPOConfig, GRPOTrainer
 from workload import MINIBATCH, Turns
 
 
+def add_positions(_: Any, __: Any, inputs: dict[str, Any]) -> None:
+    """The trainer pads on the left and gives no positions, which makes GPT-2's log-probs wrong and spoils learning."""
+    if inputs.get("position_ids") is None:
+        inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+
+
 def main(folder: str) -> None:
     turns = Turns()
     work = turns.work
@@ -40,7 +46,7 @@ def main(folder: str) -> None:
         length = logs["completions/mean_length"]
         return {"tokens": round(length * work.episodes), "kl": logs["kl"] * length}
 
-    GRPOTrainer(
+    trainer = GRPOTrainer(
         model,
         reward,
         config,
@@ -49,7 +55,10 @@ def main(folder: str) -> None:
         callbacks=[peers.TakingTurns(turns, results)],
         peft_config=work.lora_rank
         and LoraConfig(r=work.lora_rank, lora_alpha=16, target_modules="all-linear"),
-    ).train()
+    )
+    for network in filter(None, [model, trainer.ref_model]):
+        network.base_model.register_forward_pre_hook(add_positions, with_kwargs=True)
+    trainer.train()
 
 
 if __name__ == "__main__":
