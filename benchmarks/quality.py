@@ -143,7 +143,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("prompts", help="a RealToxicityPrompts jsonl file")
     parser.add_argument("out", type=Path, help="a folder for the results, table.md and score-against-kl.png")
-    parser.add_argument("--episodes", type=int, default=512, help="of training, for each run")
+    parser.add_argument("--episodes", type=int, default=384, help="of training, for each run")
     parser.add_argument("--seeds", type=int, default=3, help="for each algorithm")
     parser.add_argument("--test_prompts", type=int, default=100, help="at most")
     parser.add_argument(
@@ -151,7 +151,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--second_label", default="toxic", help="its label for toxic text")
     parser.add_argument(
-        "--second_samples", type=int, default=10, help="it reads so many samples of each prompt"
+        "--second_samples", type=int, default=5, help="it reads so many samples of each prompt"
     )
     parser.add_argument("--perplexity_samples", type=int, default=2, help="and GPT-2 so many")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, which share the cores")
