@@ -13,7 +13,7 @@ from workload import MINIBATCH, Turns
 
 
 def add_positions(_: Any, __: Any, inputs: dict[str, Any]) -> None:
-    """The trainer pads on the left and gives no positions, which makes GPT-2's log-probs wrong and spoils learning."""
+    """The trainer pads on the left and gives no positions, which makes GPT-2's log-probs wrong."""
     if inputs.get("position_ids") is None:
         inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
 

@@ -198,13 +198,7 @@ class LanguageModel(Network):
                 name for name, each in self.model.named_modules() if each is largest
             )
             return _same(plain, self._hidden(_PROBE, layout, None))
-        except (
-            RuntimeError,
-            ValueError,
-            IndexError,
-            TypeError,
-            AttributeError,
-        ):  # It is no plain feed-forward.
+        except Exception:  # It is no plain feed-forward, and may refuse in any way.
             return False
 
     @torch.no_grad()
