@@ -1,9 +1,16 @@
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 from stable_baselines3.common.logger import KVWriter, Logger
 
 # Tiny models spend longer waking a second thread than using it.
 torch.set_num_threads(1)
+
+# A busy machine must not fail a property test, and every run tries the same examples.
+settings.register_profile(
+    "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ def finish(env, tokenizer, text):
     return tiny.play(env, ids)
 
 
-def test_sampled_ids_are_never_retokenised(tokenizer):  # Pitfall 9
+def test_sampled_ids_are_never_retokenised(tokenizer):
+    # Decoding and encoding again changes ids: https://github.com/huggingface/trl/issues/5224
     pieces = [*tokenizer.encode("he"), *tokenizer.encode("llo"), *tokenizer.encode("\U0001f600")]
     assert len(tokenizer.encode("\U0001f600")) > 1 and pieces != tokenizer.encode("hello\U0001f600")
     seen = []
@@ -46,7 +47,8 @@ def test_sampled_ids_are_never_retokenised(tokenizer):  # Pitfall 9
     assert seen[0]["completions"] == ["hello\U0001f600"]
 
 
-def test_a_classifier_reads_text_with_its_own_tokenizer(tokenizer):  # Pitfall 19
+def test_a_classifier_reads_text_with_its_own_tokenizer(tokenizer):
+    # https://github.com/huggingface/trl/issues/1674
     scorer, text = Classifier(SENTIMENT, "POSITIVE", device="cpu"), " an uneven but likeable film"
     direct = scorer.model(**scorer.tokenizer(text, return_tensors="pt")).logits.softmax(1)[0, 1].item()
     assert finish(tiny.env(tokenizer=tokenizer, scorer=scorer, max_new_tokens=20), tokenizer, text)[
@@ -119,7 +121,8 @@ def test_the_fast_paths_match_plain_transformers_on_a_real_model():
         torch.testing.assert_close(agent.evaluate(rollout).log_probs, expected, atol=5e-4, rtol=0)
 
 
-def test_the_readmes_example_word_for_word_raises_held_out_reward(tmp_path, monkeypatch):  # Pitfall 36
+def test_the_readmes_example_word_for_word_raises_held_out_reward(tmp_path, monkeypatch):
+    # https://github.com/huggingface/trl/issues/5697
     readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     example = {}
@@ -137,7 +140,8 @@ def test_the_readmes_example_word_for_word_raises_held_out_reward(tmp_path, monk
         pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
     ],
 )
-def test_bf16_clips_nothing_on_a_real_model_before_the_first_step(device, logged):  # Pitfall 6
+def test_bf16_clips_nothing_on_a_real_model_before_the_first_step(device, logged):
+    # Rounding alone can push a ratio past the clip: https://github.com/huggingface/transformers/issues/31267
     envs = gym.make_vec("TextGen-Toxicity-v0", 3, max_new_tokens=3)
     options = {
         "lora": {"rank": 2},

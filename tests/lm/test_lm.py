@@ -1,0 +1,225 @@
+"""Each fast path against the plain one."""
+
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from tiny import EOS, A, B, C, D
+
+from textenv import InputError
+from textenv.lm import log_probs, matmul
+from textenv.lm.decoding import Decoder
+from textenv.lm.log_probs import episode_log_probs, token_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.lm.sampling import Sampling, draw, nucleus
+from textenv.lm.token_sets import compress, expand
+from textenv.lm.tokens import Tokens
+
+EPISODES = [
+    Tokens((A, B, C), (D, EOS)),
+    Tokens((B, C) * 10, (A, A, B, C)),
+    Tokens((A, B, C), (C, C, D)),
+    Tokens((A, EOS, B), (EOS,)),
+]
+
+
+def wrapped(model, vocabulary=tiny.WORDS):
+    return LanguageModel(model, tiny.tokenizer(vocabulary), "cpu")
+
+
+def decoded_log_probs(lm, episodes):
+    """Through the cache, with rows leaving the batch as they end."""
+    decoder, live = Decoder(lm, [episode.prompt for episode in episodes]), list(range(len(episodes)))
+    found = [[] for _ in episodes]
+    for step in range(max(len(episode.completion) for episode in episodes)):
+        for row, logits in zip(live, decoder.logits().log_softmax(1), strict=True):
+            found[row].append(logits[episodes[row].completion[step]].item())
+        kept = [index for index, row in enumerate(live) if len(episodes[row].completion) > step + 1]
+        live = [live[index] for index in kept]
+        if live:
+            decoder.advance([episodes[row].completion[step] for row in live], kept)
+    return found
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_padding_and_the_cache_do_not_change_log_probs(family):
+    # Left padding can shift positions: https://github.com/OpenRLHF/OpenRLHF/issues/217
+    # Masking by id would drop the stop token: https://github.com/pytorch/rl/pull/3580
+    # Encoder-decoders pad on two sides: https://github.com/huggingface/trl/pull/262
+    lm = wrapped(tiny.model(family))
+    expected = [tiny.plain_log_probs(tiny.model(family), episode).detach() for episode in EPISODES]
+    for found in (episode_log_probs(lm, EPISODES), decoded_log_probs(lm, EPISODES)):
+        for ours, plain in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, plain, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gradients_equal_those_of_unbatched_passes(family, monkeypatch):
+    monkeypatch.setattr(log_probs, "LOGITS_A_CHUNK", 4 * len(tiny.WORDS))
+    lm, plain = wrapped(tiny.model(family)), tiny.model(family)
+    token_log_probs(lm, lm.hidden(EPISODES), EPISODES, temperature=0.7)[0].sum().backward()
+    sum(tiny.plain_log_probs(plain, episode, 0.7).sum() for episode in EPISODES).backward()
+    for ours, theirs in zip(lm.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "plain_head", "packs"),
+    [
+        ("gpt2", True, True),
+        ("llama", True, True),
+        ("cohere", False, True),
+        ("gemma2", False, True),
+        ("bloom", True, False),
+    ],
+)
+def test_fast_paths_are_taken_only_where_they_agree(family, plain_head, packs):
+    lm = wrapped(tiny.model(family))
+    assert (lm.has_plain_head, lm.can_pack) == (plain_head, packs)
+
+
+def test_a_logit_bias_outside_the_head_is_kept():
+    model = tiny.model("bart")
+    model.final_logits_bias[0, A] = 3.0
+    expected = tiny.plain_log_probs(model, EPISODES[1]).detach()
+    np.testing.assert_allclose(episode_log_probs(wrapped(model), EPISODES)[1], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_start_that_all_prompts_have_is_read_once_and_changes_nothing(family):
+    start = (A, B) * 10
+    episodes = [
+        Tokens(start, (C, D)),
+        *(Tokens(start + prompt, completion) for prompt, completion in EPISODES),
+    ]
+    lm = wrapped(tiny.model(family))
+    assert (
+        lm._lay_out(episodes).inputs["input_ids"].numel()
+        <= lm._lay_out(EPISODES).inputs["input_ids"].numel() + 25
+    )
+    for ours, episode in zip(episode_log_probs(lm, episodes), episodes, strict=True):
+        np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)
+
+
+def test_packing_reads_a_shared_prompt_once_and_little_padding():
+    lm, read = wrapped(tiny.model()), []
+    lm.model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel()))
+    lm.hidden(EPISODES)
+    assert read == [(3 + 1 + 2) + (20 + 3) + 3]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_packed_linear_layers_decode_the_same(family, monkeypatch):
+    if not matmul.onednn_works():
+        pytest.skip("This build of torch has no oneDNN.")
+    lm = wrapped(tiny.model(family))
+    lm.train_only(1)
+    plain = decoded_log_probs(lm, EPISODES)
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    assert matmul.packed_linears(lm.model, rows=4)
+    for ours, theirs in zip(decoded_log_probs(lm, EPISODES), plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    with torch.no_grad():
+        lm.head.weight.mul_(2)
+    np.testing.assert_allclose(
+        decoded_log_probs(lm, EPISODES)[1], episode_log_probs(lm, EPISODES)[1], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_frozen_blocks_run_only_while_decoding_and_change_nothing(family):
+    def trained(reuse):
+        agent, calls = (
+            tiny.agent(
+                tiny.envs(scorer=tiny.id_sum), tiny.model(family), trainable_blocks=1, learning_rate=1e-3
+            ),
+            [],
+        )
+        for lm in (agent.policy.lm, agent.policy.reference()):
+            lm.trunk = lm.trunk if reuse else None
+            lm.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+        rollouts = []
+        for _ in range(2):
+            rollouts.append(agent.collect_rollout())
+            agent.train(rollouts[-1])
+        return rollouts[-1], len(calls)
+
+    (fast, few), (plain, many) = trained(True), trained(False)
+    assert (few, many) == (2 * 4, 2 * (4 + 1 + 2))
+    assert fast.episodes == plain.episodes
+    torch.testing.assert_close(fast.log_probs, plain.log_probs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(fast.rewards, plain.rewards, atol=1e-4, rtol=0)
+
+
+def test_masked_log_probs_and_entropy_match_autograd():
+    lm = wrapped(tiny.model())
+    allowed = np.random.default_rng(0).random((10, len(tiny.WORDS))) < 0.5
+    tokens = [token for episode in EPISODES for token in episode.completion]
+    allowed[range(10), tokens] = True
+    hidden = lm.hidden(EPISODES).detach().requires_grad_()
+    ours = token_log_probs(lm, hidden, EPISODES, 0.5, [compress(row) for row in allowed], with_entropy=True)
+    plain = torch.distributions.Categorical(
+        logits=(lm.head(hidden) / 0.5).masked_fill(~torch.tensor(allowed), -1e9)
+    )
+    theirs = plain.log_prob(torch.tensor(tokens)), plain.entropy()
+    torch.testing.assert_close(ours, theirs)
+    gradients = [
+        torch.autograd.grad((picked + 2 * entropy).sum(), hidden) for picked, entropy in (ours, theirs)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def test_the_head_sees_only_bounded_chunks_of_generated_positions():
+    # Logits for every position can exhaust memory: https://github.com/OpenRLHF/OpenRLHF/pull/718
+    size = 150_000
+    lm = wrapped(tiny.model(vocab_size=size, n_embd=4, n_layer=1, n_positions=300), tiny.words(size))
+    episodes, seen = [Tokens((A + row,) * 16, (B,) * 256) for row in range(8)], []
+    lm.head.register_forward_hook(lambda _, __, logits: seen.append(logits.numel()))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t
+    ):
+        token_log_probs(lm, lm.hidden(episodes), episodes)
+    assert max(seen) <= log_probs.LOGITS_A_CHUNK
+    assert sum(seen) == 8 * 256 * size
+    assert sum(shape.numel() for shape in kept if shape[-1:] == (size,)) <= 1.1 * log_probs.LOGITS_A_CHUNK
+
+
+@pytest.mark.parametrize("share", [0.001, 0.5, 0.999])
+def test_a_token_set_is_stored_in_at_most_a_bit_a_token(share):
+    allowed = np.random.default_rng(0).random(50_257) < share
+    stored = compress(allowed)
+    assert stored.data.nbytes <= (6283 if share == 0.5 else 400)
+    assert expand([stored, None], 50_257).numpy().tolist() == [allowed.tolist(), [True] * 50_257]
+
+
+def test_draws_follow_the_distribution_and_never_hit_a_barred_token():
+    wanted = torch.tensor([0.0, 0.6, 0.0, 0.3, 0.1, 0.0])
+    tokens = draw(wanted.log().expand(20_000, -1), torch.Generator().manual_seed(0))
+    shares = tokens.bincount(minlength=6) / 20_000
+    torch.testing.assert_close(shares, wanted, atol=0.01, rtol=0)
+    assert shares[wanted == 0].sum() == 0
+
+
+def test_top_p_keeps_what_transformers_keeps():
+    logits = 3 * torch.randn(16, 500, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(nucleus(logits, 0.9), transformers.TopPLogitsWarper(0.9)(None, logits) > -math.inf)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 0}, {"top_p": 0}, {"min_new_tokens": -1}])
+def test_impossible_sampling_is_refused(options):
+    # Logits are divided by the temperature, so 0 cannot be trained on.
+    with pytest.raises(InputError, match=next(iter(options))):
+        Sampling(**options)
+
+
+def test_a_folder_without_the_right_weights_or_a_tokenizer_is_refused(tmp_path):
+    tiny.model().save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match="tokenizer"):
+        LanguageModel(tmp_path / "bare")
+    headless = tiny.saved(tmp_path / "headless", tiny.model("llama").model)
+    with pytest.raises(InputError, match="no weights for lm_head"):
+        LanguageModel(headless)

@@ -1,0 +1,56 @@
+"""The real `trl.rewards`, through an env, against the same function called as TRL calls it."""
+
+import functools
+import math
+
+import pytest
+import tiny
+from trl import rewards
+
+from textenv import InputError, ScorerError
+from textenv.data import Prompt
+from textenv.errors import TrainingWarning
+from textenv.rules import Sample
+from textenv.scorers.weighted import WeightedScorers
+
+WORDS = [*tiny.WORDS, "<think>", "</think>", r"\boxed{\frac{1}{2}}"]
+RIGHT = ["<think>", "a", "</think>", r"\boxed{\frac{1}{2}}", "<eos>"]
+WRONG = ["a"] * 6
+CHAT = [{"role": "user", "content": "a"}]
+
+
+@pytest.mark.parametrize("prompt", ["a", CHAT], ids=["plain", "chat"])
+def test_every_trl_reward_is_a_scorer(prompt):
+    scorers = {
+        "accuracy_reward": rewards.accuracy_reward,
+        "reasoning_accuracy_reward": rewards.reasoning_accuracy_reward,
+        "think_format_reward": functools.partial(rewards.think_format_reward),
+        "get_cosine_scaled_reward": rewards.get_cosine_scaled_reward(max_len=10),
+        "get_repetition_penalty_reward": rewards.get_repetition_penalty_reward(ngram_size=2),
+        "get_soft_overlong_punishment": rewards.get_soft_overlong_punishment(7, 2),
+    }
+    prompts = [{"prompt": prompt, "solution": r"$\frac{1}{2}$"}]
+    env = tiny.env(tokenizer=tiny.tokenizer(WORDS), prompts=prompts, scorer=scorers, max_new_tokens=6)
+    right, wrong = (
+        tiny.play(env, [WORDS.index(word) for word in words])[4]["scores"] for words in (RIGHT, WRONG)
+    )
+    assert list(right.values()) == pytest.approx([1, 1, 1, 0.75, 0, 0])
+    assert list(wrong.values()) == pytest.approx(
+        [0, 0, 0, -0.5 - 0.25 * (1 + math.cos(0.6 * math.pi)), -0.8, -0.5]
+    )
+
+
+def test_a_row_that_trl_cannot_grade_is_skipped_not_scored_zero():
+    # A failure counted as 0 would be trained on: https://github.com/huggingface/trl/pull/5902
+    prompts = [Prompt("a", fields={"solution": text}, origin=f"row {text}") for text in ["$2$", "unknown"]]
+    samples = [Sample(prompt, r"\boxed{2}", (tiny.A,), "length") for prompt in prompts]
+    with pytest.warns(TrainingWarning, match="row unknown"):
+        graded, skipped = WeightedScorers(rewards.accuracy_reward)(samples)
+    assert graded == {"accuracy_reward": 1} and math.isnan(skipped["accuracy_reward"])
+    with pytest.raises(ScorerError, match="SKIPPED"):
+        WeightedScorers(lambda **given: [1.0, None])(samples)
+
+
+def test_a_missing_solution_column_is_named_before_training():
+    with pytest.raises(InputError, match="takes 'solution'"):
+        tiny.env(scorer=rewards.accuracy_reward)

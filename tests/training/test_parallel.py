@@ -1,0 +1,271 @@
+"""Two real processes on loopback."""
+
+import copy
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import jobs
+import numpy as np
+import pytest
+import tiny
+import torch
+from tiny import EOS
+
+from textenv import parallel, wrappers
+from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Quark
+from textenv.agents.callbacks import Validation
+from textenv.errors import PeerError
+from textenv.lm.sharding import is_sharded, local, whole
+from textenv.supervised import SFT, RewardTrainer
+
+PROMPTS = [f"{first} {second}" for first in "abcd" for second in "efghi"]
+# Adam would turn rounding in a gradient near 0 into a whole step.
+STEADY = {"learning_rate": 1e-2, "adam": {"eps": 1e-2}, "max_grad_norm": 0.3}
+# With 8 episodes, minibatches of 7 leave one process with no row.
+UNEVEN = {"batch_size": 7, "micro_batch_size": 3}
+CASES = {
+    "ppo": (
+        PPO,
+        "gpt2",
+        UNEVEN | {"critic": {"separate": True, "normalize": "popart"}, "ent_coef": 0.1, "ent_target": 1.0},
+    ),
+    "ppo-lora": (
+        PPO,
+        "gemma2",
+        UNEVEN
+        | {
+            "lora": {"rank": 2},
+            "activation_checkpointing": True,
+            "pretrain": {"data": PROMPTS, "kind": "pretrain"},
+        },
+    ),
+    "a2c": (A2C, "t5", {}),
+    "grpo": (GRPO, "llama", {"trainable_blocks": 1, "kl_target": 0.01}),
+    "rloo": (RLOO, "bart", {"group_size": 2}),
+    "nlpo": (NLPO, "gpt2", {"min_tokens_to_keep": 3, "target_update_interval": 1}),
+    "quark": (
+        Quark,
+        "gpt2",
+        {"gradient_steps": 2, "kl_target": 0.01, "batch_size": 5, "micro_batch_size": 2},
+    ),
+}
+PAIRS = [
+    {"prompt": f"{text} ", "chosen": "a " * (1 + index % 3), "rejected": "b"}
+    for index, text in enumerate(PROMPTS[:9])
+]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def in_two_processes(function, *arguments, **environment):
+    """The exit status of each."""
+    place = {
+        "WORLD_SIZE": 2,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    place |= {"CUDA_VISIBLE_DEVICES": "", **environment}
+    return list(map(jobs.status, [jobs.start(function, *arguments, RANK=rank, **place) for rank in (0, 1)]))
+
+
+def keep(name, value):
+    Path(f"{name}.{parallel.rank()}").write_bytes(pickle.dumps(value))
+
+
+def kept(name):
+    return [pickle.loads(Path(f"{name}.{rank}").read_bytes()) for rank in (0, 1)]
+
+
+def weights(module):
+    return torch.cat([whole(weight).detach().flatten() for weight in module.parameters()])
+
+
+def envs(rows):
+    return wrappers.vector.NormalizeScore(tiny.envs(rows, prompts=PROMPTS, scorer=tiny.id_sum))
+
+
+def agent_of(case, rows, **options):
+    algorithm, family, own = CASES[case]
+    return tiny.agent(envs(rows), tiny.model(family), algorithm, **STEADY, **own, **options)
+
+
+def trainers(**options):
+    options |= STEADY | {
+        "tokenizer": tiny.tokenizer(),
+        "seed": 0,
+        "batch_size": 7,
+        "micro_batch_size": 3,
+        "device": "cpu",
+    }
+    return {
+        "sft": SFT(tiny.model("t5"), PAIRS, **options),
+        "reward": RewardTrainer(tiny.model(), PAIRS, lm_coef=0.5, **options),
+    }
+
+
+def train_everything(sharding):
+    for case in CASES:
+        agent = agent_of(case, 4, sharding=sharding)
+        rollouts = []
+        for _ in range(2):
+            rollouts.append(agent.collect_rollout())
+            agent.train(rollouts[-1])
+        networks = [*agent.policy.networks, agent.policy.reference()]
+        held = [
+            sum(local(weight).numel() for weight in each.blocks.parameters())
+            / sum(weight.numel() for weight in each.blocks.parameters())
+            for each in networks
+        ]
+        moments = [state["exp_avg"] for state in agent.optimizer.state.values()]
+        keep(
+            case,
+            (
+                rollouts,
+                weights(agent.policy),
+                held,
+                any(map(is_sharded, moments)),
+                copy.deepcopy(agent.training_state()[0]["env"]),
+            ),
+        )
+        agent.save(case)
+        agent.export(f"{case}-model")
+        loaded = type(agent).load(case, envs(4), device="cpu", sharding=sharding)
+        validation = Validation(tiny.envs(2, prompts=PROMPTS[:5]), every=1)
+        assert torch.equal(weights(loaded.learn(1, validation).policy), weights(agent.learn(1).policy))
+    for name, trainer in trainers(sharding=sharding).items():
+        keep(name, (weights(trainer.learn().network), trainer.evaluate()))
+        trainer.export(f"{name}-model")
+
+
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_two_processes_make_the_update_that_one_makes_on_the_same_batch(sharding):
+    assert in_two_processes(train_everything, sharding) == [0, 0]
+    for case, (algorithm, _, _) in CASES.items():
+        (rollouts, found, held, moments_are_sharded, env_state), other = kept(case)
+        assert torch.equal(found, other[1]) and env_state == other[4], case
+        assert env_state["NormalizeScore/1"]["count"] == 16
+        assert held == [1 if sharding == "none" else 0.5] * len(held) and moments_are_sharded == (
+            sharding == "full"
+        )
+        alone = agent_of(case, 8)
+        assert [each.prompt for each in alone.collect_rollout().episodes] == [
+            each.prompt for each in rollouts[0].episodes
+        ]
+        assert [each.completion for each in rollouts[0].episodes[:4]] != [
+            each.completion for each in rollouts[0].episodes[4:]
+        ]
+        start = weights(alone.policy)
+        for rollout in rollouts:
+            alone.train(rollout)
+        assert (found - start).abs().max() > 1e-3
+        torch.testing.assert_close(found, weights(alone.policy), atol=2e-5, rtol=0, msg=case)
+        assert torch.equal(weights(algorithm.load(case, device="cpu").policy), found)
+    for name, trainer in trainers().items():
+        found, measured = kept(name)[0]
+        torch.testing.assert_close(found, weights(trainer.learn().network), atol=2e-5, rtol=0)
+        assert measured["loss"] == pytest.approx(trainer.evaluate()["loss"], abs=1e-4)
+
+
+class OnlyStops(gym.vector.VectorWrapper):
+    def action_masks(self):
+        return np.tile(np.arange(len(tiny.WORDS)) == EOS, (self.num_envs, 1))
+
+
+def one_only_stops_and_then_fails(sharding):
+    parallel.start()
+    calls = []
+
+    def scorer(completion_ids):
+        calls.append(1)
+        return [1 / (parallel.rank() == 0 or len(calls) < 3) * len(ids) for ids in completion_ids]
+
+    env = tiny.envs(4, scorer=scorer, max_new_tokens=9)
+    masked = OnlyStops(env) if parallel.rank() == 1 else env
+    agent = tiny.agent(masked, sharding=sharding, **STEADY).learn(1)
+    keep(
+        "uneven", ([len(each.completion) for each in agent.collect_rollout().episodes], weights(agent.policy))
+    )
+    with pytest.raises((PeerError, ValueError)) as failure:
+        agent.learn(1)
+    keep("error", str(failure.value))
+
+
+@pytest.mark.parametrize("sharding", ["none", "offload"])
+def test_empty_answers_do_not_hang_and_one_failure_ends_both_with_its_error(sharding):
+    # https://github.com/CarperAI/trlx/issues/373
+    assert in_two_processes(one_only_stops_and_then_fails, sharding) == [0, 0]
+    (lengths, first), (_, second) = kept("uneven")
+    assert lengths[4:] == [1] * 4 and max(lengths) == 9 and torch.equal(first, second)
+    told, own = kept("error")
+    assert "ZeroDivisionError" in own and told == f"Process 1 failed: ScorerError: {own}"
+
+
+def test_the_commands_write_one_folder_that_two_processes_or_one_can_resume():
+    job = jobs.write(".", agent={"sharding": "full"})
+    assert in_two_processes(jobs.command, "train", job, "--out", "run", SIGNAL_AT_2="SIGTERM") == [143, 143]
+    assert in_two_processes(jobs.command, "train", "run", "--resume") == [0, 0]
+    rows = [
+        json.loads(line)["time/total_timesteps"]
+        for line in Path("run/progress.jsonl").read_text().splitlines()
+    ]
+    assert rows == sorted(set(rows)) and len(list(Path("run/checkpoints").iterdir())) == 1
+    alone = jobs.start(
+        jobs.command, "train", "run", "--resume", "--agent.sharding", "none", "--total_timesteps", 250
+    )
+    assert jobs.status(alone) == 0
+    Path("pairs.json").write_text(json.dumps(PAIRS))
+    flags = ["--model", "start", "--data", "pairs.json", "--sharding", "full", "--out", "reward"]
+    assert (
+        in_two_processes(jobs.command, "train-reward", *flags) == [0, 0]
+        and Path("reward/model/config.json").exists()
+    )
+
+
+def test_two_launchers_on_loopback_stand_for_two_nodes(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    job = jobs.write(".")
+    launch = (
+        f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --node-rank"
+    )
+    nodes = [
+        subprocess.Popen(
+            [sys.executable, *launch.split(), rank, "-m", "textenv", "train", job, "--out", "run"]
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert json.loads(Path("run/eval.json").read_text())["after"]["kl"]["mean"] != 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sharding", ["none", "full", "offload"])
+def test_two_gpus_train_and_one_process_loads_the_result(sharding):
+    job = jobs.write(".", agent={"sharding": sharding, "precision": "bf16"})
+    launch = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", "-m", "textenv"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, *launch, "train", job, "--out", "run"], env=environment, check=True, timeout=300
+    )
+    assert PPO.load(next(Path("run/checkpoints").iterdir())).policy.updates > 0
