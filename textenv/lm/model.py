@@ -121,11 +121,17 @@ class LanguageModel(Network):
 
         if self.model.training:
             self.eval()
-        if "position_ids" not in inspect.signature(self.model.forward).parameters:
+        parameters = inspect.signature(self.model.forward).parameters
+        if "position_ids" not in parameters:
             inputs.pop("position_ids", None)
+        # Before transformers 5.24, attention and recurrent models each had their own name for it.
+        names = ("cache", "past_key_values", "cache_params")
+        cache_name = next((name for name in names if name in parameters), "cache")
+        if "cache" in inputs:
+            inputs[cache_name] = inputs.pop("cache")
         with self.running(layers), self.head.register_forward_pre_hook(keep_input):
             outputs = self.model(**inputs)
-        return seen[0].float(), outputs.get("cache")
+        return seen[0].float(), outputs.get(cache_name)
 
     def encode(self, layers: Forwards, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """An encoder-decoder's reading of its prompts."""
