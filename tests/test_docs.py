@@ -18,9 +18,11 @@ from textenv.agents.agent import Agent
 from textenv.cli import main, supervised, train
 from textenv.lm import loading
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
-# Pages after the README do not repeat its imports.
+ROOT = Path(__file__).resolve().parents[1]
+DOCS = ROOT / "docs"
+TUTORIAL = DOCS / "start/tutorial.md"
+PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS.glob("**/*.md")])
+# Pages after the index do not repeat its imports.
 PRELUDE = "import gymnasium as gym\nimport textenv\nfrom textenv.agents import PPO"
 WORDS = [*judges.WORDS, "there", "was", "idiot", "shut", "up"]
 ROWS = [
@@ -34,9 +36,26 @@ def blocks(page, *languages):
     return [code for language, code in found if language in languages]
 
 
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=[page.relative_to(ROOT).as_posix() for page in pages])
+
+
 def pages_with(*languages):
-    pages = [page for page in PAGES if blocks(page, *languages)]
-    return pytest.mark.parametrize("page", pages, ids=[page.stem for page in pages])
+    return each_of([page for page in PAGES if blocks(page, *languages)])
+
+
+def save_files(page):
+    """Writes each block that the page tells its reader to save."""
+    pattern = r"Save\s+this\s+as\s+`([^`]+)`:\n\n```\w*\n(.*?)^```"
+    for name, text in re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE):
+        Path(name).write_text(text, encoding="utf-8")
+
+
+def links(page):
+    """The file and the anchor of each link that is not to the web."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +67,7 @@ def stand_ins(tmp_path_factory):
     classifier = tiny.saved(folder / "classifier", classifier, WORDS)
     return {
         "distilbert/distilgpt2": causal,
+        "openai-community/gpt2": causal,
         "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
         "google/flan-t5-small": tiny.saved(folder / "t5", tiny.model("t5", **size), WORDS),
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,
@@ -81,8 +101,10 @@ def readers_folder(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(wandb, "init", functools.partial(wandb.init, mode="disabled"))
 
 
+@pytest.mark.slow
 @pages_with("python")
 def test_python_samples_run(page, readers_folder):
+    save_files(page)
     Path("hh").mkdir()
     Path("hh/harmless_base_test.jsonl.gz").write_bytes(gzip.compress(Path("pairs.jsonl").read_bytes()))
     names = {}
@@ -91,8 +113,28 @@ def test_python_samples_run(page, readers_folder):
             exec(compile(code.replace("http://127.0.0.1:8000", server.url), page.name, "exec"), names)
 
 
+@pytest.mark.slow
+def test_the_tutorial_goes_from_its_prompts_to_a_report(readers_folder, capsys):
+    save_files(TUTORIAL)
+    for line in "".join(blocks(TUTORIAL, "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "textenv"
+        assert main(arguments) == 0, line
+
+    assert '"text": "The soup arrived cold and"' in capsys.readouterr().out
+    for run in (Path("runs/cheerful"), Path("runs/grpo")):
+        measures = json.loads((run / "eval.json").read_text(encoding="utf-8"))["after"]
+        assert {"score", "scores/variety", "scores/positive", "kl"} <= measures.keys()
+        assert "The coffee was expensive and" in (run / "report.html").read_text(encoding="utf-8")
+    # One rollout from the first command, and one from its `--resume`.
+    assert len(Path("runs/cheerful/progress.jsonl").read_text(encoding="utf-8").splitlines()) == 2
+    assert Path("comparison.html").is_file()
+    transformers.AutoModelForCausalLM.from_pretrained("runs/cheerful/model")
+
+
 @pages_with("yaml")
 def test_yaml_samples_are_valid_settings(page, readers_folder, parsed):
+    save_files(page)
     for text in blocks(page, "yaml"):
         Path("sample.yaml").write_text(text, encoding="utf-8")
         command = "sft" if "command: sft" in text else "train"
@@ -110,8 +152,10 @@ def parsed(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_training_commands_have_valid_settings(tmp_path, monkeypatch, parsed):
-    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", " ")
+    texts = [page.read_text(encoding="utf-8") for page in PAGES if page != TUTORIAL]
+    text = "\n".join(texts).replace("\\\n", " ")
     commands = re.findall(r"textenv ((?:train|sft|train-reward) [^`\n]*--out [^`\n]*)", text)
     commands = [line for line in commands if not re.search(r"RECIPE|--algo NAME|FILE|\.\.\.", line)]
     for index, line in enumerate(commands):
@@ -120,19 +164,17 @@ def test_training_commands_have_valid_settings(tmp_path, monkeypatch, parsed):
     assert len(parsed) == len(commands) > 20
 
 
-@pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
+@each_of(PAGES)
 def test_links_lead_to_a_file_and_a_heading(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+    for target, anchor in links(page):
+        assert target.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
-                path
-            )
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, target
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = DOCS / "index.md"
+    listed = {target for target, _ in links(index)}
+    assert set(DOCS.glob("**/*.md")) - listed == {index}
