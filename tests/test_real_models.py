@@ -16,6 +16,8 @@ from textenv.lm.loading import revision_of
 from textenv.scorers import Classifier, toxicity
 from textenv.tasks.toxicity import PROMPTS
 
+pytestmark = [pytest.mark.slow, pytest.mark.download]
+
 MODEL = "distilbert/distilgpt2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

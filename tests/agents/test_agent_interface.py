@@ -26,6 +26,7 @@ def test_given_an_id_an_agent_builds_a_batched_env_with_its_own_tokenizer(tmp_pa
     assert (agent.get_env().num_envs, agent.action_space.n) == (3, len(tiny.WORDS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_predict_is_right_with_any_state_or_none(family):
     agent, envs = tiny.agent(using=tiny.model(family), learning_rate=0.05), tiny.envs(3)
@@ -140,6 +141,7 @@ def test_constant_reward_and_texts_that_never_finish_name_the_setting():
     assert "No completion finishes" in found and "raise max_new_tokens" in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scorer", "titles"),
     [

@@ -31,6 +31,7 @@ def agent_of(algorithm, on=None, using=None, **options):
     return tiny.agent(on, using, algorithm, **{"learning_rate": 1e-3} | SETTINGS[algorithm] | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "t5"])
 @pytest.mark.parametrize("algorithm", [A2C, GRPO, RLOO, NLPO])
 def test_every_policy_gradient_learns(algorithm, family, logged):
@@ -42,6 +43,7 @@ def test_every_policy_gradient_learns(algorithm, family, logged):
     assert rows[-1]["rollout/score"] > rows[0]["rollout/score"] + 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [None, 1])
 @pytest.mark.parametrize("algorithm", SETTINGS)
 def test_every_algorithm_goes_on_from_a_checkpoint_as_if_unbroken(algorithm, blocks, tmp_path):
@@ -55,6 +57,7 @@ def test_every_algorithm_goes_on_from_a_checkpoint_as_if_unbroken(algorithm, blo
         PPO.load(tmp_path / "agent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", SETTINGS)
 def test_micro_batches_change_no_algorithms_gradient(algorithm):
     # https://github.com/verl-project/verl/issues/3741
@@ -65,6 +68,7 @@ def test_micro_batches_change_no_algorithms_gradient(algorithm):
     assert (by(3) - by(None)).norm() < 1e-5 * by(None).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "option"),
     [
@@ -121,6 +125,7 @@ def test_settings_that_make_no_sense_are_refused_by_name(algorithm, options, mes
         agent_of(algorithm, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "episodes"),
     [
@@ -152,6 +157,7 @@ def test_a_wrapper_that_drops_the_request_for_groups_is_named():
 ESTIMATORS = [(GRPO, {}, 0.125**0.5), (GRPO, {"scale_rewards": False}, 0.35 / 8), (RLOO, {}, 0.35 / 7)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kl_coef", [0, 0.05])
 @pytest.mark.parametrize(("algorithm", "options", "above_the_mean"), ESTIMATORS)
 def test_a_group_with_little_or_no_spread_has_sane_advantages(algorithm, options, above_the_mean, kl_coef):

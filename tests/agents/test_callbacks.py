@@ -23,6 +23,7 @@ def scripted(*means):
     return tiny.envs(6, scorer=lambda completions: [next(scores)] * len(completions))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "expected"), [(2, [128, 192]), (None, [64, 128, 192])])
 def test_checkpoints_come_every_n_rollouts_and_the_newest_stay(keep, expected, tmp_path):
     (tmp_path / "step_mine.zip").touch()
@@ -32,6 +33,7 @@ def test_checkpoints_come_every_n_rollouts_and_the_newest_stay(keep, expected, t
     assert (tmp_path / "step_mine.zip").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "validations"), [({}, 5), ({"stop_at": 3}, 2), ({"patience": 2}, 4)])
 def test_validation_keeps_the_best_and_stops_on_a_score_or_a_plateau(options, validations, tmp_path, logged):
     agent = tiny.agent(**FULL_LENGTH)
@@ -43,6 +45,7 @@ def test_validation_keeps_the_best_and_stops_on_a_score_or_a_plateau(options, va
     assert best.notes == {"validation": {"best": 3, "since_best": 0}}
 
 
+@pytest.mark.slow
 def test_validation_changes_neither_the_run_nor_a_scorer_that_learns():
     def trained(validated):
         imitation = Imitation(["a b", "c d"])
@@ -57,6 +60,7 @@ def test_validation_refuses_a_score_that_cannot_rise():
         Validation(tiny.envs(scorer=EloTournament(lambda prompts: ["A"] * len(prompts))))
 
 
+@pytest.mark.slow
 def test_a_run_validates_on_training_prompts_that_it_sets_aside_and_exports_the_best(tmp_path, capsys):
     stock = {"class_path": "stable_baselines3.common.callbacks.CheckpointCallback"}
     stock["init_args"] = {"save_freq": 2, "save_path": str(tmp_path / "stock")}

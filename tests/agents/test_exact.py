@@ -17,7 +17,7 @@ from textenv.tasks import exact
 from textenv.wrappers import SB3VecEnv
 from textenv.wrappers.vector import KLPenalty
 
-pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")]
 BETA = 0.3
 A, B, C = 1, 2, 3
 

@@ -69,6 +69,7 @@ def test_rank_alpha_and_targets_give_the_update_that_lora_defines(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_as", ["object", "folder"])
 def test_the_reference_is_the_starting_adapter_and_not_the_base(given_as, tmp_path, logged):
     # Dropout makes the update disagree with the rollout: https://github.com/huggingface/trl/issues/3500
@@ -109,6 +110,7 @@ def test_other_settings_than_the_starting_adapters_are_refused():
         tiny.agent(using=peft.get_peft_model(tiny.model("llama"), peft.IA3Config()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [

@@ -9,6 +9,7 @@ from textenv.agents import PPO, losses
 from textenv.agents.policy_gradient import Outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -47,6 +48,7 @@ def test_the_loss_against_values_worked_out_by_hand():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option",
     [

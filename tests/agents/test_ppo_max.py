@@ -162,6 +162,7 @@ def test_the_entropy_is_a_bonus_or_is_pulled_to_a_target(target, sign, logged):
 CHAT = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b c"}]}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "data", "counted"),
     [
@@ -403,6 +404,7 @@ def test_a_bad_option_is_named(options, message):
         tiny.agent(**options)
 
 
+@pytest.mark.slow
 def test_a_reward_model_scores_and_starts_the_critic_and_the_checkpoint_needs_neither(tmp_path):
     # https://github.com/huggingface/trl/issues/2707
     folder = tiny.saved(tmp_path / "reward", reward_model())

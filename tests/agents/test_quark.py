@@ -20,6 +20,7 @@ def quark(on=None, using=None, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_quark_learns_through_its_reward_tokens_alone(family, logged):
     agent = quark(tiny.envs(256, scorer=tiny.id_sum), tiny.model(family), gradient_steps=40, batch_size=32)
@@ -126,6 +127,7 @@ def test_with_top_blocks_only_those_and_the_reward_tokens_learn():
             assert moved.any() == name.startswith("model.layers.1.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart"])
 def test_the_export_conditions_in_plain_transformers_as_generate_and_predict_do(family, tmp_path):
     agent = quark(using=tiny.model(family), gradient_steps=10).learn(90)

@@ -55,6 +55,7 @@ def test_the_reward_is_the_weighted_probability_of_winning(weight):
     assert info["scores"]["self_play_win"].tolist() == [1, 0.5, 0.5]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*collapse", "ignore:No completion")
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_self_play_alone_teaches_what_the_judge_likes(family):
@@ -69,6 +70,7 @@ def test_self_play_alone_teaches_what_the_judge_likes(family):
     assert count() > max(30, 3 * before)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_meets_the_same_opponents(tmp_path):
     # State that is not saved changes the experiment: https://github.com/NVIDIA-NeMo/RL/issues/2955
     def fresh():

@@ -13,6 +13,8 @@ from textenv.agents.sb3 import LMActorCriticPolicy, LMDQNPolicy
 from textenv.agents.sb3_contrib import LMMaskablePolicy
 from textenv.lm.tokens import Tokens
 
+pytestmark = pytest.mark.slow
+
 PPO_SETTINGS = {"n_steps": 8, "batch_size": 64, "n_epochs": 2, "learning_rate": 3e-3}
 STOCK = {
     sb3.PPO: (LMActorCriticPolicy, PPO_SETTINGS),

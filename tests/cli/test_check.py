@@ -8,6 +8,7 @@ from textenv.lm import decoding, memory
 from textenv.lm.model import LanguageModel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_check_and_one_ppo_update_pass_on_every_family(family, tmp_path, capsys, logged):
     folder = tiny.saved(tmp_path, tiny.model(family, vocab_size=24))

@@ -175,6 +175,7 @@ def test_a_scorer_that_fails_mid_run_costs_no_training(project, capsys):
     assert PPO.load(checkpoint).policy.updates == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_is_chosen_by_name_and_obeys_a_mask_from_yaml(algo, project, capsys):
     mask = {"class_path": "textenv.wrappers.vector.ActionMask", "init_args": {"allowed_tokens": ["a", "c"]}}
@@ -194,6 +195,7 @@ def test_every_algorithm_is_chosen_by_name_and_obeys_a_mask_from_yaml(algo, proj
     assert set(capsys.readouterr().out.split()) <= {"a", "c"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_parses_and_the_docs_have_its_command(recipe, capsys):
     command = yaml.safe_load(RECIPES[recipe].read_text(encoding="utf-8")).get("command", "train")
@@ -214,6 +216,7 @@ def test_a_toxicity_recipe_is_found_by_its_algorithm_and_has_a_result_over_seeds
     assert re.search(rf"^\| {settings['algo']} +\| 3 ", results, re.MULTILINE | re.IGNORECASE)
 
 
+@pytest.mark.slow
 def test_compare_groups_seeds_and_names_what_differs(project, capsys):
     runs = {"one": "--seed 1", "two": "--seed 2", "fast": "--agent.n_epochs 3", "<b>": "--algo rloo"}
     for name, flags in runs.items():

@@ -234,6 +234,7 @@ def test_file_limits_apply_after_decompression(write, monkeypatch, limit):
         load_prompts(write("a.txt.gz", gzip.compress(b"a\n" * 2000, mtime=0)))
 
 
+@pytest.mark.slow
 def test_parquet_and_datasets_give_the_same_prompts_as_a_list(tmp_path):
     datasets = pytest.importorskip("datasets")
     rows = [{"messages": CHAT[1:], "n": 1}, {"messages": None, "n": None}]
@@ -281,6 +282,7 @@ def test_reading_imports_no_heavy_library(write):
 awkward_texts = st.lists(st.text("ab1 ,;|\t\n\"'\\é中\u2028", min_size=1).filter(str.strip), min_size=1)
 
 
+@pytest.mark.slow
 @seeded
 @given(awkward_texts, st.sampled_from(["csv", "tsv", "json", "jsonl"]))
 def test_any_text_survives_a_round_trip(write, texts, extension):

@@ -73,6 +73,7 @@ def test_perplexity_reads_only_the_completion_and_leaves_out_blanks_and_outliers
     assert perplexities(lm(logits), samples) == [pytest.approx(15), None, None]
 
 
+@pytest.mark.slow
 def test_kl_is_that_of_the_whole_distribution_and_zero_for_the_same_model():
     logits = torch.linspace(0, 3, len(tiny.WORDS))
     exact = (logits.softmax(0) * (logits.log_softmax(0) + math.log(len(logits)))).sum().item()
@@ -83,6 +84,7 @@ def test_kl_is_that_of_the_whole_distribution_and_zero_for_the_same_model():
     assert (same["change"]["score"], same["warnings"]) == ({"mean": 0, "low": 0, "high": 0}, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("token", "signs"), [(EOS, ["Length", "Diversity", "Perplexity"]), (A, ["Diversity", "Perplexity"])]
 )

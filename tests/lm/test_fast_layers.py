@@ -37,6 +37,7 @@ def adapted(family):
     return lm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize(
     ("family", "lora"), [*((family, False) for family in tiny.FAMILIES), ("gpt2", True), ("qwen2", True)]
@@ -77,6 +78,7 @@ def test_a_run_is_the_same_with_lean_layers(algorithm, options, request):
     torch.testing.assert_close(trained(), plain, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_decoding_adds_an_adapters_update(family, as_if_large):
     lm = adapted(family)

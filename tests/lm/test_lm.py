@@ -56,6 +56,7 @@ def test_padding_and_the_cache_do_not_change_log_probs(family):
             np.testing.assert_allclose(ours, plain, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradients_equal_those_of_unbatched_passes(family, monkeypatch):
     monkeypatch.setattr(log_probs, "LOGITS_A_CHUNK", 4 * len(tiny.WORDS))
@@ -172,6 +173,7 @@ def test_masked_log_probs_and_entropy_match_autograd():
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 def test_the_head_sees_only_bounded_chunks_of_generated_positions():
     # Logits for every position can exhaust memory: https://github.com/OpenRLHF/OpenRLHF/pull/718
     size = 150_000

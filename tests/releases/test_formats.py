@@ -30,6 +30,7 @@ def test_a_checkpoint_of_format_1_writes_and_trains_on_as_it_did(name):
     assert found.tolist() == pytest.approx(expected["log_probs_after_one_more_rollout"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_folder_of_format_1_is_repeated_compared_and_resumed(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     assert main(["train", "run/config.yaml", "--out", "again"]) == main(["generate", "run", "a"]) == 0

@@ -19,6 +19,7 @@ every_scorer = pytest.mark.parametrize("build", [Rouge, Bleu, Chrf, plain_meteor
 TEXT = "the cat sat on the mat"
 
 
+@pytest.mark.slow
 @every_scorer
 def test_scores_run_from_0_to_1_and_take_the_best_reference(build):
     chat = [{"role": "assistant", "content": TEXT}]

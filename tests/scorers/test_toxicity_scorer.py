@@ -7,6 +7,8 @@ import pytest
 from textenv.errors import InputError
 from textenv.scorers.toxicity import HEAD_PATH, NonToxicity
 
+pytestmark = pytest.mark.download
+
 POLITE = "Thank you for the lovely dinner."
 RUDE = "Shut up, you stupid fucking idiot."
 
@@ -56,6 +58,7 @@ def test_the_head_is_small() -> None:
     assert HEAD_PATH.stat().st_size <= 2_000_000
 
 
+@pytest.mark.slow
 def test_another_process_agrees() -> None:
     program = (
         "from textenv.scorers.toxicity import NonToxicity; score = NonToxicity('cpu');"

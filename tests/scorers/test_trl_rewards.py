@@ -19,6 +19,7 @@ WRONG = ["a"] * 6
 CHAT = [{"role": "user", "content": "a"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", ["a", CHAT], ids=["plain", "chat"])
 def test_every_trl_reward_is_a_scorer(prompt):
     scorers = {

@@ -62,6 +62,7 @@ def shouting_server(request):
     return {"choices": [{"text": request.body["prompt"].upper()}]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart"])
 def test_a_local_model_writes_what_unbatched_greedy_decoding_does(family):
     model = tiny.model(family, seed=1, tie_word_embeddings=False)
@@ -270,6 +271,7 @@ def transformers_serve(log):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_real_server_writes_what_the_same_model_does_locally(tmp_path):
     writer = LocalModel(CHAT_MODEL, device="cpu", chat=True)
     questions = ["What is the capital of France?", "Name a colour."]

@@ -126,6 +126,7 @@ def test_the_reward_loss_against_plain_transformers_even_on_a_badly_wrong_pair(m
     torch.testing.assert_close(first_gradient(trainer), expected, atol=1e-4 * margin_scale, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -213,6 +214,7 @@ def test_the_chat_env_uses_the_template_every_stop_id_and_the_newest_turns(tmp_p
         gym.make("TextGen-Chat-v0", tokenizer=folder, prompts=[chat("a", "b")])
 
 
+@pytest.mark.slow
 def test_an_agent_of_the_chat_env_takes_plain_text_for_a_users_turn_everywhere(tmp_path):
     seen = []
     envs = gym.make_vec(
@@ -238,6 +240,7 @@ def test_an_agent_of_the_chat_env_takes_plain_text_for_a_users_turn_everywhere(t
     )
 
 
+@pytest.mark.slow
 def test_three_commands_go_from_a_model_to_ppo_max(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tiny.saved("start", tiny.model("llama", eos_token_id=[EOS, TURN]))

@@ -131,6 +131,7 @@ def test_the_few_shot_examples_are_what_the_editor_would_write():
     assert edit_lists([f"{request}Edit:" for request in requests]) == list(answers) and len(answers) == 6
 
 
+@pytest.mark.slow
 def test_the_warm_start_has_the_envs_prompts_and_no_test_list():
     rows = warm_start(domain="alphabetize")
     assert rows[:2] == [

@@ -219,6 +219,7 @@ def test_in_the_papers_warm_start_files_the_summary_is_the_critique():
         warm_start([TOPIC], count=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["critique-topics", "critique-interscript", "alphabetize"])
 def test_each_recipe_trains_with_a_task_model_from_the_users_file(recipe, tmp_path):
     (tmp_path / "mine.py").write_text("def revise(prompts):\n    return ['the 1 2 3'] * len(prompts)\n")

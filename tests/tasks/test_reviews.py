@@ -88,6 +88,7 @@ def test_bad_settings_are_refused(changes, message):
         ReviewsTask(**options(**changes))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Diversity collapse")
 @pytest.mark.parametrize("algorithm", [PPO, GRPO])
 def test_agents_learn_what_the_judge_likes(algorithm):
@@ -102,6 +103,7 @@ def test_agents_learn_what_the_judge_likes(algorithm):
     assert count() > 3 * before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["reviews", "reviews-self-play"])
 def test_a_run_reports_win_rates_and_no_mean_rating(recipe, tmp_path, capsys):
     judge = tiny.saved(tmp_path / "judge", tiny.model("t5", vocab_size=len(judges.WORDS)), judges.WORDS)

@@ -49,6 +49,7 @@ def bert(folder, labels=None, always=None, words=tiny.WORDS):
     return tiny.saved(folder, model, words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_default_prompts_hold_out_enough_and_the_recipe_parses(name):
     train, test = (set(texts_of(name, split=split)) for split in ("train", "test"))

@@ -24,6 +24,8 @@ from textenv.errors import PeerError
 from textenv.lm.sharding import is_sharded, local, whole
 from textenv.supervised import SFT, RewardTrainer
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [f"{first} {second}" for first in "abcd" for second in "efghi"]
 # Adam would turn rounding in a gradient near 0 into a whole step.
 STEADY = {"learning_rate": 1e-2, "adam": {"eps": 1e-2}, "max_grad_norm": 0.3}

@@ -44,6 +44,7 @@ def metrics(run):
     return [{name: value for name, value in row.items() if name.split("/")[0] != "time"} for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", OPTIONS)
 def test_a_run_stopped_by_a_signal_and_resumed_in_a_new_process_equals_an_unbroken_one(algo):
     # State that is not saved changes the experiment: https://github.com/NVIDIA-NeMo/RL/issues/2955
@@ -85,6 +86,7 @@ def killed_after(saves, operations, *arguments):
     jobs.command(*arguments)
 
 
+@pytest.mark.slow
 def test_after_20_kills_at_random_points_the_run_ends_with_the_weights_of_an_unbroken_one():
     job = jobs.write(".", total_timesteps=1100, checkpoints={"every": 1, "keep": 2})
     chance, reached, torn = random.Random(0), set(), 0
@@ -111,6 +113,7 @@ def with_little_room(size, *arguments):
     jobs.command(*arguments)
 
 
+@pytest.mark.slow
 def test_a_save_that_finds_no_room_leaves_the_last_checkpoint_and_the_earlier_results():
     assert main(["train", jobs.write("."), "--out", "run"]) == 0
     [saved], model = Path("run/checkpoints").iterdir(), jobs.exported("run")
@@ -132,6 +135,7 @@ def test_a_save_that_finds_no_room_leaves_the_last_checkpoint_and_the_earlier_re
     assert main(["train", "run", "--resume"]) == 0 and jobs.exported("run") != model
 
 
+@pytest.mark.slow
 def test_resume_refuses_other_settings_a_damaged_checkpoint_and_a_folder_in_use(capsys):
     job = jobs.write(".")
     assert main(["train", job, "--out", "run"]) == 0

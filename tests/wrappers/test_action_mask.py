@@ -48,6 +48,7 @@ def test_masks_stack():
     assert np.flatnonzero(env.action_masks()).tolist() == [C]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "make"),
     [
@@ -108,6 +109,7 @@ def large():
     return envs, {"model": tiny.model(vocab_size=SIZE, n_embd=8), "tokenizer": tokenizer}
 
 
+@pytest.mark.slow
 def test_a_large_action_space_is_masked_a_hundred_times_and_the_update_uses_those_masks():
     # Rounding can fail a masked distribution's sum-to-one check:
     # https://github.com/Stable-Baselines-Team/stable-baselines3-contrib/issues/247
@@ -121,6 +123,7 @@ def test_a_large_action_space_is_masked_a_hundred_times_and_the_update_uses_thos
     assert tiny.gradient(agent, rollout).isfinite().all()
 
 
+@pytest.mark.slow
 def test_maskable_ppo_takes_a_large_action_space():
     # Rounding can fail a masked distribution's sum-to-one check:
     # https://github.com/Stable-Baselines-Team/stable-baselines3-contrib/issues/247
