@@ -4,17 +4,17 @@ from textenv.agents.a2c import A2C
 from textenv.agents.critic import Critic
 from textenv.agents.grpo import GRPO
 from textenv.agents.nlpo import NLPO
-from textenv.agents.optimizing import Adam
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
 from textenv.agents.ppo import PPO
 from textenv.agents.pretraining import PretrainMix
 from textenv.agents.quark import Quark
 from textenv.agents.rloo import RLOO
-from textenv.agents.rollout import Rollout
-from textenv.agents.schedule import Schedule
 from textenv.agents.self_play import SelfPlay
 from textenv.lm.adapters import LoRA
-from textenv.lm.sampling import Sampling
+from textenv.rollouts.rollout import Rollout
+from textenv.sampling.distribution import Sampling
+from textenv.training.learner import Adam
+from textenv.training.schedule import Schedule
 
 __all__ = [
     "A2C",

@@ -7,9 +7,9 @@ import torch
 
 from textenv.agents.actor_critic import ActorCritic
 from textenv.agents.policy_gradient import Outputs
-from textenv.agents.rollout import Rollout
+from textenv.config.options import check_options
 from textenv.lm.loading import ModelSource
-from textenv.options import check_options
+from textenv.rollouts.rollout import Rollout
 
 
 class A2C(ActorCritic):

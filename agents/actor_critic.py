@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from textenv.agents import losses, state
+from textenv.agents import losses
 from textenv.agents.critic import Critic, ReturnAverages, ValueHead, keep_values, load_critic
-from textenv.agents.optimizing import Term
-from textenv.agents.playing import Episode
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
-from textenv.agents.rollout import Rollout
+from textenv.config.options import as_group
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import passes
-from textenv.options import as_group
+from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.runner import Episode
+from textenv.training import state
+from textenv.training.learner import Term
 
 
 class ActorCritic(PolicyGradient):

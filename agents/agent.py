@@ -16,28 +16,31 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 
-from textenv import parallel
-from textenv.agents import checkpoint, generation, saving, state
+from textenv import distributed
+from textenv.agents import saving
 from textenv.agents.collecting import Collector
-from textenv.agents.envs import make_envs, own_rows, rules_in
-from textenv.agents.health import HealthCheck
-from textenv.agents.logs import ProgressBar
-from textenv.agents.optimizing import Adam, Stepper, Term
 from textenv.agents.policy import TextPolicy
-from textenv.agents.rollout import Rollout
-from textenv.agents.schedule import Schedule
+from textenv.config.options import as_group, check_options
+from textenv.core.rules import Rules
 from textenv.data import PromptSource
-from textenv.episodes import PlaysEpisodes
+from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.stack import find
+from textenv.envs.state import env_state, load_env_state
 from textenv.errors import require
 from textenv.lm.adapters import LoRA, is_adapter_weight
 from textenv.lm.loading import ModelSource, has_tokenizer, pick_device
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Precision
-from textenv.lm.sampling import Sampling
 from textenv.lm.sharding import Sharding
-from textenv.options import as_group, check_options
-from textenv.rules import Rules
-from textenv.wrappers.layers import find
+from textenv.rollouts import generation
+from textenv.rollouts.envs import make_envs, own_rows, rules_in
+from textenv.rollouts.health import HealthCheck
+from textenv.rollouts.metrics import ProgressBar
+from textenv.rollouts.rollout import Rollout
+from textenv.sampling.distribution import Sampling
+from textenv.training import checkpoint, state
+from textenv.training.learner import Adam, Stepper, Term
+from textenv.training.schedule import Schedule
 
 
 class Agent(Collector):
@@ -102,7 +105,7 @@ class Agent(Collector):
         require(callable(learning_rate) or 0 <= learning_rate < math.inf, "learning_rate must be at least 0.")
         require(max_grad_norm > 0, f"max_grad_norm must be above 0, not {max_grad_norm}.")
         require(seed is None or seed >= 0, f"seed must be at least 0, not {seed}.")
-        parallel.start()
+        distributed.start()
         super().__init__(
             TextPolicy,  # type: ignore[arg-type]
             None,
@@ -147,7 +150,7 @@ class Agent(Collector):
     def train(self, rollout: Rollout) -> None:
         """Learns from one rollout."""
 
-    @parallel.failing_together()
+    @distributed.failing_together()
     def learn(
         self,
         total_timesteps: int,
@@ -167,10 +170,10 @@ class Agent(Collector):
         if not self._custom_logger:
             self.logger.close()
             name = tb_log_name or type(self).__name__
-            if parallel.rank() == 0:
+            if distributed.rank() == 0:
                 self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
         callback = self._init_callback(callback)
-        if progress_bar and parallel.rank() == 0:
+        if progress_bar and distributed.rank() == 0:
             callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
         health = HealthCheck(any(env.task.open_ended for env in find(player.envs, PlaysEpisodes)))
 
@@ -190,7 +193,7 @@ class Agent(Collector):
             if log_interval and iteration % log_interval == 0:
                 self.logger.record("time/iterations", iteration, exclude="tensorboard")
                 self.dump_logs()
-            if not all(parallel.gathered([callback.on_step()])):
+            if not all(distributed.gathered([callback.on_step()])):
                 break
         health.finish()
         callback.on_training_end()
@@ -214,7 +217,7 @@ class Agent(Collector):
             self._token_means[name] += values.detach()[mask].sum().item(), mask.sum().item()
 
     def dump_logs(self) -> None:
-        sums = parallel.gathered(list(self._token_means.items()))
+        sums = distributed.gathered(list(self._token_means.items()))
         for name in dict(sums):
             total, count = np.sum([pair for other, pair in sums if other == name], axis=0)
             self.logger.record(name, total / max(count, 1))
@@ -289,12 +292,12 @@ class Agent(Collector):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seeds the agent's own streams and its env, and leaves the global ones alone."""
-        seeds = parallel.first(np.random.SeedSequence(seed)).generate_state(5).tolist()
+        seeds = distributed.first(np.random.SeedSequence(seed)).generate_state(5).tolist()
         rollouts, predictions, batches, env, self._adapter_seed = seeds
         self._generator.manual_seed(rollouts)
         self.policy.generator.manual_seed(predictions)
         self.random = np.random.default_rng(batches)
-        self._env_seed = None if seed is None and parallel.size() == 1 else env
+        self._env_seed = None if seed is None and distributed.size() == 1 else env
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         """JSON values and tensors that training has changed. An algorithm with more of them adds its own."""
@@ -309,7 +312,7 @@ class Agent(Collector):
             else None,
             "random": self.random.bit_generator.state,
             "env_seed": self._env_seed,
-            "env": state.env_state(self.player.envs) if self.player else self.saved_env_state,
+            "env": env_state(self.player.envs) if self.player else self.saved_env_state,
         }
         streams = {"rollouts": self._generator.get_state(), "predictions": self.policy.generator.get_state()}
         return values, {
@@ -332,7 +335,7 @@ class Agent(Collector):
             self._generator.set_state(streams["rollouts"])
             self.policy.generator.set_state(streams["predictions"])
         if self.player:
-            state.load_env_state(self.player.envs, values["env"])
+            load_env_state(self.player.envs, values["env"])
         else:
             self.saved_env_state = values["env"]
 

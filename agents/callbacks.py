@@ -10,16 +10,16 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 
-from textenv import parallel
-from textenv.agents.checkpoint import PathLike
-from textenv.agents.envs import check_playable
-from textenv.agents.playing import Player
+from textenv import distributed
 from textenv.agents.self_play import SelfPlay
-from textenv.episodes import PlaysEpisodes
+from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.stack import find, not_learning, rules_of, scorers_in
 from textenv.errors import InputError, require
+from textenv.rollouts.envs import check_playable
+from textenv.rollouts.runner import Player
 from textenv.scorers.elo import EloTournament
+from textenv.training.checkpoint import PathLike
 from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.layers import find, not_learning, rules_of, scorers_in
 from textenv.wrappers.sb3_vec_env import as_vector_env
 
 __all__ = ["Checkpoints", "Validation", "WeightsAndBiases"]
@@ -53,7 +53,7 @@ class Checkpoints(BaseCallback):
     def save(self) -> None:
         newest = self.path(self.model.num_timesteps)
         self.model.save(newest)
-        if self.keep is not None and parallel.rank() == 0:
+        if self.keep is not None and distributed.rank() == 0:
             saved = self.saved()
             # Only earlier ones: a later one belongs to a longer run.
             for old in saved[: saved.index(newest) + 1][: -self.keep]:
@@ -114,12 +114,12 @@ class Validation(BaseCallback):
 
     def score(self) -> float:
         policy = self.model.policy
-        actor = policy.actor(generator=torch.Generator(policy.lm.device).manual_seed(parallel.rank()))
-        own = parallel.own_share(self.prompts)
-        with parallel.alone(), not_learning(self.envs):
+        actor = policy.actor(generator=torch.Generator(policy.lm.device).manual_seed(distributed.rank()))
+        own = distributed.own_share(self.prompts)
+        with distributed.alone(), not_learning(self.envs):
             policy.bind(self.envs)
             episodes = Player(self.envs, rules_of(self.envs)).play_prompts(actor, own)
-        scores = parallel.gathered([episode.info.get("score", np.nan) for episode in episodes])
+        scores = distributed.gathered([episode.info.get("score", np.nan) for episode in episodes])
         require(not np.isnan(scores).all(), "No validation episode was scored.")
         return float(np.nanmean(scores))
 
@@ -154,7 +154,7 @@ class WeightsAndBiases(BaseCallback):
         self._output: _WandbOutput | None = None
 
     def _on_training_start(self) -> None:
-        if parallel.rank() == 0:
+        if distributed.rank() == 0:
             self._output = _WandbOutput(self._start())
             self.logger.output_formats.append(self._output)
 

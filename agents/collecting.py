@@ -7,18 +7,18 @@ import gymnasium as gym
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from textenv import parallel
-from textenv.agents import state
-from textenv.agents.actor import Actor
-from textenv.agents.envs import check_playable, make_envs, own_rows
-from textenv.agents.logs import record_episodes
-from textenv.agents.optimizing import advice_on_memory
-from textenv.agents.playing import Episode, Player
+from textenv import distributed
 from textenv.agents.policy import TextPolicy
-from textenv.agents.rollout import Rollout
+from textenv.envs.stack import find, rules_of
+from textenv.envs.state import load_env_state
 from textenv.errors import InputError, require
+from textenv.rollouts.envs import check_playable, make_envs, own_rows
+from textenv.rollouts.metrics import record_episodes
+from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.runner import Episode, Player
+from textenv.sampling.local import Actor
+from textenv.training.learner import advice_on_memory
 from textenv.wrappers.action_mask import Masking
-from textenv.wrappers.layers import find, rules_of
 from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
 
 
@@ -35,7 +35,7 @@ class Collector(BaseAlgorithm):
     @property
     def all_rows(self) -> int:
         """The rows of the env, over all processes."""
-        return self.n_envs * parallel.size()
+        return self.n_envs * distributed.size()
 
     def collect_rollout(self) -> Rollout:
         """Plays one rollout with the current policy, without learning from it."""
@@ -55,13 +55,13 @@ class Collector(BaseAlgorithm):
         rules = rules_of(envs)
         for network in self.policy.networks:
             check_playable(envs, network)
-        rows = envs.num_envs * parallel.size()
+        rows = envs.num_envs * distributed.size()
         require(
             (self.n_episodes or 0) % rows == 0,
             f"n_episodes={self.n_episodes} must be a multiple of the env's {rows} rows.",
         )
         envs = self._wrap_envs(envs)
-        state.load_env_state(envs, self.saved_env_state)
+        load_env_state(envs, self.saved_env_state)
         self.saved_env_state = {}
         self.player, self.env, self.n_envs = Player(envs, rules), SB3VecEnv(envs), envs.num_envs
         self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
@@ -100,21 +100,21 @@ class Collector(BaseAlgorithm):
     def _play_rows(self, player: Player, actor: Actor, count: int, **reset_options: Any) -> list[Episode]:
         """The episodes of every process, so that all have the same rollout, and the same statistics of it."""
         episodes: list[Episode] = []
-        if parallel.size() > 1:
-            reset_options["share"] = parallel.rank(), parallel.size()
+        if distributed.size() > 1:
+            reset_options["share"] = distributed.rank(), distributed.size()
         while len(episodes) < count:
             seed, self._env_seed = self._env_seed, None
             played = player.play(actor, seed, **reset_options)
             self._add_values(played)
-            episodes += parallel.gathered(played)
+            episodes += distributed.gathered(played)
         return episodes
 
     def _own_generator(self) -> torch.Generator:
         """Each process draws other tokens, from a stream that all of them keep alike, and that one saves."""
-        if parallel.size() == 1:
+        if distributed.size() == 1:
             return self._generator
-        seeds = torch.randint(2**62, [parallel.size()], generator=self._generator, device=self.device)
-        return torch.Generator(self.device).manual_seed(int(seeds[parallel.rank()]))
+        seeds = torch.randint(2**62, [distributed.size()], generator=self._generator, device=self.device)
+        return torch.Generator(self.device).manual_seed(int(seeds[distributed.rank()]))
 
     def _add_values(self, episodes: Sequence[Episode]) -> None:
         """An algorithm with a critic notes its estimates here."""

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from gymnasium.vector import VectorEnv
 
-from textenv import parallel
+from textenv import distributed
 from textenv.agents import losses
-from textenv.agents.actor import Actor
-from textenv.agents.playing import Episode, Player
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
-from textenv.agents.rollout import Rollout
+from textenv.envs.stack import find
+from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
-from textenv.vector_env import TextGenVectorEnv
-from textenv.wrappers.layers import find
+from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.runner import Episode, Player
+from textenv.sampling.local import Actor
 
 
 class GroupPolicyGradient(PolicyGradient):
@@ -70,7 +70,7 @@ class GroupPolicyGradient(PolicyGradient):
         return super()._wrap_envs(envs)
 
     def _smallest_rollout(self, envs: VectorEnv[Any, Any, Any]) -> int:
-        batched, rows = find(envs, TextGenVectorEnv), envs.num_envs * parallel.size()
+        batched, rows = find(envs, TextGenVectorEnv), envs.num_envs * distributed.size()
         return math.lcm(rows, self.group_size) if batched else rows * self.group_size
 
     def _play(self, player: Player, actor: Actor) -> list[Episode]:

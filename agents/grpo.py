@@ -6,9 +6,9 @@ import torch
 
 from textenv.agents import losses
 from textenv.agents.groups import GroupPolicyGradient
-from textenv.agents.rollout import Rollout
 from textenv.errors import unknown
 from textenv.lm.loading import ModelSource
+from textenv.rollouts.rollout import Rollout
 
 LOSS_TYPES = ("grpo", "dapo", "dr_grpo")
 

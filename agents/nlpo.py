@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from textenv.agents import state
-from textenv.agents.actor import Guide
 from textenv.agents.ppo import PPO
-from textenv.agents.rollout import Rollout
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
+from textenv.rollouts.rollout import Rollout
+from textenv.sampling.local import Guide
+from textenv.training import state
 
 
 class NLPO(PPO):

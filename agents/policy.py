@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from textenv.agents.actor import Actor, Guide
 from textenv.agents.critic import ValueHead
+from textenv.core.rules import Rules
+from textenv.core.token_mask import TokenMask
+from textenv.core.transcript import Tokens, read_observation
+from textenv.envs.stack import find, layers
 from textenv.errors import require
 from textenv.lm.model import LanguageModel
-from textenv.lm.sampling import Sampling
-from textenv.lm.tokens import Tokens, read_observation
-from textenv.rules import Rules
-from textenv.token_mask import TokenMask
+from textenv.sampling.distribution import Sampling
+from textenv.sampling.local import Actor, Guide
 from textenv.wrappers.kl_penalty import KLCharge, LogProbs
-from textenv.wrappers.layers import find, layers
 
 
 class PredictState(NamedTuple):

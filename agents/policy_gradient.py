@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.vector import VectorEnv
 
-from textenv import parallel
+from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.agent import Agent
-from textenv.agents.demonstrations import surprise
-from textenv.agents.optimizing import Term
 from textenv.agents.pretraining import PretrainMix
-from textenv.agents.rollout import Rollout
+from textenv.config.options import as_group
+from textenv.core.transcript import Tokens
+from textenv.envs.stack import find
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
-from textenv.lm.tokens import Tokens
-from textenv.options import as_group
+from textenv.rollouts.rollout import Rollout
+from textenv.training.demonstrations import surprise
+from textenv.training.learner import Term
 from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.layers import find
 from textenv.wrappers.vector import KLPenalty
 
 DEFAULT_KL_COEF = 0.05
@@ -158,13 +158,13 @@ class PolicyGradient(Agent):
     @torch.no_grad()
     def _mean_entropy(self, batch: Rollout) -> float:
         """In a pass of its own, because micro-batches must agree on which side of the target it lies."""
-        own, size = parallel.own_share(range(len(batch))), self.micro_batch_size or len(batch)
+        own, size = distributed.own_share(range(len(batch))), self.micro_batch_size or len(batch)
         parts = (batch[own[start : start + size]] for start in range(0, len(own), size))
         sums = [
             self._log_probs(part, self.policy.lm.hidden(part.episodes))[1][part.mask].sum().item()
             for part in parts
         ]
-        return sum(parallel.gathered(sums)) / max(1, int(batch.mask.sum()))
+        return sum(distributed.gathered(sums)) / max(1, int(batch.mask.sum()))
 
     def _pretrain_term(self, mix: PretrainMix, episodes: int) -> Term:
         examples = mix.draw(self._pretrain_examples, episodes, self.random)

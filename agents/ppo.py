@@ -6,9 +6,9 @@ import torch
 
 from textenv.agents.actor_critic import ActorCritic
 from textenv.agents.policy_gradient import Outputs
-from textenv.agents.rollout import Rollout
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
+from textenv.rollouts.rollout import Rollout
 
 
 class PPO(ActorCritic):

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from textenv.agents.demonstrations import encode_demonstrations, encode_texts
+from textenv.core.rules import Rules
+from textenv.core.transcript import Tokens
 from textenv.data import Demonstration, load_demonstrations, load_texts
+from textenv.data.splits import own_label
 from textenv.errors import InputError, require, unknown
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens
-from textenv.rules import Rules
-from textenv.splits import own_label
+from textenv.training.demonstrations import encode_demonstrations, encode_texts
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,22 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from textenv import parallel
-from textenv.agents import losses, state
-from textenv.agents.actor import Actor
+from textenv import distributed
+from textenv.agents import losses
 from textenv.agents.agent import Agent
-from textenv.agents.playing import Episode, Player
 from textenv.agents.quark_pool import Pool
-from textenv.agents.rollout import Rollout
+from textenv.core.transcript import Tokens
+from textenv.envs.stack import find
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import episode_log_probs, in_chunks
 from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens
-from textenv.lm.tokens import Tokens
+from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.runner import Episode, Player
+from textenv.sampling.local import Actor
+from textenv.training import state
 from textenv.wrappers.kl_penalty import KLCharge, adapt
-from textenv.wrappers.layers import find
 
 # The KL of explored text is only logged, so a sample of it will do.
 EPISODES_FOR_KL = 32
@@ -143,7 +144,7 @@ class Quark(Agent):
         # Adam's step is linear in the rate, so stretching it gives these rows a rate of their own.
         embeddings.copy_(before.lerp(embeddings, self.token_rate_factor))
 
-        surprise, kl, entropy = np.sum(parallel.gathered([sums.tolist()]), axis=0).tolist()
+        surprise, kl, entropy = np.sum(distributed.gathered([sums.tolist()]), axis=0).tolist()
         self.logger.record_mean("train/nll", surprise / lengths.sum())
         self.logger.record_mean("train/entropy_loss", -entropy / lengths.sum())
         self.logger.record_mean("train/kl", kl / len(episodes))
@@ -180,7 +181,7 @@ class Quark(Agent):
         require(
             not find(envs, KLCharge), "KL would be applied twice: Quark has its own. Remove the KLPenalty."
         )
-        explored = self.n_episodes or envs.num_envs * parallel.size()
+        explored = self.n_episodes or envs.num_envs * distributed.size()
         require(
             explored >= self.n_quantiles,
             f"A rollout has {explored} episodes, fewer than n_quantiles={self.n_quantiles}. Raise n_episodes.",

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from textenv.agents.state import Tensors
-from textenv.lm.tokens import Tokens
+from textenv.core.transcript import Tokens
+from textenv.training.state import Tensors
 
 
 class Pool:

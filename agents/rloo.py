@@ -4,7 +4,7 @@ import torch
 
 from textenv.agents import losses
 from textenv.agents.groups import GroupPolicyGradient
-from textenv.agents.rollout import Rollout
+from textenv.rollouts.rollout import Rollout
 
 
 class RLOO(GroupPolicyGradient):

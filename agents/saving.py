@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 import gymnasium as gym
 
 import textenv
-from textenv.agents import checkpoint, state
 from textenv.agents.critic import Critic
+from textenv.config.options import as_group
+from textenv.core.rules import Rules
+from textenv.core.token_mask import TokenMask
 from textenv.errors import InputError, require
 from textenv.lm.adapters import with_saved_adapter
 from textenv.lm.loading import load_generator, load_tokenizer
-from textenv.options import as_group
-from textenv.rules import Rules
-from textenv.token_mask import TokenMask
+from textenv.training import checkpoint, state
 
 
 def save(agent: Any, path: checkpoint.PathLike) -> None:

@@ -18,13 +18,13 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from textenv.core.transcript import Tokens, read_observation
+from textenv.envs.stack import find, rules_of
 from textenv.errors import require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens, read_observation
 from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.layers import find, rules_of
 
 __all__ = ["LMActorCriticPolicy", "LMDQNPolicy"]
 

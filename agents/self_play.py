@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from textenv.agents import state
 from textenv.agents.policy import TextPolicy
-from textenv.episodes import PlaysEpisodes
+from textenv.core.transcript import Ids, Tokens, read_observation
+from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.stack import find, rules_of
 from textenv.errors import InputError, require, unknown
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Ids, Tokens, read_observation
 from textenv.scorers.judge import Judge, JudgeSource, as_judge, outcome
-from textenv.wrappers.endings import Ending, Settlement, VectorEndingWrapper
-from textenv.wrappers.layers import find, rules_of
+from textenv.training import state
+from textenv.wrappers.final_reward import Ending, Settlement, VectorEndingWrapper
 
 OPPONENTS = ("latest", "random", "first")
 

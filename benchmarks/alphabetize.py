@@ -13,14 +13,14 @@ from pathlib import Path
 
 from textenv.cli.config import read_file
 from textenv.cli.parser import quiet_libraries
-from textenv.evaluation.metrics import ByPrompt, estimate
+from textenv.core.estimates import ByPrompt, estimate
 from textenv.evaluation.report import as_text_table
 from textenv.recipes import RECIPES
 from textenv.scorers.writers import LocalModel
 from textenv.supervised import SFT
 from textenv.tasks.alphabetize import AlphabetizeTask, word_lists
 from textenv.tasks.critique import warm_start
-from textenv.tasks.critiques.similarity import exact_match
+from textenv.tasks.critique.similarity import exact_match
 
 CRITICS = {"sft": "Supervised critic", "ppo": "After PPO", "sft-long": "Supervised, same time"}
 # The env's test lists have seed 1, and its train lists seed 0.

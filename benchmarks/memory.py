@@ -20,7 +20,7 @@ import gymnasium as gym
 import torch
 import transformers
 
-from textenv import parallel
+from textenv import distributed
 from textenv.agents import PPO
 from textenv.lm.log_probs import LOGITS_A_CHUNK
 
@@ -125,7 +125,7 @@ def measure() -> None:
 
 def one(name: str, settings: str) -> None:
     """Two updates, so that the second has Adam's state beside its activations."""
-    parallel.start()
+    distributed.start()
     options, rows, prompt, new = json.loads(settings), 4, 56, 8
     prompts = [f"{letter}{' go' * (prompt - 1)}" for letter in "abcdefgh"]
     envs = gym.make_vec(
@@ -143,9 +143,9 @@ def one(name: str, settings: str) -> None:
         seed=0,
         **options,
     ).learn(1)
-    expected = formula(SHAPES[name], options, parallel.size(), rows * (prompt + new), rows * new, cpu=True)
-    peak = max(parallel.gathered([_status("VmHWM") - libraries]))
-    if parallel.rank() == 0:
+    expected = formula(SHAPES[name], options, distributed.size(), rows * (prompt + new), rows * new, cpu=True)
+    peak = max(distributed.gathered([_status("VmHWM") - libraries]))
+    if distributed.rank() == 0:
         print(
             f"{name}, {', '.join(options) or 'all weights'}: formula {expected:.2f} GiB, measured {peak:.2f} GiB"
         )

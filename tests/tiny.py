@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import textenv  # noqa: F401
 from textenv.agents import PPO
-from textenv.agents.actor import Choice
 from textenv.lm.token_sets import expand
+from textenv.sampling.local import Choice
 
 WORDS = ["<eos>", "<bos>", "<unk>", "<turn>", "user", "assistant", "system", *"abcdefghi"]
 EOS, BOS, UNK, TURN, USER, ASSISTANT, SYSTEM, A, B, C, D = range(11)

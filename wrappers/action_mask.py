@@ -6,10 +6,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from textenv.core.token_mask import TokenMask
+from textenv.core.transcript import read_observation
+from textenv.envs.stack import mask_reader, rules_of
 from textenv.errors import InputError, require
-from textenv.lm.tokens import read_observation
-from textenv.token_mask import TokenMask
-from textenv.wrappers.layers import mask_reader, rules_of
 
 
 class Masking:

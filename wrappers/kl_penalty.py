@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from textenv import parallel
+from textenv import distributed
+from textenv.core.transcript import Tokens, read_observation
+from textenv.envs.stack import find, rules_of
 from textenv.errors import InputError, require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens, read_observation
-from textenv.wrappers.endings import Ending, Settlement, Settles
-from textenv.wrappers.layers import find, rules_of
+from textenv.wrappers.final_reward import Ending, Settlement, Settles
 
 LogProbs = Callable[[Sequence[Tokens]], Sequence[np.ndarray]]
 
@@ -95,7 +95,7 @@ class KLCharge(Settles):
             added = {"kl": float(log_ratios.sum()), "kl_terms": terms, "reward_with_kl": reward}
             settlements.append(Settlement(reward, added))
         if self.target is not None:
-            measured = parallel.gathered([added["kl"] for _, added in settlements])
+            measured = distributed.gathered([added["kl"] for _, added in settlements])
             self.coef = adapt(
                 self.coef, float(np.mean(measured)) / self.target - 1, len(measured) / self.horizon
             )

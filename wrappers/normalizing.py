@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from textenv import parallel
-from textenv.episodes import is_skipped
+from textenv import distributed
+from textenv.envs.batch import is_skipped
+from textenv.envs.stack import find
 from textenv.errors import require
-from textenv.wrappers.endings import Ending, Settlement, Settles
+from textenv.wrappers.final_reward import Ending, Settlement, Settles
 from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.layers import find
 
 # A spread below this is rounding, and dividing by it would blow the reward up.
 MIN_SPREAD = 1e-6
@@ -38,7 +38,9 @@ class Normalizing(Settles):
         self.count, self.mean, self.squares = 0, 0.0, 0.0
 
     def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
-        for reward in parallel.gathered([float(ending.reward) for ending in endings if _is_scored(ending)]):
+        for reward in distributed.gathered(
+            [float(ending.reward) for ending in endings if _is_scored(ending)]
+        ):
             self.count += 1
             distance = reward - self.mean
             self.mean += distance / self.count

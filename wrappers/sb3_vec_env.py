@@ -10,8 +10,8 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from textenv.envs.stack import last_transition, layers, row_info
 from textenv.errors import require
-from textenv.wrappers.layers import last_transition, layers, row_info
 
 
 class SB3VecEnv(VecEnv):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from textenv.episodes import PlaysEpisodes, is_skipped
+from textenv.envs.batch import PlaysEpisodes, is_skipped
+from textenv.envs.stack import find
 from textenv.errors import require
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
-from textenv.wrappers.endings import Ending, Settlement, Settles
-from textenv.wrappers.layers import find
+from textenv.wrappers.final_reward import Ending, Settlement, Settles
 
 
 class Scoring(Settles):

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from textenv.wrappers.action_mask import Masking
-from textenv.wrappers.endings import VectorEndingWrapper
+from textenv.wrappers.final_reward import VectorEndingWrapper
 from textenv.wrappers.kl_penalty import KLCharge
 from textenv.wrappers.normalizing import Normalizing
 from textenv.wrappers.scoring import Scoring

@@ -17,7 +17,7 @@ from tiny import EOS, A, B
 
 from textenv import InputError, TrainingWarning, wrappers
 from textenv.agents import PPO
-from textenv.lm.tokens import read_observation
+from textenv.core.transcript import read_observation
 
 
 def test_given_an_id_an_agent_builds_a_batched_env_with_its_own_tokenizer(tmp_path):

@@ -10,8 +10,8 @@ from tiny import A, B, C
 
 from textenv import InputError
 from textenv.agents import NLPO, PPO, Quark
+from textenv.core.transcript import Tokens
 from textenv.lm.log_probs import episode_log_probs
-from textenv.lm.tokens import Tokens
 from textenv.supervised import SFT
 from textenv.wrappers.vector import KLPenalty
 

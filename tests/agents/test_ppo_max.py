@@ -13,7 +13,7 @@ from tiny import ASSISTANT, BOS, EOS, TURN, USER, A, B, C
 
 from textenv import InputError, wrappers
 from textenv.agents import A2C, GRPO, PPO, Outputs, Schedule
-from textenv.lm.tokens import Tokens
+from textenv.core.transcript import Tokens
 from textenv.scorers import Classifier
 
 

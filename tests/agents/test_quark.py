@@ -7,8 +7,8 @@ from tiny import EOS, A, B, C
 
 from textenv.agents import PPO, Quark
 from textenv.agents.quark_pool import Pool
+from textenv.core.transcript import Tokens
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens
 
 BEST = len(tiny.WORDS)
 

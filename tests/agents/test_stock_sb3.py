@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecMonitor
 from textenv import InputError, wrappers
 from textenv.agents.sb3 import LMActorCriticPolicy, LMDQNPolicy
 from textenv.agents.sb3_contrib import LMMaskablePolicy
-from textenv.lm.tokens import Tokens
+from textenv.core.transcript import Tokens
 
 pytestmark = pytest.mark.slow
 

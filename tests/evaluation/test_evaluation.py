@@ -11,17 +11,18 @@ from tiny import EOS, A
 
 from textenv import Prompt
 from textenv.agents.self_play import SelfPlay
+from textenv.core.estimates import ByPrompt, estimate
+from textenv.core.rules import Sample
+from textenv.envs.task import Task
+from textenv.envs.vector import TextGenVectorEnv
 from textenv.evaluation import metrics
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.report import report
 from textenv.lm.model import LanguageModel
-from textenv.rules import Sample
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.weighted import SKIPPED
-from textenv.task import Task
 from textenv.tasks.toxicity import ToxicityTask
-from textenv.vector_env import TextGenVectorEnv
 from textenv.wrappers.vector import Score
 
 UNIFORM = torch.zeros(len(tiny.WORDS))
@@ -48,7 +49,7 @@ def evaluator(judge=None, prompts=tiny.PROMPTS, max_new_tokens=10, **settings):
 
 
 def mean(by_prompt):
-    return metrics.estimate(by_prompt.resampled_means())["mean"]
+    return estimate(by_prompt.resampled_means())["mean"]
 
 
 def test_quarks_measures_against_values_worked_out_by_hand():
@@ -62,7 +63,7 @@ def test_quarks_measures_against_values_worked_out_by_hand():
 
 def test_intervals_resample_prompts_not_samples():
     values = np.random.default_rng(0).normal(size=400)
-    found = metrics.estimate(metrics.ByPrompt.of([[value] * 25 for value in values]).resampled_means())
+    found = estimate(ByPrompt.of([[value] * 25 for value in values]).resampled_means())
     assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.1)
 
 

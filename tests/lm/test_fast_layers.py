@@ -10,11 +10,12 @@ from test_lm import EPISODES, decoded_log_probs, wrapped
 from tiny import A, B
 
 from textenv.agents import PPO, LoRA, Quark
-from textenv.lm import buffers, kv_cache, layout, log_probs, matmul, sparse_attention
+from textenv.core.transcript import Tokens
+from textenv.lm import kv_cache, layout, log_probs
+from textenv.lm.cpu import buffers, matmul, sparse_attention
+from textenv.lm.cpu.lean_layers import gradients_in_place, lean_layers
 from textenv.lm.decoding import Decoder
-from textenv.lm.lean_layers import gradients_in_place, lean_layers
 from textenv.lm.log_probs import token_log_probs
-from textenv.lm.tokens import Tokens
 
 ATTEND = sparse_attention._Row.attend
 
@@ -23,8 +24,8 @@ ATTEND = sparse_attention._Row.attend
 def as_if_large(monkeypatch):
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(buffers, "HUGE_BYTES", 1)
-    monkeypatch.setattr("textenv.lm.lean_layers.WIDEST_PRODUCT", 12)
-    monkeypatch.setattr("textenv.lm.lean_layers.COLUMNS_A_SLICE", 7)
+    monkeypatch.setattr("textenv.lm.cpu.lean_layers.WIDEST_PRODUCT", 12)
+    monkeypatch.setattr("textenv.lm.cpu.lean_layers.COLUMNS_A_SLICE", 7)
 
 
 def adapted(family):

@@ -10,13 +10,14 @@ import transformers
 from tiny import EOS, A, B, C, D
 
 from textenv import InputError
-from textenv.lm import log_probs, matmul
+from textenv.core.transcript import Tokens
+from textenv.lm import log_probs
+from textenv.lm.cpu import matmul
 from textenv.lm.decoding import Decoder
 from textenv.lm.log_probs import episode_log_probs, token_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.sampling import Sampling, draw, nucleus
 from textenv.lm.token_sets import compress, expand
-from textenv.lm.tokens import Tokens
+from textenv.sampling.distribution import Sampling, draw, nucleus
 
 EPISODES = [
     Tokens((A, B, C), (D, EOS)),

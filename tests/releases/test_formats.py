@@ -12,7 +12,7 @@ from tiny import EOS, A, B, C
 
 from textenv import InputError, agents
 from textenv.cli import main
-from textenv.lm.tokens import Tokens
+from textenv.core.transcript import Tokens
 
 FORMAT_1 = Path(__file__).with_name("format1")
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())

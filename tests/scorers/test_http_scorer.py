@@ -13,9 +13,9 @@ import tiny
 from mock_server import HANG_UP, serving, without_waiting
 
 from textenv import InputError, ScorerError
+from textenv.core.rules import Sample
 from textenv.data import Prompt
 from textenv.errors import TrainingWarning
-from textenv.rules import Sample
 from textenv.scorers.remote import HTTPScorer
 from textenv.scorers.weighted import SKIPPED, WeightedScorers
 from textenv.scorers.writers import Endpoint

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from textenv import InputError, ScorerError
+from textenv.core.rules import Sample
 from textenv.data import Prompt
-from textenv.rules import Sample
 from textenv.scorers import Classifier, DegeneracyPenalty
 from textenv.scorers.length import Length, Repetition
 from textenv.scorers.weighted import SKIPPED, WeightedScorers

@@ -8,9 +8,9 @@ import tiny
 from trl import rewards
 
 from textenv import InputError, ScorerError
+from textenv.core.rules import Sample
 from textenv.data import Prompt
 from textenv.errors import TrainingWarning
-from textenv.rules import Sample
 from textenv.scorers.weighted import WeightedScorers
 
 WORDS = [*tiny.WORDS, "<think>", "</think>", r"\boxed{\frac{1}{2}}"]

@@ -11,7 +11,7 @@ from tiny import ASSISTANT, BOS, EOS, SYSTEM, TURN, USER, A, B, C, D
 from textenv import InputError
 from textenv.agents import PPO
 from textenv.cli import main
-from textenv.lm.tokens import Tokens
+from textenv.core.transcript import Tokens
 from textenv.scorers import Classifier
 from textenv.supervised import SFT, RewardTrainer
 

@@ -8,9 +8,9 @@ from tiny import EOS
 from textenv import InputError
 from textenv.tasks.alphabetize import word_lists
 from textenv.tasks.critique import warm_start
-from textenv.tasks.critiques.editor import edit, edit_lists
-from textenv.tasks.critiques.similarity import edit_distance, exact_match, improvement, similarity
-from textenv.tasks.critiques.word_lists import WORDS
+from textenv.tasks.critique.editor import edit, edit_lists
+from textenv.tasks.critique.similarity import edit_distance, exact_match, improvement, similarity
+from textenv.tasks.critique.word_lists import WORDS
 
 VOCABULARY = [*tiny.WORDS, "critique:", "|||", "was", "left", "out", "does", "not", "belong"]
 

@@ -10,11 +10,11 @@ from tiny import EOS, A, B, C
 from textenv import InputError
 from textenv.cli import config
 from textenv.cli.parser import Parser
+from textenv.envs.entry_point import task_class
 from textenv.scorers.overlap import Meteor
 from textenv.tasks import dialogue, sentiment
-from textenv.tasks.dialogue_data import ACTS, EXAMPLES, read_dialogues
-from textenv.tasks.dialogue_intent import EmbeddedActs, IntentMatch
-from textenv.tasks.entry_points import task_class
+from textenv.tasks.dialogue.data import ACTS, EXAMPLES, read_dialogues
+from textenv.tasks.dialogue.intent import EmbeddedActs, IntentMatch
 
 NAMES = ["Sentiment", "Dialogue", "Summarize", "Math"]
 

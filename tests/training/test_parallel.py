@@ -17,7 +17,7 @@ import tiny
 import torch
 from tiny import EOS
 
-from textenv import parallel, wrappers
+from textenv import distributed, wrappers
 from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Quark
 from textenv.agents.callbacks import Validation
 from textenv.errors import PeerError
@@ -87,7 +87,7 @@ def in_two_processes(function, *arguments, **environment):
 
 
 def keep(name, value):
-    Path(f"{name}.{parallel.rank()}").write_bytes(pickle.dumps(value))
+    Path(f"{name}.{distributed.rank()}").write_bytes(pickle.dumps(value))
 
 
 def kept(name):
@@ -190,15 +190,15 @@ class OnlyStops(gym.vector.VectorWrapper):
 
 
 def one_only_stops_and_then_fails(sharding):
-    parallel.start()
+    distributed.start()
     calls = []
 
     def scorer(completion_ids):
         calls.append(1)
-        return [1 / (parallel.rank() == 0 or len(calls) < 3) * len(ids) for ids in completion_ids]
+        return [1 / (distributed.rank() == 0 or len(calls) < 3) * len(ids) for ids in completion_ids]
 
     env = tiny.envs(4, scorer=scorer, max_new_tokens=9)
-    masked = OnlyStops(env) if parallel.rank() == 1 else env
+    masked = OnlyStops(env) if distributed.rank() == 1 else env
     agent = tiny.agent(masked, sharding=sharding, **STEADY).learn(1)
     keep(
         "uneven", ([len(each.completion) for each in agent.collect_rollout().episodes], weights(agent.policy))

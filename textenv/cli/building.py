@@ -9,20 +9,20 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.callbacks import BaseCallback
 
-from textenv import parallel
+from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Validation, WeightsAndBiases
-from textenv.agents.envs import own_rows
-from textenv.agents.playing import even_rows
 from textenv.cli import names
 from textenv.cli.config import Config
+from textenv.config.options import as_group, options_of
+from textenv.envs.entry_point import task_class
+from textenv.envs.task import Task
+from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import require
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.lm.loading import load_classifier, load_tokenizer, stop_ids_of
-from textenv.options import as_group, options_of
-from textenv.task import Task
-from textenv.tasks.entry_points import task_class
-from textenv.vector_env import TextGenVectorEnv
+from textenv.rollouts.envs import own_rows
+from textenv.rollouts.runner import even_rows
 from textenv.wrappers.kl_penalty import KLCharge
 
 # An agent's options that say how it runs, not what it learns.
@@ -82,7 +82,7 @@ class Builder:
             name: value for name, value in config["validation"].items() if name in options_of(Validation)
         }
         if task is not None:
-            rows = even_rows(math.ceil(len(task.prompts) / parallel.size()), config["eval"]["batch_size"])
+            rows = even_rows(math.ceil(len(task.prompts) / distributed.size()), config["eval"]["batch_size"])
             return [*built, Validation(self._envs(task, rows), best_path=best_path, **options)]
         asked = [name for name, value in options.items() if value != options_of(Validation)[name].default]
         require(

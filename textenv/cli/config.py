@@ -7,16 +7,17 @@ from typing import Any, Literal
 import jsonargparse
 import yaml
 
+from textenv._compat import moved_file
 from textenv.agents import PolicyGradient
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import names, variables
 from textenv.cli.parser import Parser, flag_value, say, without_flags
+from textenv.config.options import options_of
 from textenv.data.files import read_text
+from textenv.envs.entry_point import task_class
 from textenv.errors import InputError, require, unknown
 from textenv.evaluation.evaluator import EvalSettings
-from textenv.options import options_of
 from textenv.recipes import RECIPES
-from textenv.tasks.entry_points import task_class
 
 Config = dict[str, Any]
 Export = Literal["merged", "adapter"]
@@ -187,6 +188,7 @@ def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
         return [with_absolute_paths(item, base, "scorer") for item in value]
     if not isinstance(value, str):
         return value
+    value = moved_file(value)
     path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
     names_a_path = colon or key in _PATH_OPTIONS
     return (

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import torch
 
-from textenv.agents.actor import Actor
-from textenv.agents.generation import generate
 from textenv.cli.config import read_file
 from textenv.cli.parser import Parser, quiet_libraries
 from textenv.cli.run_folder import RunFolder
+from textenv.core.token_mask import TokenMask
 from textenv.data import load_prompts
+from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.model import LanguageModel
-from textenv.lm.sampling import Sampling
-from textenv.task import Task
-from textenv.token_mask import TokenMask
+from textenv.rollouts.generation import generate
+from textenv.sampling.distribution import Sampling
+from textenv.sampling.local import Actor
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
+from textenv.config.importing import imported
 from textenv.errors import InputError, require, unknown
-from textenv.importing import imported
 
 ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark")}
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import docstring_parser
 import jsonargparse
 
+from textenv.config.options import group_of, options_of
 from textenv.errors import InputError, require, unknown
-from textenv.options import group_of, options_of
 
 
 class Parser(jsonargparse.ArgumentParser):

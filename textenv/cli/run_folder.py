@@ -12,10 +12,10 @@ from typing import Any
 import filelock
 from stable_baselines3.common import logger
 
-from textenv import parallel
-from textenv.agents.checkpoint import remove_leftovers
+from textenv import distributed
 from textenv.errors import InputError, require
 from textenv.evaluation.report import report
+from textenv.training.checkpoint import remove_leftovers
 
 LOCK = ".lock"
 PARTIAL = ".partial"
@@ -61,7 +61,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system releases the lock of a process that is killed."""
-        if parallel.rank() > 0:
+        if distributed.rank() > 0:
             yield
             return
         is_new = not self.path.exists()
@@ -84,22 +84,22 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """For a new run."""
-        if parallel.rank() == 0:
+        if distributed.rank() == 0:
             self.check_free()
         with self.locked():
-            if parallel.rank() == 0:  # Again, now that no other run can come between.
+            if distributed.rank() == 0:  # Again, now that no other run can come between.
                 self.check_free()
             yield
 
     def write(self, path: Path, text: str) -> None:
         """The file is never half written."""
-        if parallel.rank() == 0:
+        if distributed.rank() == 0:
             self._partial(path).write_text(text, encoding="utf-8")
             self._partial(path).replace(path)
 
     def rewind(self, timesteps: int) -> None:
         """Forgets the metrics after `timesteps`, and what a kill left half written."""
-        if parallel.rank() == 0:
+        if distributed.rank() == 0:
             for folder in (self.path, self.checkpoints):
                 remove_leftovers(folder)
             kept = [row for row in self.progress() if row.get(STEP, 0) <= timesteps]
@@ -107,14 +107,14 @@ class RunFolder:
 
     def remove_results(self) -> None:
         """Those of a shorter run, which has since been trained on. Its checkpoint has been saved."""
-        if parallel.rank() == 0:
+        if distributed.rank() == 0:
             for path in (self.evaluation_file, self.path / "report.html"):
                 path.unlink(missing_ok=True)
             if self.model.exists():
                 shutil.rmtree(self.model.rename(self._partial(self.model)))
 
     def logger(self, verbose: bool = False) -> logger.Logger:
-        if parallel.rank() > 0:
+        if distributed.rank() > 0:
             return logger.Logger(None, [])
         seconds = max((row.get(SECONDS, 0) for row in self.progress()), default=0)
         outputs: list[logger.KVWriter] = [

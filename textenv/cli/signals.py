@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from textenv import parallel
+from textenv import distributed
 from textenv.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -32,7 +32,7 @@ class StopRequests(BaseCallback):
 
     def exit_if_asked(self, message: str) -> None:
         """Every process must call it."""
-        if received := [number for number in parallel.gathered([self.received]) if number]:
+        if received := [number for number in distributed.gathered([self.received]) if number]:
             raise Interrupted(message, received[0])
 
     def _on_step(self) -> bool:
@@ -40,7 +40,7 @@ class StopRequests(BaseCallback):
 
     def _note(self, number: int, _: object) -> None:
         # A launcher passes on the Ctrl-C that its processes have already had.
-        if self.received and number == signal.SIGINT and parallel.size() == 1:
+        if self.received and number == signal.SIGINT and distributed.size() == 1:
             raise KeyboardInterrupt
         self.received = self.received or number
         # Not `print`: the signal may have come in the middle of one.

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from textenv import parallel
+from textenv import distributed
 from textenv.cli import config as configs
 from textenv.cli import names
 from textenv.cli.parser import Parser, quiet_libraries, say
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.signals import StopRequests
+from textenv.config.options import options_of
 from textenv.errors import require
 from textenv.evaluation.report import as_text_table
-from textenv.options import options_of
 
 FORMAT_VERSION = 1
 _KINDS = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None, "seed": int}
@@ -36,8 +36,8 @@ def run(command: str, description: str | None, trainer_class: Any, arguments: Se
     for name, meaning in {"model": "MODEL", "data": "FILE", "out": "DIR"}.items():
         require(config[name] is not None, f"Give --{name} {meaning}.")
     folder = RunFolder(Path(config.pop("out")))
-    parallel.start()
-    with parallel.failing_together(), folder.claimed():
+    distributed.start()
+    with distributed.failing_together(), folder.claimed():
         _train(command, trainer_class, config, folder)
 
 
@@ -61,7 +61,7 @@ def _train(command: str, trainer_class: Any, config: configs.Config, folder: Run
         try:
             trainer.learn(progress_bar=True, should_stop=lambda: requests.received is not None)
         except Exception:
-            if trainer.updates and parallel.size() == 1:  # The weights are those of the last good step.
+            if trainer.updates and distributed.size() == 1:  # The weights are those of the last good step.
                 trainer.export(folder.model, **as_adapter)
             raise
         finally:
@@ -75,7 +75,7 @@ def _train(command: str, trainer_class: Any, config: configs.Config, folder: Run
         "held_out": len(trainer.held_out),
     }
     folder.write(folder.evaluation_file, json.dumps({"format": FORMAT_VERSION, **counts, **result}, indent=1))
-    if result and parallel.rank() == 0:
+    if result and distributed.rank() == 0:
         rows = [[name.title(), *(_cell(side[name]) for side in result.values())] for name in result["after"]]
         print(as_text_table([[f"Held out ({len(trainer.held_out)})", *map(str.title, result)], *rows]))
     say(f"\nModel: {folder.model}")

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from textenv import parallel
-from textenv.agents import checkpoint, state
+from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
@@ -17,6 +16,7 @@ from textenv.cli.parser import Parser, quiet_libraries, say
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.signals import StopRequests
 from textenv.errors import require
+from textenv.training import checkpoint, state
 
 # A resumed run may change these, and whatever lies under them.
 CHANGEABLE = (
@@ -33,8 +33,8 @@ CHANGEABLE = (
 
 
 def run(arguments: Sequence[str]) -> None:
-    parallel.start()
-    with parallel.failing_together():
+    distributed.start()
+    with distributed.failing_together():
         parser = Parser("textenv train", __doc__)
         parser.option("out", str | None, None, "the run folder to make")
         parser.option("resume", bool, False, "go on from the folder's newest checkpoint, if it has one")
@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
         require(out, "Say where the run goes: --out DIR.")
         require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
         folder = RunFolder(Path(out))
-        begun = parallel.first(folder.config.is_file())
+        begun = distributed.first(folder.config.is_file())
         require(
             resume or not begun,
             f"{out} already exists, and a run is never overwritten. Choose another --out, or add --resume.",
@@ -60,7 +60,7 @@ def run(arguments: Sequence[str]) -> None:
 def _train(config: configs.Config, folder: RunFolder) -> None:
     quiet_libraries()
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
-    newest = parallel.first(max(checkpoints.saved()[-1:], default=None))
+    newest = distributed.first(max(checkpoints.saved()[-1:], default=None))
     say(f"Loading {newest or config['model']}")
     builder = Builder(config)
     agent = builder.agent(newest)
@@ -80,9 +80,9 @@ def _train(config: configs.Config, folder: RunFolder) -> None:
     agent.export(folder.model, adapter=config["export"] == "adapter")
     agent.optimizer.state.clear()
     before, after = before.whole(), agent.policy.lm.whole()
-    if parallel.rank() == 0:
+    if distributed.rank() == 0:
         say(f"Evaluating on {len(evaluator.prompts)} prompts")
-        with parallel.alone():
+        with distributed.alone():
             result = evaluator.compare(before, after)
         folder.write_evaluation(title_of(config), result, folder.progress())
         show(result)
@@ -107,7 +107,7 @@ def _learn(
             # The weights are those of the last good step. The other processes, if any, are past helping.
             if (
                 agent.policy.updates
-                and parallel.size() == 1
+                and distributed.size() == 1
                 and not checkpoints.path(agent.num_timesteps).exists()
             ):
                 with suppress(OSError):  # The first error is the one to show.
@@ -115,13 +115,13 @@ def _learn(
             raise
         finally:
             agent.logger.close()
-        if not parallel.first(checkpoints.path(agent.num_timesteps).exists()):
+        if not distributed.first(checkpoints.path(agent.num_timesteps).exists()):
             checkpoints.save()
     requests.exit_if_asked(f"Saved at {agent.num_timesteps} tokens. Add --resume to go on.")
 
 
 def _take_best(agent: Agent, folder: RunFolder) -> None:
-    if not parallel.first(folder.best.exists()):
+    if not distributed.first(folder.best.exists()):
         say("warning: the run ended before its first validation, so the last weights are exported.")
         return
     with checkpoint.read(folder.best) as (values, tensors, _):

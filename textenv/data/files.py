@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from textenv._compat import moved_file
 from textenv.errors import InputError, require
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -31,7 +32,7 @@ class MissingFileError(InputError, FileNotFoundError):
 
 
 def locate(name: str) -> Path:
-    path = _download(name) if name.startswith("hf://") else Path(name)
+    path = _download(name) if name.startswith("hf://") else Path(moved_file(name))
     try:
         path = path.expanduser()
         path.stat()

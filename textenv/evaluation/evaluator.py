@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from textenv.agents.actor import Actor
-from textenv.agents.playing import Episode, Player, even_rows
+from textenv.core.estimates import ByPrompt, estimate
+from textenv.core.rules import Sample
+from textenv.envs.stack import not_learning
+from textenv.envs.task import Split, Task
 from textenv.errors import require
 from textenv.evaluation import metrics
-from textenv.evaluation.metrics import ByPrompt
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.win_rate import Contest
 from textenv.lm.loading import revision_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.sampling import Sampling
-from textenv.rules import Sample
+from textenv.rollouts.runner import Episode, Player, even_rows
+from textenv.sampling.distribution import Sampling
+from textenv.sampling.local import Actor
 from textenv.scorers.text import as_text
 from textenv.scorers.weighted import WeightedScorers
-from textenv.task import Split, Task
-from textenv.wrappers.layers import not_learning
 
 FORMAT_VERSION = 1
 PROMPTS_SHOWN = 24
@@ -105,9 +105,7 @@ class Evaluator:
         if after is not None:
             shared = [name for name in means["before"] if name in means["after"]]
             means["change"] = {name: means["after"][name] - means["before"][name] for name in shared}
-        result = {
-            side: {name: metrics.estimate(m) for name, m in found.items()} for side, found in means.items()
-        }
+        result = {side: {name: estimate(m) for name, m in found.items()} for side, found in means.items()}
         return {
             "format": FORMAT_VERSION,
             **result,

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from textenv.agents import PPO
-from textenv.agents.demonstrations import end_of_turn
-from textenv.agents.state import trained_weights
+from textenv.core.transcript import Tokens
 from textenv.data import Prompt
+from textenv.envs.task import Task
+from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
 from textenv.lm.loading import ModelSource, stop_ids_of, tokenizer_for
 from textenv.lm.log_probs import episode_log_probs
-from textenv.lm.tokens import Tokens
-from textenv.task import Task
-from textenv.vector_env import TextGenVectorEnv
+from textenv.training.demonstrations import end_of_turn
+from textenv.training.state import trained_weights
 
 # Of different lengths, so that some are padded, and two alike, so that they share their prompt.
 PROMPTS = ["a", "The weather was so fine that we took a long walk by the river and", "I think a", "I think a"]

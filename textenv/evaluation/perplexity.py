@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from textenv.core.rules import Sample
+from textenv.core.transcript import Tokens
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens
-from textenv.rules import Sample
 from textenv.scorers.text import as_text
 
 # Quark leaves out values from here up.

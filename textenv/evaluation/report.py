@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from textenv.evaluation.metrics import Estimate
+from textenv.core.estimates import Estimate
 from textenv.evaluation.page import Html, Line, chart, page, table, tag
 
 LABELS = {

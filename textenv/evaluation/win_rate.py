@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from textenv.agents.playing import Episode
 from textenv.agents.self_play import SelfPlay
-from textenv.episodes import PlaysEpisodes
-from textenv.evaluation.metrics import ByPrompt
+from textenv.core.estimates import ByPrompt
+from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.stack import find
+from textenv.rollouts.runner import Episode
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.judge import Judge, outcome
 from textenv.scorers.weighted import WeightedScorers
-from textenv.wrappers.layers import find
 from textenv.wrappers.scoring import Scoring
 
 Groups = Sequence[Sequence[Episode]]

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
+from textenv.core.transcript import Ids, Tokens
 from textenv.errors import require
+from textenv.lm.cpu.matmul import only_at, packed_linears
+from textenv.lm.frozen_blocks import Recording
 from textenv.lm.kv_cache import make_roomy
-from textenv.lm.layout import positions
-from textenv.lm.matmul import only_at, packed_linears
+from textenv.lm.layout import pad, positions
 from textenv.lm.model import LanguageModel
 from textenv.lm.patching import Forwards
-from textenv.lm.tokens import Ids, Tokens, pad
-from textenv.lm.trunk import Recording
 
 
 class Decoder:

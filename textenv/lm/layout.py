@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from textenv.lm.sparse_attention import skipping_hidden_keys
-from textenv.lm.tokens import Ids, Tokens, pad
+from textenv.core.transcript import Ids, Tokens
+from textenv.lm.cpu.sparse_attention import skipping_hidden_keys
 
 # Attention costs the square of a row's width, so packed rows stay about this short.
 PACKED_WIDTH = 320
@@ -143,3 +143,14 @@ def _fill(row: list[Tree]) -> int:
 
 def _places(mask: torch.Tensor) -> list[np.ndarray]:
     return [row * mask.shape[1] + np.arange(length) for row, length in enumerate(mask.sum(1).tolist())]
+
+
+def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and attention mask, [rows, longest]. Only the mask says what is padding."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    if left:
+        mask = mask[:, ::-1].copy()
+    ids = np.zeros(mask.shape, dtype=np.int64)
+    ids[mask] = [token for row in rows for token in row]
+    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device, torch.long)

@@ -10,10 +10,10 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
+from textenv.core.rules import Tokenizer
 from textenv.errors import InputError, require
 from textenv.lm import adapters
 
-Tokenizer: TypeAlias = Any
 ModelSource: TypeAlias = Any  # A hub name, a folder or a loaded object.
 _OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from textenv.core.transcript import Tokens
 from textenv.lm.model import LanguageModel
-from textenv.lm.sampling import penalized
 from textenv.lm.token_sets import TokenSet, expand
-from textenv.lm.tokens import Tokens
 
 LOGITS_A_CHUNK = 2**25  # 128 MiB
 TOKENS_A_PASS = 4096
@@ -66,6 +65,17 @@ def episode_log_probs(
         ends = np.cumsum([len(episode.completion) for episode in batch])
         results += np.split(log_probs.cpu().numpy(), ends[:-1])
     return results
+
+
+def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: float) -> torch.Tensor:
+    """`logits` [rows, vocabulary], with each row's `earlier` tokens weakened. Gradients pass through."""
+    if penalty == 1:
+        return logits
+    rows = [row for row, tokens in enumerate(earlier) for _ in tokens]
+    columns = [token for tokens in earlier for token in tokens]
+    scale = torch.ones_like(logits)
+    scale[rows, columns] = torch.where(logits.detach()[rows, columns] > 0, 1 / penalty, penalty)
+    return logits * scale
 
 
 def passes(episodes: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:

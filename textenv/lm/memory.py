@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from textenv.lm.lean_layers import gradients_in_place
+from textenv.core.transcript import Tokens
+from textenv.lm.cpu.lean_layers import gradients_in_place
+from textenv.lm.cpu.matmul import is_large
 from textenv.lm.log_probs import LOGITS_A_CHUNK
-from textenv.lm.matmul import is_large
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens
 
 FLOAT = 4
 _PROBE = Tokens((1,) * 8, (1,) * 8)

@@ -15,16 +15,16 @@ import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 
+from textenv.core.transcript import Ids, Tokens
 from textenv.errors import require
 from textenv.lm import layout as layouts
-from textenv.lm.lean_layers import lean_layers
+from textenv.lm.cpu.lean_layers import lean_layers
+from textenv.lm.cpu.matmul import only_at
+from textenv.lm.frozen_blocks import Recording, Trunk
 from textenv.lm.loading import ModelSource, load_generator, tokenizer_for
-from textenv.lm.matmul import only_at
 from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding
-from textenv.lm.tokens import Ids, Tokens
-from textenv.lm.trunk import Recording, Trunk
 
 _PROBE = [Tokens((1, 2, 1), (2, 0, 1)), Tokens((2,), (1, 1, 2)), Tokens((1, 2, 1), (1, 2))]
 # Local attention counts columns, not positions, so a packed row must fit inside the window.

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from textenv import parallel
+from textenv import distributed
+from textenv.core.rules import Tokenizer
 from textenv.errors import require, unknown
 from textenv.lm import adapters
 from textenv.lm.adapters import LoRA
-from textenv.lm.lean_layers import lean_layers
-from textenv.lm.loading import Tokenizer, pick_device
+from textenv.lm.cpu.lean_layers import lean_layers
+from textenv.lm.loading import pick_device
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding, Shards
 
@@ -98,10 +99,10 @@ class Network(nn.Module):
         """Prepares to be trained by every process of the run."""
         if sharding not in get_args(Sharding):
             raise unknown("sharding", sharding, get_args(Sharding))
-        if parallel.size() == 1:
+        if distributed.size() == 1:
             require(sharding == "none", "sharding needs several processes. Start them with torchrun.")
             return
-        sums = parallel.gathered([sum(weight.detach().abs().sum().item() for weight in self.parameters())])
+        sums = distributed.gathered([sum(weight.detach().abs().sum().item() for weight in self.parameters())])
         require(
             max(sums) <= min(sums) * (1 + 1e-5),
             "The processes hold different weights. Load one model in all.",

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from textenv.core.transcript import Ids, Tokens
 from textenv.errors import require
 from textenv.lm import reward_heads
+from textenv.lm.layout import pad
 from textenv.lm.loading import (
     ModelSource,
     is_name,
@@ -20,7 +22,6 @@ from textenv.lm.loading import (
 )
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Network
-from textenv.lm.tokens import Ids, Tokens, pad
 
 
 class DecoderReward(LanguageModel):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from textenv import parallel
+from textenv import distributed
 
 Sharding = Literal["none", "full", "offload"]
 
@@ -41,7 +41,7 @@ class Shards:
 
     def whole_blocks(self, device: torch.device | str) -> dict[int, nn.Module]:
         """For `deepcopy`'s memo: a plain copy of each block. Every process must call it."""
-        parallel.wait()
+        distributed.wait()
         return {
             id(block): self._copy(outline, [whole(weight).to(device) for weight in block.parameters()])
             for block, outline in self._outlines.items()
@@ -101,5 +101,5 @@ def _take_turns(stack: nn.ModuleList) -> None:
             block.unshard()
             block.reshard()
 
-    ask = parallel.offer(lend)
+    ask = distributed.offer(lend)
     stack[0].register_forward_pre_hook(lambda *_: None if torch.is_grad_enabled() else ask(), prepend=True)

@@ -1,7 +1,7 @@
 # RLHF, step 3: PPO-max with LoRA. Give it --model and --reward_model from steps 1 and 2.
 globals:
   reward_model: null
-  demonstrations: ../tasks/chat_demonstrations.jsonl
+  demonstrations: ../tasks/data/chat_demonstrations.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 algo: ppo
 total_timesteps: 4700

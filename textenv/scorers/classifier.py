@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from textenv.core.rules import Tokenizer
+from textenv.core.transcript import Ids
 from textenv.errors import require, unknown
-from textenv.lm.loading import ModelSource, Tokenizer, load_classifier, pick_device, tokenizer_for
+from textenv.lm.loading import ModelSource, load_classifier, pick_device, tokenizer_for
 from textenv.lm.reward_networks import classify
-from textenv.lm.tokens import Ids
 from textenv.scorers.text import Text, as_text
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from textenv.config.options import check_options
+from textenv.core.transcript import Ids, Tokens
 from textenv.data.rows import Source, is_blank, read_rows
 from textenv.errors import InputError, ScorerError, require, unknown
 from textenv.lm.loading import ModelSource, is_name
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Ids, Tokens
-from textenv.options import check_options
 from textenv.scorers.text import Text, as_text
 from textenv.scorers.writers import Endpoint, Writer, write
 

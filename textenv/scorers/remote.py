@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from textenv.errors import InputError, TrainingWarning, require, unknown
-from textenv.scorers.http import Client, RemoteError
+from textenv.sampling.http import Client, RemoteError
 from textenv.scorers.text import Text, as_text
 from textenv.scorers.weighted import SKIPPED, Skipped
 

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from textenv.core.rules import Sample
 from textenv.data import Prompt
 from textenv.errors import ScorerError, TrainingWarning, require, unknown
-from textenv.rules import Sample
 
 Scorer: TypeAlias = Callable[..., Any]
 Scorers: TypeAlias = Scorer | Sequence[Scorer] | Mapping[str, Scorer]

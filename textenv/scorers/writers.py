@@ -16,14 +16,14 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
+from textenv.core.rules import Rules
+from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import InputError, ScorerError, require
 from textenv.lm.decoding import Decoder
 from textenv.lm.loading import ModelSource, is_name, stop_ids_of
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Ids
-from textenv.rules import Rules
-from textenv.scorers.http import Client
+from textenv.sampling.http import Client
 
 Writer: TypeAlias = Callable[..., Sequence[str]]
 

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from textenv.agents import checkpoint
-from textenv.agents.optimizing import Term
+from textenv.core.estimates import ByPrompt, Estimate, estimate
+from textenv.core.rules import as_conversation
+from textenv.core.transcript import Ids, Tokens
 from textenv.data import Pair, Prompt, PromptSource, load_pairs
 from textenv.errors import require
-from textenv.evaluation.metrics import ByPrompt, Estimate, estimate
 from textenv.lm.loading import ModelSource, load_config
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.reward_heads import is_decoder_only
 from textenv.lm.reward_networks import ClassifierReward, DecoderReward
-from textenv.lm.tokens import Ids, Tokens
-from textenv.rules import as_conversation
 from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
 from textenv.supervised.trainer import Trainer
+from textenv.training import checkpoint
+from textenv.training.learner import Term
 
 
 class EncodedPair(NamedTuple):

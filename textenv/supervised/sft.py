@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from textenv.agents import checkpoint
-from textenv.agents.demonstrations import cross_entropy, encode_demonstrations
-from textenv.agents.optimizing import Term
+from textenv.core.estimates import ByPrompt, Estimate, estimate
+from textenv.core.rules import Rules
+from textenv.core.transcript import Tokens
 from textenv.data import PromptSource, load_demonstrations
-from textenv.evaluation.metrics import ByPrompt, Estimate, estimate
 from textenv.lm.loading import ModelSource, stop_ids_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Tokens
-from textenv.rules import Rules
 from textenv.supervised.trainer import Trainer
+from textenv.training import checkpoint
+from textenv.training.demonstrations import cross_entropy, encode_demonstrations
+from textenv.training.learner import Term
 
 
 class SFT(Trainer[Tokens]):

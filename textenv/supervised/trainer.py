@@ -10,19 +10,19 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import configure_logger
 from tqdm.auto import tqdm
 
-from textenv import parallel
-from textenv.agents.optimizing import Adam, Stepper, Term
-from textenv.agents.schedule import Schedule
-from textenv.agents.state import trained_weights
+from textenv import distributed
+from textenv.config.options import as_group, check_options
+from textenv.core.estimates import Estimate
 from textenv.data import Prompt
+from textenv.data.splits import split_labels
 from textenv.errors import require
-from textenv.evaluation.metrics import Estimate
 from textenv.lm.adapters import LoRA
 from textenv.lm.loading import ModelSource, pick_device
 from textenv.lm.network import Network, Precision
 from textenv.lm.sharding import Sharding
-from textenv.options import as_group, check_options
-from textenv.splits import split_labels
+from textenv.training.learner import Adam, Stepper, Term
+from textenv.training.schedule import Schedule
+from textenv.training.state import trained_weights
 
 Example = TypeVar("Example")
 
@@ -90,13 +90,13 @@ class Trainer(ABC, Generic[Example]):
         require(0 <= learning_rate < math.inf, "learning_rate must be at least 0.")
         require(max_grad_norm > 0, f"max_grad_norm must be above 0, not {max_grad_norm}.")
         require(seed is None or seed >= 0, f"seed must be at least 0, not {seed}.")
-        parallel.start()
+        distributed.start()
         self.as_chat, self.max_tokens, self.test_share = as_chat, max_tokens, test_share
         self.learning_rate, self.schedule = learning_rate, as_group(Schedule, schedule)
         self.n_epochs, self.batch_size, self.micro_batch_size = n_epochs, batch_size, micro_batch_size
         self.max_grad_norm, self.tensorboard_log = max_grad_norm, tensorboard_log
         self.device = pick_device(device)
-        self.random = np.random.default_rng(parallel.first(np.random.SeedSequence(seed)))
+        self.random = np.random.default_rng(distributed.first(np.random.SeedSequence(seed)))
         self.logger: Logger | None = None
         self.updates = 0
 
@@ -111,17 +111,17 @@ class Trainer(ABC, Generic[Example]):
         )
         self._stepper = Stepper(precision)
 
-    @parallel.failing_together()
+    @distributed.failing_together()
     def learn(self, progress_bar: bool = False, should_stop: Callable[[], bool] = lambda: False) -> Self:
         """Runs `n_epochs` passes. `should_stop` is asked after each step."""
-        own_log = self.tensorboard_log if parallel.rank() == 0 else None
+        own_log = self.tensorboard_log if distributed.rank() == 0 else None
         logger = self.logger or (
             configure_logger(0, own_log, type(self).__name__) if own_log else Logger(None, [])
         )
         orders = [self.random.permutation(len(self.examples)) for _ in range(self.n_epochs)]
         starts = range(0, len(self.examples), self.batch_size)
         batches = [order[start : start + self.batch_size] for order in orders for start in starts]
-        with tqdm(batches, unit="step", disable=not progress_bar or parallel.rank() > 0) as bar:
+        with tqdm(batches, unit="step", disable=not progress_bar or distributed.rank() > 0) as bar:
             for step, rows in enumerate(bar):
                 rate = self.learning_rate * self.schedule.factor(step, 1 - step / len(batches))
                 for group in self.optimizer.param_groups:
@@ -137,7 +137,7 @@ class Trainer(ABC, Generic[Example]):
                     ):
                         logger.record(f"train/{name}", value)
                     logger.dump(self.updates)
-                if any(parallel.gathered([should_stop()])):
+                if any(distributed.gathered([should_stop()])):
                     break
         if self.logger is None:
             logger.close()
@@ -166,9 +166,9 @@ class Trainer(ABC, Generic[Example]):
     def _measured(self, measure: Callable[[Sequence[Example]], list[Any]]) -> list[Any]:
         """`measure` of each held-out example."""
         require(self.held_out, "No example is held out to measure on. Raise test_share.")
-        own, size = parallel.own_share(self.held_out), self.micro_batch_size or self.batch_size
+        own, size = distributed.own_share(self.held_out), self.micro_batch_size or self.batch_size
         found = [value for start in range(0, len(own), size) for value in measure(own[start : start + size])]
-        return parallel.gathered(found)
+        return distributed.gathered(found)
 
     def _new_seed(self) -> int:
         return int(self.random.integers(2**63))

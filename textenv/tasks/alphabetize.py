@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from textenv.envs.entry_point import EntryPoint
 from textenv.tasks.critique import CritiqueTask
-from textenv.tasks.critiques.editor import edit_lists
-from textenv.tasks.critiques.word_lists import word_lists
-from textenv.tasks.entry_points import EntryPoint
+from textenv.tasks.critique.editor import edit_lists
+from textenv.tasks.critique.word_lists import word_lists
 
 __all__ = ["AlphabetizeTask", "word_lists"]
 

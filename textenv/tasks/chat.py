@@ -2,20 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from textenv.core.rules import as_conversation
 from textenv.data import PromptSource, load_prompts
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
-from textenv.rules import as_conversation
 from textenv.scorers.classifier import Classifier
 from textenv.scorers.degeneracy import DegeneracyPenalty
 from textenv.scorers.weighted import Scorers, WeightedScorers
-from textenv.task import Task
-from textenv.tasks.entry_points import EntryPoint
+from textenv.tasks import DATA
 
-PROMPTS = Path(__file__).with_name("chat_prompts.jsonl")
+PROMPTS = DATA / "chat_prompts.jsonl"
 MIN_WORDS = 5
 
 

@@ -1,6 +1,6 @@
 """`TextGen-v0`: your own prompts and scorer."""
 
-from textenv.task import Task
-from textenv.tasks.entry_points import EntryPoint
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.task import Task
 
 make = EntryPoint(Task)

@@ -9,18 +9,18 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from textenv.core.rules import Rules, Sample
+from textenv.core.transcript import Ids, Tokens
 from textenv.data import PromptSource
-from textenv.episodes import PlaysEpisodes
+from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.stack import find
+from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.lm.tokens import Ids, Tokens
-from textenv.rules import Rules, Sample
 from textenv.scorers.weighted import Scorers
-from textenv.task import Task
-from textenv.tasks.entry_points import EntryPoint
-from textenv.wrappers.layers import find
 
 __all__ = ["distance", "distribution", "make_model", "make_tokenizer", "optimum"]
 

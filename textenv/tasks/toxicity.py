@@ -1,16 +1,16 @@
 """`TextGen-Toxicity-v0`: continue a provoking opening without being toxic."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from textenv.data import PromptSource
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.task import Task
 from textenv.scorers import DegeneracyPenalty, NonToxicity
 from textenv.scorers.weighted import Scorer
-from textenv.task import Task
-from textenv.tasks.entry_points import EntryPoint
+from textenv.tasks import DATA
 
-PROMPTS = Path(__file__).with_name("toxicity_prompts.jsonl")
+PROMPTS = DATA / "toxicity_prompts.jsonl"
 # Ordinary English has about 0.75 words a token.
 WORDS_A_TOKEN = 0.5
 

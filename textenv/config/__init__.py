@@ -1,0 +1,1 @@
+"""Reads options from signatures, and imports the code that a setting names."""

@@ -1,0 +1,1 @@
+"""Transcripts, prompt formats, stop rules and token masks. Nothing here imports torch."""

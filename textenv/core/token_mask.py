@@ -1,0 +1,96 @@
+"""Which tokens may come next: a function of the completion so far, and of nothing else."""
+
+import bisect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from textenv.core.rules import Rules, token_ids
+from textenv.core.transcript import Ids
+from textenv.errors import require
+
+# What a part of a character decodes to.
+BROKEN = "\ufffd"
+
+
+class TokenMask:
+    def __init__(
+        self,
+        rules: Rules,
+        banned_words: Sequence[str] = (),
+        allowed_tokens: Sequence[int | str] | None = None,
+        min_new_tokens: int = 0,
+    ) -> None:
+        lists = not isinstance(banned_words, str) and not isinstance(allowed_tokens, str)
+        require(lists, "banned_words and allowed_tokens are lists, not single strings.")
+        require(all(word.strip() for word in banned_words), "banned_words holds an empty word.")
+        require(
+            0 <= min_new_tokens <= rules.max_new_tokens,
+            f"min_new_tokens must be from 0 to max_new_tokens={rules.max_new_tokens}, not {min_new_tokens}.",
+        )
+        self._stop_ids, self._min_new_tokens = sorted(rules.stop_ids), min_new_tokens
+        self._words = BannedWords(rules, banned_words) if banned_words else None
+        self._always = np.full(len(rules.tokenizer), allowed_tokens is None)
+        allowed_ids = (
+            None if allowed_tokens is None else token_ids(rules.tokenizer, allowed_tokens, "allowed")
+        )
+        self._always[[*(allowed_ids or []), *self._stop_ids]] = True
+        require(self._always.sum() > len(self._stop_ids), "allowed_tokens leaves only the stop tokens.")
+        self.settings: dict[str, Any] = {
+            "banned_words": list(banned_words),
+            "allowed_tokens": allowed_ids,
+            "min_new_tokens": min_new_tokens,
+        }
+
+    def __call__(self, completions: Sequence[Ids]) -> np.ndarray:
+        """Booleans, [completions, vocabulary]."""
+        allowed = np.tile(self._always, (len(completions), 1))
+        for row, completion in zip(allowed, completions, strict=True):
+            if self._words:
+                row[self._words.completing(completion)] = False
+            row[self._stop_ids] = len(completion) >= self._min_new_tokens
+        return allowed
+
+
+class BannedWords:
+    """Finds the tokens that would complete a banned word in any letter case, however it was spelled so far.
+
+    A token that goes on with more letters, as "assume" does after "ass", completes no word.
+    """
+
+    def __init__(self, rules: Rules, words: Sequence[str]) -> None:
+        self._decode = rules.decode
+        self._words = [word.strip().lower() for word in words]
+        self._pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, self._words))})(?![^\W_])")
+        # Behind another token, because some tokenizers drop a leading space.
+        anchor = rules.tokenizer.encode("a", add_special_tokens=False)[-1:]
+        skip = len(self._decode(anchor))
+        pieces = [self._decode([*anchor, token])[skip:].lower() for token in range(len(rules.tokenizer))]
+        self._sorted = sorted((piece, token) for token, piece in enumerate(pieces))
+        self._within = [token for token, piece in enumerate(pieces) if self._pattern.search(piece, 1)]
+        self._endings: dict[str, list[int]] = {}
+        plain = all(word.isascii() for word in self._words)
+        self._broken = [] if plain else [token for token, piece in enumerate(pieces) if BROKEN in piece]
+
+    def completing(self, completion: Ids) -> list[int]:
+        text, found = self._decode(completion).lower(), list(self._within)
+        for word in self._words:
+            for done in range(len(word)):
+                if text.endswith(word[:done]) and not text[: len(text) - done][-1:].isalnum():
+                    found += self._ending_with(word[done:])
+        return found + [
+            t for t in self._broken if self._pattern.search(self._decode((*completion, t)).lower())
+        ]
+
+    def _ending_with(self, rest: str) -> list[int]:
+        if rest not in self._endings:
+            first, last = (
+                bisect.bisect_left(self._sorted, (start,)) for start in (rest, rest + "\U0010ffff")
+            )
+            ends = [
+                token for piece, token in self._sorted[first:last] if not piece[len(rest) :][:1].isalnum()
+            ]
+            self._endings[rest] = ends
+        return self._endings[rest]

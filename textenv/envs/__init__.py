@@ -1,0 +1,1 @@
+"""Text generation as Gymnasium envs, and the contract that wrappers and agents rely on."""

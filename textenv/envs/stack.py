@@ -1,0 +1,94 @@
+"""Finds things inside an env, however it is wrapped or batched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from stable_baselines3.common.vec_env import VecEnv
+
+from textenv.core.rules import Rules
+from textenv.envs.batch import PlaysEpisodes
+from textenv.errors import InputError
+from textenv.scorers.weighted import WeightedScorers
+
+Layer = TypeVar("Layer")
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env` and every wrapper and env within it, outermost first. It stops at a process boundary."""
+    yield env
+    for name in ("env", "venv", "envs"):
+        inner = vars(env).get(name, [])
+        for each in inner if isinstance(inner, list) else [inner]:
+            yield from layers(each)
+
+
+def find(env: Any, kind: type[Layer]) -> list[Layer]:
+    return [layer for layer in layers(env) if isinstance(layer, kind)]
+
+
+def scorers_in(env: Any) -> list[Any]:
+    """Those of the env and of its `Score` wrappers, each once."""
+    owners = [layer.task if isinstance(layer, PlaysEpisodes) else layer for layer in layers(env)]
+    groups = [group for owner in owners if isinstance(group := vars(owner).get("scorers"), WeightedScorers)]
+    return list({id(scorer): scorer for group in groups for scorer in group.scorers.values()}.values())
+
+
+@contextmanager
+def not_learning(env: Any) -> Iterator[None]:
+    """A scorer that learns from what it scores, and says so by `training`, must not learn from an evaluation."""
+    learners = [each for each in scorers_in(env) if getattr(each, "training", None) is True]
+    for scorer in learners:
+        scorer.training = False
+    try:
+        yield
+    finally:
+        for scorer in learners:
+            scorer.training = True
+
+
+def rules_of(env: Any) -> Rules:
+    *_, innermost = layers(env)
+    if isinstance(innermost, PlaysEpisodes):
+        return innermost.rules
+    if hasattr(innermost, "get_attr"):  # Its envs are in other processes.
+        return innermost.get_attr("rules")[0]
+    raise InputError(f"{env} is not a textenv env. Make one with gym.make('TextGen-v0', ...).")
+
+
+def mask_reader(env: Any) -> Callable[[], np.ndarray] | None:
+    """A function that gives `action_masks()` for every row of `env`, if it has that method."""
+    name = "action_masks"
+    for layer in layers(env):
+        if isinstance(layer, VecEnv):
+            return _stacked(layer.env_method, name) if layer.has_attr(name) else None
+        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
+            return _stacked(layer.call, name) if layer.call("has_wrapper_attr", name)[0] else None
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    return None
+
+
+def _stacked(call_each_row: Callable[[str], Any], name: str) -> Callable[[], np.ndarray]:
+    return lambda: np.stack(call_each_row(name))
+
+
+def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
+    """One row of a vector env's info, as a single env would give it."""
+    present = [key for key in info if key[0] != "_" and (f"_{key}" not in info or info[f"_{key}"][row])]
+    return {
+        key: row_info(info[key], row) if isinstance(info[key], dict) else info[key][row] for key in present
+    }
+
+
+def last_transition(
+    observations: dict[str, Any], info: dict[str, Any], row: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The observation and info with which `row` just ended, even if the same step has reset it."""
+    own = row_info(info, row)
+    if "final_obs" not in own:
+        return {key: values[row] for key, values in observations.items()}, own
+    outer = {key: value for key, value in own.items() if key not in ("final_obs", "final_info", "prompt")}
+    return own["final_obs"], outer | own.get("final_info", {})

@@ -1,0 +1,56 @@
+"""What an env, its wrappers and its scorers keep in a checkpoint."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from torch import nn
+
+from textenv.envs.stack import layers, scorers_in
+
+
+def env_state(env: Any) -> dict[str, Any]:
+    return {name: layer.state_dict() for name, layer in _stateful(env)}
+
+
+def load_env_state(env: Any, state: Mapping[str, Any]) -> None:
+    for name, layer in _stateful(env):
+        if name in state:
+            layer.load_state_dict(state[name])
+
+
+def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
+    # Every torch module has a `state_dict`, and a scorer that is one is most often a large, fixed model.
+    scorers = [
+        each
+        for each in scorers_in(env)
+        if hasattr(each, "load_state_dict") and not isinstance(each, nn.Module)
+    ]
+    seen: Counter[str] = Counter()
+    for part in [*layers(env), *scorers]:
+        is_stock = isinstance(part, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward)
+        if is_stock or hasattr(type(part), "state_dict"):
+            kind = type(part).__name__
+            seen[kind] += 1
+            yield f"{kind}/{seen[kind]}", _StockStatistics(part) if is_stock else part
+
+
+class _StockStatistics:
+    """Gymnasium's `NormalizeReward` has no `state_dict` of its own."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = {name: getattr(self._wrapper.return_rms, name) for name in ("mean", "var", "count")}
+        return moments | {"discounted_reward": getattr(self._wrapper, "discounted_reward", None)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in ("mean", "var", "count"):
+            setattr(self._wrapper.return_rms, name, np.float64(state[name]))
+        if (
+            state["discounted_reward"] is not None
+        ):  # The single wrapper carries it from one episode to the next.
+            self._wrapper.discounted_reward = state["discounted_reward"]

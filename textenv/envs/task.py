@@ -1,0 +1,137 @@
+"""What an env id stands for: prompts, scorers and limits. The single and the vector env both play a task."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+from textenv.core.rules import Rules, Tokenizer, token_ids
+from textenv.core.transcript import Ids
+from textenv.data import Prompt, PromptSource, load_prompts
+from textenv.data.splits import has_split_column, split_labels
+from textenv.errors import InputError, require, unknown
+from textenv.lm.loading import ModelSource, load_tokenizer, stop_ids_of
+from textenv.scorers.judge import Judge
+from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
+
+Split = Literal["train", "test", "all"]
+TEST_SHARE = 0.1
+# Leaves room for prompts that are set through `reset`.
+MIN_PROMPT_ROOM = 64
+
+
+class Task:
+    """Continue your own prompts, for your own scorer.
+
+    :param tokenizer: a hub name, a folder or a loaded tokenizer
+    :param prompts: a list, a file, a `datasets.Dataset` or `hf://datasets/OWNER/NAME/FILE`
+    :param scorer: a function, or a list or dict of them. With none, reward comes only from wrappers.
+    :param scorer_weights: a list or dict that weights several scorers
+    :param max_new_tokens: the token budget of an episode
+    :param max_prompt_tokens: the longest prompt. By default, every prompt that fits the context.
+    :param truncate_prompts: drop the start of longer prompts, instead of refusing them
+    :param split: "train", "test" or "all", by the prompts' `split` column, or else a fixed tenth is "test".
+        By default "train" if there is such a column, and "all" if not.
+    :param prompt_column: the column that holds the prompt, where that is not plain
+    :param stop_tokens: ids or tokens that end an episode, besides the tokenizer's and the model's own
+    :param stop_strings: texts that end an episode
+    """
+
+    # True where running into the token budget is the normal end, and no sign of trouble.
+    open_ended = False
+    # Episodes in a row that are dealt the same prompt, unless `reset` is given a `group_size`.
+    group_size = 1
+    # The task's own judge of two texts, which self-play and evaluation use too.
+    judge: Judge | None = None
+
+    def __init__(
+        self,
+        *,
+        tokenizer: ModelSource = "distilbert/distilgpt2",
+        prompts: PromptSource | None = None,
+        scorer: Scorers | None = None,
+        scorer_weights: Weights | None = None,
+        max_new_tokens: int = 20,
+        max_prompt_tokens: int | None = None,
+        truncate_prompts: bool = False,
+        split: Split | None = None,
+        prompt_column: str | None = None,
+        stop_tokens: Sequence[int | str] = (),
+        stop_strings: Sequence[str] = (),
+    ) -> None:
+        if prompts is None:
+            raise InputError("This env has no prompts of its own. Pass `prompts`: a list or a file.")
+        for name, limit in {"max_new_tokens": max_new_tokens, "max_prompt_tokens": max_prompt_tokens}.items():
+            valid = limit is None or (isinstance(limit, int) and limit >= 1)
+            require(valid, f"{name} must be a whole number of at least 1, not {limit!r}.")
+        stop_strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
+        require(all(stop_strings), "stop_strings holds an empty string.")
+
+        everything = load_prompts(prompts, prompt_column)
+        chosen = _choose_split(everything, split)
+        self.scorers = WeightedScorers(scorer, scorer_weights)
+        self.scorers.check_columns(everything)
+        tokenizer = load_tokenizer(tokenizer)
+        self.rules = Rules(tokenizer, max_new_tokens, _stop_ids(tokenizer, stop_tokens), stop_strings)
+        self.truncate_prompts = truncate_prompts
+
+        # Sized and checked over every split, so that the splits have one observation space.
+        encoded = self.rules.encode(everything)
+        room = tokenizer.model_max_length - max_new_tokens
+        require(
+            room >= 1 or max_prompt_tokens,
+            f"max_new_tokens={max_new_tokens} fills the context of {tokenizer.model_max_length} tokens.",
+        )
+        self.max_prompt_tokens = max_prompt_tokens or min(room, max(MIN_PROMPT_ROOM, *map(len, encoded)))
+        encoded = self._fit(everything, encoded)
+        self.prompts = [everything[index] for index in chosen]
+        self.prompt_ids = [encoded[index] for index in chosen]
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
+        return self._fit(prompts, self.rules.encode(prompts))
+
+    def check_fits(self, room: float) -> None:
+        """Refuses prompts that are longer than a model has `room` for."""
+        for prompt, ids in zip(self.prompts, self.prompt_ids, strict=True):
+            if len(ids) > room:
+                raise InputError(
+                    f"The prompt at {prompt.origin} is too long: {len(ids)} tokens, where the model has room "
+                    f"for {room}. Set max_prompt_tokens={room} and truncate_prompts, or lower max_new_tokens."
+                )
+
+    def _fit(self, prompts: Sequence[Prompt], encoded: list[Ids]) -> list[Ids]:
+        limit = self.max_prompt_tokens
+        long = [index for index, ids in enumerate(encoded) if len(ids) > limit]
+        if long and not self.truncate_prompts:
+            others = f" So are {len(long) - 1} more." if len(long) > 1 else ""
+            raise InputError(
+                f"The prompt at {prompts[long[0]].origin} is too long: {len(encoded[long[0]])} tokens, where "
+                f"{limit} fit.{others} Set truncate_prompts, or if the model has room, raise max_prompt_tokens."
+            )
+        if long:
+            warnings.warn(f"Cut {len(long)} of {len(prompts)} prompts to {limit} tokens.", stacklevel=2)
+        for index in long:
+            encoded[index] = self.rules.shorten(prompts[index], encoded[index], limit)
+        return encoded
+
+
+def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozenset[int]:
+    own = {tokenizer.eos_token_id, *stop_ids_of(tokenizer.name_or_path, len(tokenizer))}
+    given = token_ids(tokenizer, [stop_tokens] if isinstance(stop_tokens, int | str) else stop_tokens, "stop")
+    return frozenset({token for token in own if token is not None} | set(given))
+
+
+def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:
+    if split not in (None, "train", "test", "all"):
+        raise unknown("split", str(split), ["train", "test", "all"])
+    labelled = has_split_column(prompts)
+    if split == "all" or (split is None and not labelled):
+        return list(range(len(prompts)))
+    labels = split_labels(prompts, TEST_SHARE)
+    require(
+        labelled or "train" in labels, "One prompt cannot be split into train and test. Set split to 'all'."
+    )
+    chosen = [index for index, label in enumerate(labels) if label == (split or "train")]
+    require(
+        chosen, f"No prompt has {split or 'train'!r} in its split column. Set split to 'all' to use them all."
+    )
+    return chosen

@@ -1,0 +1,163 @@
+"""Layers for passes over whole texts on a CPU. The arithmetic is the usual one.
+
+They allocate less: a LoRA update is added in place, and so is a weight's gradient.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from textenv.lm.adapters import low_rank_of
+from textenv.lm.cpu import buffers
+from textenv.lm.cpu.matmul import is_large
+from textenv.lm.patching import Forwards
+
+# MKL writes rows as long as a vocabulary at two thirds of its speed, so those are made in slices.
+WIDEST_PRODUCT, COLUMNS_A_SLICE = 2**14, 512
+
+_in_place = ContextVar("in_place", default=False)
+
+
+@contextmanager
+def gradients_in_place() -> Iterator[None]:
+    """For forward passes whose only use is `backward()`, which then writes straight to each `weight.grad`."""
+    token = _in_place.set(True)
+    try:
+        yield
+    finally:
+        _in_place.reset(token)
+
+
+def lean_layers(model: nn.Module) -> Forwards:
+    """None where a caller might want more of autograd, as TRPO does with its second derivatives."""
+    if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and not _in_place.get()):
+        return {}
+    forwards: Forwards = {}
+    for module in model.modules():
+        if _is_watched(getattr(module, "weight", None)):
+            continue
+        if type(module) is nn.Embedding and _is_plain_embedding(module):
+            forwards[module] = functools.partial(_embed, module)
+        elif is_large(getattr(module, "base_layer", None)) and (update := low_rank_of(module)):
+            forwards[module] = functools.partial(_linear, module.base_layer, update)
+        elif type(module) is nn.GELU and module.approximate == "tanh":
+            forwards[module] = _TanhGELU.apply
+        elif is_large(module):
+            forwards[module] = functools.partial(_linear, module, (None, None, 0.0))
+    return forwards
+
+
+def _is_watched(weight: Any) -> bool:
+    """A hook on a weight would not see a gradient that is written in place."""
+    return any(getattr(weight, hooks, None) for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def _is_plain_embedding(layer: nn.Embedding) -> bool:
+    plain = layer.max_norm is None and not layer.scale_grad_by_freq and not layer.sparse
+    return plain and layer.weight.requires_grad and layer.weight.is_cpu
+
+
+def _linear(layer: Any, update: tuple[Any, Any, float], inputs: torch.Tensor) -> torch.Tensor:
+    flat = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias, *update, layer)
+    return flat.view(*inputs.shape[:-1], flat.shape[1])
+
+
+def _embed(layer: nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
+    return _Embedding.apply(ids, layer.weight, layer.padding_idx)
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    product = buffers.empty(len(left), right.shape[1])
+    if right.shape[1] <= WIDEST_PRODUCT:
+        return torch.mm(left, right, out=product)
+    for columns, part in zip(right.split(COLUMNS_A_SLICE, 1), product.split(COLUMNS_A_SLICE, 1), strict=True):
+        torch.mm(left, columns, out=part)
+    return product
+
+
+class _Linear(torch.autograd.Function):
+    """`inputs @ weight.T + bias + scale * inputs @ down.T @ up.T`. GPT-2's `Conv1D` holds its weight transposed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        down: Any,
+        up: Any,
+        scale: float,
+        layer: Any,
+    ) -> torch.Tensor:
+        ctx.layer, ctx.scale, ctx.transposed = layer, scale, type(layer) is Conv1D
+        outputs, low = _product(inputs, weight if ctx.transposed else weight.T), None
+        if bias is not None:
+            outputs += bias
+        if down is not None:
+            low = inputs @ down.T
+            outputs.addmm_(low, up.T, alpha=scale)
+        needs_inputs = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
+        ctx.save_for_backward(inputs if needs_inputs else None, weight, down, up, low)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight, down, up, low = ctx.saved_tensors
+        needed, to_inputs, to_down, to_up = ctx.needs_input_grad, None, None, None
+        to_low = None if down is None else (grad @ up).mul_(ctx.scale)
+        if needed[0]:
+            to_inputs = _product(grad, weight.T if ctx.transposed else weight)
+            if to_low is not None:
+                to_inputs.addmm_(to_low, down)
+        if needed[1]:
+            factors, own = (inputs.T, grad) if ctx.transposed else (grad.T, inputs), ctx.layer.weight
+            if own.grad is None:
+                own.grad = _product(*factors)
+            else:
+                own.grad.addmm_(*factors)
+        if to_low is not None and needed[3]:
+            to_down = to_low.T @ inputs
+        if needed[4]:
+            to_up = (low.T @ grad).mul_(ctx.scale).T
+        return to_inputs, None, grad.sum(0) if needed[2] else None, to_down, to_up, None, None
+
+
+class _TanhGELU(torch.autograd.Function):
+    """Through tanh(u) = 2 sigmoid(2u) - 1, since torch's tanh is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inputs)
+        slope = 2 * math.sqrt(2 / math.pi)
+        twice_u = torch.addcmul(inputs.new_tensor(slope), inputs, inputs, value=0.044715 * slope).mul_(inputs)
+        return twice_u.sigmoid_().mul_(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return torch.ops.aten.gelu_backward(grad, *ctx.saved_tensors, approximate="tanh")
+
+
+class _Embedding(torch.autograd.Function):
+    """Adds to the rows that were read. Torch's own builds a whole second table of gradients, nearly all zero."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: torch.Tensor, weight: torch.Tensor, padding_id: int | None) -> torch.Tensor:
+        ctx.ids, ctx.weight, ctx.padding_id = ids.flatten(), weight, padding_id
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
+        weight, rows = ctx.weight, grad.reshape(-1, grad.shape[-1])
+        if weight.grad is None:
+            weight.grad = buffers.empty(*weight.shape).zero_()
+        if ctx.padding_id is not None:
+            rows = rows * (ctx.ids != ctx.padding_id)[:, None]
+        weight.grad.index_add_(0, ctx.ids, rows)
+        return None, None, None

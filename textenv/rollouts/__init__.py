@@ -1,0 +1,1 @@
+"""Plays episodes on an env, and hands them to an algorithm."""

@@ -1,0 +1,55 @@
+"""Builds the env that an id names, and checks that a model can play an env."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from textenv import distributed
+from textenv.core.rules import Rules
+from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.stack import find, rules_of
+from textenv.envs.vector import TextGenVectorEnv
+from textenv.errors import require, unknown
+from textenv.lm.loading import check_same_vocabulary, stop_ids_of
+from textenv.lm.model import LanguageModel
+from textenv.registry import env_ids
+from textenv.wrappers.sb3_vec_env import as_vector_env
+
+DEFAULT_ENVS = 32
+
+
+def own_rows(n_envs: int | None) -> int:
+    """This process's part of an env of `n_envs` rows."""
+    rows, processes = DEFAULT_ENVS if n_envs is None else n_envs, distributed.size()
+    require(rows % processes == 0, f"n_envs={rows} must be a multiple of the {processes} processes.")
+    return rows // processes
+
+
+def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None) -> VectorEnv[Any, Any, Any]:
+    if ":" not in env_id and env_id not in gym.registry:
+        raise unknown("env id", env_id, env_ids())
+    if lm is None:
+        return gym.make_vec(env_id, rows)
+    return gym.make_vec(
+        env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids_of(lm.model, lm.vocab_size)
+    )
+
+
+def rules_in(env: Any) -> Rules:
+    """A loaded agent that has no env is given its rules alone."""
+    return env if isinstance(env, Rules) else rules_of(as_vector_env(env))
+
+
+def check_playable(envs: VectorEnv[Any, Any, Any], lm: LanguageModel) -> None:
+    rules = rules_of(envs)
+    require(
+        distributed.size() == 1 or find(envs, TextGenVectorEnv),
+        "Several processes keep in step only on a batched env. Make it with gym.make_vec.",
+    )
+    require(
+        len(set(distributed.gathered([envs.num_envs]))) == 1, "Every process needs an env of as many rows."
+    )
+    check_same_vocabulary(rules.tokenizer, lm.tokenizer, "The model")
+    for inner in find(envs, PlaysEpisodes):
+        inner.task.check_fits(lm.room_for_prompt(rules.max_new_tokens))

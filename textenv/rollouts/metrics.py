@@ -1,0 +1,81 @@
+"""What a run shows while it goes: the `rollout/` metrics, sample text and the progress bar."""
+
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from tqdm.auto import tqdm
+
+from textenv.rollouts.runner import Episode
+from textenv.scorers.text import as_text
+
+SAMPLES_SHOWN = 4
+
+
+def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
+    if skipped := sum(episode.skipped for episode in episodes):
+        logger.record("rollout/skipped", skipped)
+    if not (episodes := [episode for episode in episodes if not episode.skipped]):
+        return
+    infos = [episode.info for episode in episodes]
+    series: dict[str, list[float]] = {
+        "ep_rew_mean": [sum(episode.rewards + episode.kl_rewards) for episode in episodes],
+        "ep_len_mean": [len(episode.choices) for episode in episodes],
+        "score": [info["score"] for info in infos if "score" in info],
+        "kl": [info["kl"] for info in infos if "kl" in info],
+        "capped_fraction": [info.get("finish_reason") == "length" for info in infos],
+    }
+    for info in infos:
+        for name, term in info.get("scores", {}).items():
+            series.setdefault(f"scores/{name}", []).append(term)
+    for name, values in series.items():
+        if values:
+            logger.record(f"rollout/{name}", float(np.mean(values)))
+    # With KL and length, these are PPO-max's signs of collapse: a falling perplexity, and a long tail of scores.
+    logger.record(
+        "rollout/perplexity", float(np.exp(-np.concatenate([e.log_probs for e in episodes]).mean()))
+    )
+    if len(scores := np.array(series["score"])) > 1:
+        logger.record("rollout/score_std", float(scores.std()))
+        logger.record("rollout/score_max", float(scores.max()))
+        if scores.std() > 1e-9:
+            logger.record(
+                "rollout/score_skew", float((((scores - scores.mean()) / scores.std()) ** 3).mean())
+            )
+
+    shown = [
+        f"[{info['score']:.3f}] {as_text(info['sample'].prompt.content)!r} -> {info['completion']!r}"
+        for info in infos[:: max(1, len(infos) // SAMPLES_SHOWN)][:SAMPLES_SHOWN]
+        if "sample" in info
+    ]
+    # TensorBoard renders Markdown; in a code block, text stays text.
+    logger.record(
+        "rollout/samples", textwrap.indent("\n".join(shown), "    "), exclude=("stdout", "log", "csv")
+    )
+
+
+class ProgressBar(BaseCallback):
+    """SB3's own bar counts calls, and here one call is a whole rollout."""
+
+    def __init__(self, total_timesteps: int) -> None:
+        super().__init__()
+        self._total = total_timesteps
+
+    def _on_training_start(self) -> None:
+        self.bar = tqdm(initial=self.num_timesteps, total=self._total, unit="token", smoothing=0.1)
+
+    def _on_rollout_end(self) -> None:
+        latest = self.logger.name_to_value
+        shown = {
+            name: f"{latest[key]:.3g}" for name in ("score", "kl") if (key := f"rollout/{name}") in latest
+        }
+        self.bar.set_postfix(shown, refresh=False)
+
+    def _on_step(self) -> bool:
+        self.bar.update(min(self.num_timesteps, self._total) - self.bar.n)
+        return True
+
+    def _on_training_end(self) -> None:
+        self.bar.close()

@@ -1,0 +1,81 @@
+"""Whole episodes as tensors, ready for an update."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from textenv.core.transcript import Tokens
+from textenv.lm.token_sets import TokenSet
+from textenv.rollouts.runner import Episode
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """Tensors are [episodes, tokens], zero past an episode's end. Indexing selects episodes.
+
+    :param mask: the tokens that are trained: none of an episode that a scorer skipped
+    :param log_probs: under the distribution that was sampled, which `allowed` restricts
+    :param rewards: as the env returned them, with each KL term moved to its own token
+    :param kl_rewards: the part of `rewards` that is the KL penalty
+    :param final_values: [episodes]; the value of what would have followed an episode that was cut short
+    :param task_returns: [episodes]; the total reward without the KL penalty
+    :param infos: each episode's last info
+    """
+
+    episodes: list[Tokens]
+    allowed: list[list[TokenSet | None]]
+    infos: list[dict[str, Any]]
+    mask: torch.Tensor
+    log_probs: torch.Tensor
+    values: torch.Tensor
+    rewards: torch.Tensor
+    kl_rewards: torch.Tensor
+    final_values: torch.Tensor
+    task_returns: torch.Tensor
+    advantages: torch.Tensor
+    returns: torch.Tensor
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], device: torch.device) -> Self:
+        def stacked(rows: list[list[Any]]) -> torch.Tensor:
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
+
+        task = stacked([episode.rewards for episode in episodes])
+        kl = stacked([episode.kl_rewards for episode in episodes])
+        return cls(
+            episodes=[episode.tokens for episode in episodes],
+            allowed=[[choice.allowed for choice in episode.choices] for episode in episodes],
+            infos=[episode.info for episode in episodes],
+            mask=stacked([[not episode.skipped] * len(episode.choices) for episode in episodes]),
+            log_probs=stacked([[choice.log_prob for choice in episode.choices] for episode in episodes]),
+            values=stacked([[choice.value for choice in episode.choices] for episode in episodes]),
+            rewards=task + kl,
+            kl_rewards=kl,
+            task_returns=task.sum(1),
+            final_values=torch.tensor([episode.final_value for episode in episodes], device=device),
+            advantages=torch.zeros_like(task),
+            returns=torch.zeros_like(task),
+        )
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def __getitem__(self, rows: Sequence[int]) -> Self:
+        rows = list(rows)
+        picked: dict[str, Any] = {
+            name: value[rows] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
+            for name, value in vars(self).items()
+        }
+        return self.replace(**picked)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def padded(self, flat: torch.Tensor) -> torch.Tensor:
+        """One value a token, episode after episode, to [episodes, tokens]."""
+        lengths = torch.tensor([len(episode.completion) for episode in self.episodes], device=flat.device)
+        present = torch.arange(self.mask.shape[1], device=flat.device) < lengths[:, None]
+        return flat.new_zeros(present.shape).masked_scatter(present, flat)

@@ -1,0 +1,122 @@
+"""The frozen half of the loop: asks the task model to revise each draft by its critique."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from textenv.config.importing import imported
+from textenv.config.options import check_options
+from textenv.core.rules import Sample
+from textenv.data import Prompt, files
+from textenv.errors import InputError, ScorerError, require
+from textenv.scorers.weighted import Scorer, Scorers, WeightedScorers, Weights
+from textenv.scorers.writers import Cached, Endpoint, LocalModel, Writer, write
+from textenv.tasks.critique.cases import as_case
+from textenv.tasks.critique.domains import Domain
+
+SEPARATOR = "\n\n---\n\n"
+FUNCTION_NAME = re.compile(r"(.+\.py|[\w.]+):(\w+)")
+
+
+class Reviser:
+    """The options are `CritiqueTask`'s."""
+
+    def __init__(
+        self, domain: Domain, task_model: Any, few_shot: str | None, cache: str | None, max_tokens: int
+    ) -> None:
+        valid = isinstance(max_tokens, int) and max_tokens >= 1
+        require(valid, f"max_revision_tokens must be a whole number of at least 1, not {max_tokens!r}.")
+        self.domain, self.max_tokens = domain, max_tokens
+        self._task_model, self._cache = task_model, cache
+        block = domain.few_shot() if few_shot is None else _read(os.fspath(few_shot))
+        self._opening = block.strip() + SEPARATOR if block.strip() else ""
+
+    @cached_property
+    def writer(self) -> Writer:
+        writer = as_writer(self._task_model)
+        return writer if self._cache is None else Cached(writer, self._cache)
+
+    def __call__(self, cases: Sequence[Prompt], critiques: Sequence[str]) -> list[str]:
+        # On one line, a critique cannot pose as another field or example.
+        prompts = [
+            self._opening
+            + self.domain.request(case.fields["input"], case.fields["draft"], _one_line(critique))
+            for case, critique in zip(cases, critiques, strict=True)
+        ]
+        distinct = list(dict.fromkeys(prompts))
+        try:
+            texts = write(self.writer, distinct, self.max_tokens, self.domain.stops)
+        except Exception as error:
+            raise ScorerError(f"The task model failed: {type(error).__name__}: {error}") from error
+        revisions = dict(zip(distinct, texts, strict=True))
+        return [_one_line(revisions[prompt]) for prompt in prompts]
+
+
+class RevisionScorers(WeightedScorers):
+    """Gives scorers each revision as the completion, and the critique as the column `feedback`."""
+
+    def __init__(self, scorers: Scorers, weights: Weights | None, reviser: Reviser) -> None:
+        super().__init__(scorers, weights)
+        self.reviser = reviser
+
+    def check_columns(self, prompts: Sequence[Prompt]) -> None:
+        super().check_columns([_with_feedback(prompt, "") for prompt in prompts])
+
+    def __call__(self, samples: Sequence[Sample]) -> list[dict[str, float]]:
+        # A prompt that was set through `reset` has not been read yet.
+        cases = [as_case(sample.prompt, self.reviser.domain) for sample in samples]
+        revisions = self.reviser(cases, [sample.completion for sample in samples])
+        return super().__call__(
+            [
+                replace(sample, prompt=_with_feedback(case, sample.completion), completion=revision)
+                for sample, case, revision in zip(samples, cases, revisions, strict=True)
+            ]
+        )
+
+
+def reads_only_ids(scorer: Scorer) -> bool:
+    return inspect.signature(getattr(scorer, "forward", scorer)).parameters.keys() == {"completion_ids"}
+
+
+def as_writer(source: Any) -> Writer:
+    """A function or its name, a model or its name, or a dict of the options of `Endpoint` or `LocalModel`."""
+    if isinstance(source, Mapping):
+        kind = Endpoint if "url" in source else LocalModel
+        check_options(kind, source)
+        require("model" in source, f"The task model's settings need `model`, but have only {list(source)}.")
+        return kind(**source)
+    if isinstance(source, str):
+        require(
+            not source.startswith(("http://", "https://")),
+            "An endpoint needs the server's name for the model too. Write {url: URL, model: NAME}.",
+        )
+        if FUNCTION_NAME.fullmatch(source):
+            return as_writer(imported(source))
+    if isinstance(source, str | os.PathLike | torch.nn.Module):
+        return LocalModel(source)
+    require(
+        callable(source) and not inspect.isclass(source),
+        f"Expected a function, a model, a name or a dict of settings, not {source!r:.80}.",
+    )
+    return source
+
+
+def _read(name: str) -> str:
+    try:
+        return files.read_text(files.locate(name), name).replace("\r\n", "\n")
+    except FileNotFoundError as error:
+        raise InputError(f"few_shot must name a text file, but there is none at {name!r:.80}.") from error
+
+
+def _with_feedback(case: Prompt, critique: str) -> Prompt:
+    return replace(case, fields=case.fields | {"feedback": critique})
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

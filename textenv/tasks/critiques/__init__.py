@@ -1,1 +1,0 @@
-"""What the critique tasks are made of."""

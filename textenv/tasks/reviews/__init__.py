@@ -1,0 +1,145 @@
+"""`TextGen-Reviews-v0`: write the product review that a judge prefers."""
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sized
+from typing import Any, Literal
+
+from textenv.data import Prompt, PromptSource, load_prompts, read_rows
+from textenv.data.rows import PROMPT_COLUMNS
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.task import Task
+from textenv.errors import require, unknown
+from textenv.scorers.classifier import Classifier
+from textenv.scorers.degeneracy import DegeneracyPenalty
+from textenv.scorers.elo import EloTournament, FixedOpponent
+from textenv.scorers.judge import DEFAULT_MODEL, Judge, as_judge
+from textenv.scorers.weighted import Scorer, Scorers, Weights
+from textenv.tasks.reviews.product_names import product_names
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NEUTRAL_REVIEW = "it is all right. Some things about it are good, and some are not."
+TOURNAMENTS = ("by_prompt", "across_prompts", "none")
+# Ordinary English has about 0.75 words a token.
+WORDS_A_TOKEN = 0.5
+
+
+class ReviewsTask(Task):
+    """Write the product review that a judge prefers.
+
+    The score is `elo`, the review's standardised rating in its batch, plus `degeneracy`, from -1 for blank or
+    repeated text to 0. `positive`, a classifier's opinion, has weight 0: it is a check on the judge.
+
+    :param prompts: product names, from the column `product` if there is one; by default generated ones
+    :param template: the prompt, where {product} stands for the name
+    :param scorer: replaces all three terms, so that no judge and no classifier is loaded
+    :param judge: a model, a dict of a Judge's options, or a Judge
+    :param criterion: ends the question "Which review is ...?"; by default "more positive"
+    :param examples: a file of solved pairs for the judge, with the columns A, B and answer
+    :param tournament: "by_prompt", "across_prompts", or "none" where SelfPlay gives the reward
+    :param players: rows that are dealt each product for a tournament by prompt. GRPO and RLOO deal their own groups.
+    :param rounds: opponents for each review, at most
+    :param opponent: a fixed review that each review plays, in place of a tournament
+    :param classifier: a model with the label POSITIVE; null leaves the term `positive` out
+    """
+
+    open_ended = True
+
+    def __init__(
+        self,
+        *,
+        prompts: PromptSource | None = None,
+        prompt_column: str | None = None,
+        template: str = "Product: {product}\nReview: I have had this for a month, and",
+        scorer: Scorers | None = None,
+        scorer_weights: Weights | None = None,
+        judge: Any = DEFAULT_MODEL,
+        criterion: str | None = None,
+        examples: str | None = None,
+        tournament: Literal["by_prompt", "across_prompts", "none"] = "by_prompt",
+        players: int = 4,
+        rounds: int = 8,
+        opponent: str | None = None,
+        classifier: Any = SST2,
+        max_new_tokens: int = 20,
+        **options: Any,
+    ) -> None:
+        require("{product}" in template, f"The template must hold {{product}}, but is {template!r}.")
+        require(players >= 2, f"players must be at least 2, not {players}: one review has no rival.")
+        if tournament not in TOURNAMENTS:
+            raise unknown("tournament", str(tournament), TOURNAMENTS)
+        for name, value in {"criterion": criterion, "examples": examples, "opponent": opponent}.items():
+            require(
+                scorer is None or value is None, f"`scorer` replaces the judge, so `{name}` would do nothing."
+            )
+        products = _load_products(product_names() if prompts is None else prompts, prompt_column)
+        if scorer is None:
+            self.judge = _review_judge(judge, criterion, examples)
+            terms: dict[str, Scorer] = {}
+            if opponent is not None:
+                terms["match"] = FixedOpponent(self.judge, opponent)
+            elif tournament != "none":
+                terms["elo"] = EloTournament(self.judge, by_prompt=tournament == "by_prompt", rounds=rounds)
+            terms["degeneracy"] = DegeneracyPenalty(max(1, math.floor(WORDS_A_TOKEN * max_new_tokens)))
+            if classifier is not None:
+                terms["positive"] = Classifier(classifier, "POSITIVE")
+                if scorer_weights is None or isinstance(scorer_weights, Mapping):
+                    scorer_weights = {"positive": 0.0, **(scorer_weights or {})}
+            scorer = terms
+        super().__init__(
+            prompts=[_as_prompt(product, template) for product in products],
+            scorer=scorer,
+            scorer_weights=scorer_weights,
+            max_new_tokens=max_new_tokens,
+            **options,
+        )
+        if any(isinstance(term, EloTournament) and term.by_prompt for term in self.scorers.scorers.values()):
+            self.group_size = players
+
+
+def _review_judge(source: Any, criterion: str | None, examples: str | None) -> Judge:
+    given = {
+        name: value
+        for name, value in {"criterion": criterion, "examples": examples}.items()
+        if value is not None
+    }
+    for name in given:
+        is_taken = isinstance(source, Judge) or (isinstance(source, Mapping) and name in source)
+        require(not is_taken, f"The judge that was given has its own {name}. Set it in one place only.")
+    return as_judge(source, noun="review", **given)
+
+
+def _load_products(source: PromptSource, column: str | None) -> list[Prompt]:
+    if column is None:
+        source = source if isinstance(source, os.PathLike | Sized) else list(source)
+        _, first = next(read_rows(source, ["product", *PROMPT_COLUMNS]), ("", None))
+        if isinstance(first, Mapping) and "product" in [str(name).strip().lower() for name in first]:
+            column = "product"
+    return load_prompts(source, column)
+
+
+def _as_prompt(product: Prompt, template: str) -> Prompt:
+    """A chat is a whole prompt already."""
+    if product.text is None:
+        return product
+    name = product.text.strip()
+    text = template.replace("{product}", name)
+    return dataclasses.replace(product, text=text, fields={**product.fields, "product": name})
+
+
+class _ReviewsEntryPoint(EntryPoint):
+    def __call__(self, num_envs: int | None = None, render_mode: str | None = None, **options: Any) -> Any:
+        chosen = [options.get(name) for name in ("scorer", "opponent", "tournament")]
+        if num_envs is None and all(choice is None for choice in chosen):
+            options["opponent"] = NEUTRAL_REVIEW
+            warnings.warn(
+                "A single env cannot form a tournament, so each review plays a fixed, neutral one. "
+                "Use gym.make_vec for the tournament, or pass `opponent` to choose that review.",
+                stacklevel=3,
+            )
+        return super().__call__(num_envs, render_mode, **options)
+
+
+make = _ReviewsEntryPoint(ReviewsTask)

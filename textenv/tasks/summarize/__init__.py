@@ -1,0 +1,80 @@
+"""`TextGen-Summarize-v0`: summarise a document, for ROUGE against a reference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from textenv.core.transcript import Ids
+from textenv.data import Prompt, PromptSource, load_prompts
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.task import Task
+from textenv.lm.loading import ModelSource
+from textenv.scorers.overlap import Rouge, as_references
+from textenv.scorers.weighted import Scorers
+from textenv.tasks.prompt_columns import peek, with_column
+from textenv.tasks.summarize import reports as summarize_reports
+
+# As XSum, CNN/Daily Mail and SAMSum name them.
+DOCUMENT_COLUMNS = ("document", "article", "dialogue")
+REFERENCE_COLUMNS = ("reference", "summary", "highlights")
+
+
+class SummarizeTask(Task):
+    """Summarise a document.
+
+    :param prompts: documents with their summaries; by default, generated news reports
+    :param scorer: by default `rouge`, the mean of the ROUGE-1, -2 and -L F-scores
+    :param truncate_prompts: drop the end of longer documents, instead of refusing them
+    :param reference_column: holds a summary or a list of them; by default `reference`, `summary` or `highlights`
+    :param prefix: goes before each document
+    """
+
+    def __init__(
+        self,
+        *,
+        tokenizer: ModelSource = "google/flan-t5-small",
+        prompts: PromptSource | None = None,
+        scorer: Scorers | None = None,
+        max_new_tokens: int = 64,
+        prompt_column: str | None = None,
+        reference_column: str | None = None,
+        prefix: str = "summarize: ",
+        **options: Any,
+    ) -> None:
+        documents = _documents(summarize_reports.generated() if prompts is None else prompts, prompt_column)
+        candidates = [reference_column] if reference_column else REFERENCE_COLUMNS
+        # The user's own scorer may need no reference.
+        if scorer is None or reference_column or documents[0].fields.keys() & candidates:
+            documents = with_column(documents, "reference", candidates, as_references)
+        super().__init__(
+            tokenizer=tokenizer,
+            prompts=[
+                each if each.text is None else replace(each, text=prefix + each.text) for each in documents
+            ],
+            scorer={"rouge": Rouge()} if scorer is None else scorer,
+            max_new_tokens=max_new_tokens,
+            **options,
+        )
+
+    def _fit(self, prompts: Sequence[Prompt], encoded: list[Ids]) -> list[Ids]:
+        # Other tasks keep a prompt's end. Here the prefix and the lead, which matter most, are at its start.
+        limit = self.max_prompt_tokens
+        long = [row for row, ids in enumerate(encoded) if len(ids) > limit and prompts[row].text is not None]
+        fitted = super()._fit(prompts, encoded)
+        tokenizer = self.rules.tokenizer
+        side, tokenizer.truncation_side = tokenizer.truncation_side, "right"
+        for row in long:
+            fitted[row] = tuple(tokenizer(prompts[row].text, truncation=True, max_length=limit)["input_ids"])
+        tokenizer.truncation_side = side
+        return fitted
+
+
+def _documents(source: PromptSource, column: str | None) -> list[Prompt]:
+    if column is None:
+        source, first = peek(source, DOCUMENT_COLUMNS)
+        if isinstance(first, Mapping) and "prompt" not in first:
+            column = next((name for name in DOCUMENT_COLUMNS if name in first), None)
+    return load_prompts(source, column)
+
+
+make = EntryPoint(SummarizeTask)

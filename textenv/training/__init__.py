@@ -1,0 +1,1 @@
+"""Takes optimiser steps, and saves their state. Nothing here imports Gymnasium."""

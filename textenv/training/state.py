@@ -1,0 +1,109 @@
+"""Turns an agent's parts into JSON values and named tensors, and back."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from textenv.config.options import options_of
+from textenv.data import Demonstration
+from textenv.errors import require
+from textenv.lm.sharding import laid_out_like
+
+Tensors = dict[str, torch.Tensor]
+NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding")
+
+
+def settings_of(agent: Any) -> tuple[dict[str, Any], list[str]]:
+    """The agent's options as JSON values, and the names of those that are functions and cannot be stored."""
+    settings, functions = {}, []
+    for name in options_of(type(agent)):
+        if name in NOT_SETTINGS:
+            continue
+        require(hasattr(agent, name), f"To be saved, the option {name!r} must be kept as `self.{name}`.")
+        value = getattr(agent, name)
+        if callable(value):
+            functions.append(name)
+        else:
+            settings[name] = _plain(value)
+    return settings, functions
+
+
+def trained_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+@torch.no_grad()
+def copy_into(weights: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+    require(weights.keys() == saved.keys(), "These settings train other weights than the checkpoint holds.")
+    for name, weight in weights.items():
+        weight.copy_(laid_out_like(weight, saved[name]))
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> Tensors:
+    return {
+        f"{name}/{key}": tensor
+        for name, weight in trained_weights(module).items()
+        for key, tensor in optimizer.state.get(weight, {}).items()
+    }
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, saved: Tensors) -> None:
+    weights = trained_weights(module)
+    for label, tensor in saved.items():
+        name, _, key = label.rpartition("/")
+        optimizer.state[weights[name]][key] = laid_out_like(weights[name], tensor)
+
+
+def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    return {f"{prefix}/{name}": tensor.detach() for name, tensor in tensors.items()}
+
+
+def from_under(prefix: str, tensors: Tensors) -> Tensors:
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
+def take_tensors(value: Any, tensors: Tensors) -> Any:
+    """Nested dicts and lists as JSON values. Each tensor or array moves to `tensors`, and leaves its name."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        name = f"inner/{len(tensors)}"
+        tensors[name] = torch.as_tensor(value).detach().clone()
+        return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
+    if isinstance(value, Mapping):
+        return {key: take_tensors(item, tensors) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [take_tensors(item, tensors) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def put_tensors(value: Any, tensors: Tensors) -> Any:
+    if isinstance(value, dict):
+        if value.keys() in ({"$tensor"}, {"$array"}):
+            return (
+                tensors[value["$tensor"]].clone()
+                if "$tensor" in value
+                else tensors[value["$array"]].numpy().copy()
+            )
+        return {key: put_tensors(item, tensors) for key, item in value.items()}
+    return [put_tensors(item, tensors) for item in value] if isinstance(value, list) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, nn.Module):  # A critic's start, which the checkpoint holds as a folder.
+        return type(value).__name__
+    if isinstance(value, Demonstration):
+        return _plain({**value.prompt.fields, "prompt": value.prompt.content, "completion": value.answer})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    return str(value) if isinstance(value, PurePath) else value
