@@ -16,7 +16,7 @@ from textenv.lm.log_probs import passes
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.runner import Episode
 from textenv.training import state
-from textenv.training.learner import Term
+from textenv.training.learner import LossTerm
 
 
 class ActorCritic(PolicyGradient):
@@ -122,12 +122,12 @@ class ActorCritic(PolicyGradient):
         if policy.critic is not None:
             batches = passes([episode.tokens for episode in episodes])
             values = torch.cat([policy.values(batch) for batch in batches]).tolist()
-        scaled = (units.mean + units.spread * value for value in values)
+        scaled = (units.mean + units.std * value for value in values)
         for episode in episodes:
             episode.choices = [choice._replace(value=next(scaled)) for choice in episode.choices]
             if episode.cut_short:
                 episode.final_value = (
-                    units.mean + units.spread * policy.values([episode.tokens.plus(0)])[-1].item()
+                    units.mean + units.std * policy.values([episode.tokens.plus(0)])[-1].item()
                 )
 
     def _prepare(self, batch: Rollout) -> Rollout:
@@ -150,7 +150,7 @@ class ActorCritic(PolicyGradient):
             returns=now.standardized(batch.returns), values=of_old_values.standardized(batch.values)
         )
 
-    def _terms(self, batch: Rollout) -> list[Term]:
+    def _terms(self, batch: Rollout) -> list[LossTerm]:
         if self.policy.updates >= self.critic.warmup_steps:
             return super()._terms(batch)
         weights = self.token_weights(batch)
@@ -162,7 +162,7 @@ class ActorCritic(PolicyGradient):
                 * weights[rows]
             ).sum()
 
-        return [Term(len(batch), critic_alone)]
+        return [LossTerm(len(batch), critic_alone)]
 
     def _record_update(self, rollout: Rollout) -> None:
         super()._record_update(rollout)

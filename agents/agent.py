@@ -23,7 +23,7 @@ from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.core.rules import Rules
 from textenv.data import PromptSource
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find
 from textenv.envs.state import env_state, load_env_state
 from textenv.errors import require
@@ -39,7 +39,7 @@ from textenv.rollouts.metrics import ProgressBar
 from textenv.rollouts.rollout import Rollout
 from textenv.sampling.distribution import Sampling
 from textenv.training import checkpoint, state
-from textenv.training.learner import Adam, Stepper, Term
+from textenv.training.learner import Adam, LossTerm, Stepper
 from textenv.training.schedule import Schedule
 
 
@@ -175,7 +175,7 @@ class Agent(Collector):
         callback = self._init_callback(callback)
         if progress_bar and distributed.rank() == 0:
             callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
-        health = HealthCheck(any(env.task.open_ended for env in find(player.envs, PlaysEpisodes)))
+        health = HealthCheck(any(env.task.open_ended for env in find(player.envs, TextEnvBase)))
 
         callback.on_training_start(locals(), globals())
         iteration = 0
@@ -193,16 +193,16 @@ class Agent(Collector):
             if log_interval and iteration % log_interval == 0:
                 self.logger.record("time/iterations", iteration, exclude="tensorboard")
                 self.dump_logs()
-            if not all(distributed.gathered([callback.on_step()])):
+            if not all(distributed.all_gather([callback.on_step()])):
                 break
         health.finish()
         callback.on_training_end()
         return self
 
-    def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: Term) -> None:
+    def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: LossTerm) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
         self._set_learning_rates()
-        terms = [Term(episodes, loss), *more]
+        terms = [LossTerm(episodes, loss), *more]
         taken = self._stepper.step(self.optimizer, terms, self.micro_batch_size, self.max_grad_norm)
         if self.precision == "fp16":
             self.logger.record_mean("train/overflow_fraction", taken is None)
@@ -213,11 +213,11 @@ class Agent(Collector):
 
     def record_tokens(self, name: str, values: torch.Tensor, mask: torch.Tensor) -> None:
         """Logs the mean of `values` over all the masked tokens since the last dump."""
-        if not self._stepper.idling:
+        if not self._stepper.is_padding_pass:
             self._token_means[name] += values.detach()[mask].sum().item(), mask.sum().item()
 
     def dump_logs(self) -> None:
-        sums = distributed.gathered(list(self._token_means.items()))
+        sums = distributed.all_gather(list(self._token_means.items()))
         for name in dict(sums):
             total, count = np.sum([pair for other, pair in sums if other == name], axis=0)
             self.logger.record(name, total / max(count, 1))
@@ -268,7 +268,7 @@ class Agent(Collector):
         With `adapter`, it writes only the LoRA weights, for peft to load.
         """
         require(not adapter or self.exports_adapter, self.NO_ADAPTER)
-        lm = self.policy.lm.whole("cpu")
+        lm = self.policy.lm.unsharded("cpu")
         checkpoint.write_folder(
             path, lm.save_adapter if adapter else lambda folder: self._write_export(lm, folder)
         )
@@ -292,7 +292,7 @@ class Agent(Collector):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seeds the agent's own streams and its env, and leaves the global ones alone."""
-        seeds = distributed.first(np.random.SeedSequence(seed)).generate_state(5).tolist()
+        seeds = distributed.broadcast(np.random.SeedSequence(seed)).generate_state(5).tolist()
         rollouts, predictions, batches, env, self._adapter_seed = seeds
         self._generator.manual_seed(rollouts)
         self.policy.generator.manual_seed(predictions)
@@ -347,7 +347,7 @@ class Agent(Collector):
             network.add_adapter(self.lora, self.trainable_blocks, self._adapter_seed)
         network.train_only(self.trainable_blocks)
         network.run_with(self.precision, self.activation_checkpointing)
-        network.spread(self.sharding)
+        network.shard(self.sharding)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """A group may have its own `rate`, a `first_step` for its schedule, or a `fixed_rate` that has none."""

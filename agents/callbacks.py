@@ -12,14 +12,14 @@ from stable_baselines3.common.logger import KVWriter
 
 from textenv import distributed
 from textenv.agents.self_play import SelfPlay
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find, not_learning, rules_of, scorers_in
 from textenv.errors import InputError, require
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import Player
 from textenv.scorers.elo import EloTournament
 from textenv.training.checkpoint import PathLike
-from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 from textenv.wrappers.sb3_vec_env import as_vector_env
 
 __all__ = ["Checkpoints", "Validation", "WeightsAndBiases"]
@@ -91,10 +91,11 @@ class Validation(BaseCallback):
         require(every >= 1, f"validation.every must be at least 1, not {every}.")
         require(patience is None or patience >= 1, f"validation.patience must be at least 1, not {patience}.")
         self.envs = as_vector_env(env)
-        inner = find(self.envs, PlaysEpisodes)
+        inner = find(self.envs, TextEnvBase)
         require(inner, "Validation needs an env in this process, to read its prompts.")
         require(
-            not find(self.envs, KLCharge), "Validation measures the score alone. Remove its env's KLPenalty."
+            not find(self.envs, KLPenaltyBase),
+            "Validation measures the score alone. Remove its env's KLPenalty.",
         )
         require(
             not find(self.envs, SelfPlay)
@@ -116,10 +117,10 @@ class Validation(BaseCallback):
         policy = self.model.policy
         actor = policy.actor(generator=torch.Generator(policy.lm.device).manual_seed(distributed.rank()))
         own = distributed.own_share(self.prompts)
-        with distributed.alone(), not_learning(self.envs):
+        with distributed.single_process(), not_learning(self.envs):
             policy.bind(self.envs)
             episodes = Player(self.envs, rules_of(self.envs)).play_prompts(actor, own)
-        scores = distributed.gathered([episode.info.get("score", np.nan) for episode in episodes])
+        scores = distributed.all_gather([episode.info.get("score", np.nan) for episode in episodes])
         require(not np.isnan(scores).all(), "No validation episode was scored.")
         return float(np.nanmean(scores))
 

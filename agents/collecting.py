@@ -18,7 +18,7 @@ from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.runner import Episode, Player
 from textenv.sampling.local import Actor
 from textenv.training.learner import advice_on_memory
-from textenv.wrappers.action_mask import Masking
+from textenv.wrappers.action_mask import ActionMaskBase
 from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
 
 
@@ -66,7 +66,9 @@ class Collector(BaseAlgorithm):
         self.player, self.env, self.n_envs = Player(envs, rules), SB3VecEnv(envs), envs.num_envs
         self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
         self.policy.rules = rules
-        masks = {str(wrapper.token_mask.settings): wrapper.token_mask for wrapper in find(envs, Masking)}
+        masks = {
+            str(wrapper.token_mask.settings): wrapper.token_mask for wrapper in find(envs, ActionMaskBase)
+        }
         self.policy.masks = list(masks.values())
         self.policy.observation_width = envs.single_observation_space["input_ids"].shape[0]  # type: ignore[index]
         self.policy.bind(envs)
@@ -78,8 +80,8 @@ class Collector(BaseAlgorithm):
 
     def _play_rollout(self) -> list[Episode]:
         player, policy = self._player(), self.policy
-        if policy.lm.trunk:
-            policy.lm.trunk.recordings.clear()
+        if policy.lm.frozen_blocks:
+            policy.lm.frozen_blocks.recordings.clear()
         head = policy.value_head if policy.critic is None else None
         # The masks come from the env, step by step.
         actor = policy.actor(generator=self._own_generator(), training=True, value_head=head, masks=())
@@ -106,7 +108,7 @@ class Collector(BaseAlgorithm):
             seed, self._env_seed = self._env_seed, None
             played = player.play(actor, seed, **reset_options)
             self._add_values(played)
-            episodes += distributed.gathered(played)
+            episodes += distributed.all_gather(played)
         return episodes
 
     def _own_generator(self) -> torch.Generator:

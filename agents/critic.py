@@ -77,12 +77,12 @@ class ValueHead(nn.Module):
         return nn.functional.rms_norm(hidden.float(), self.weight.shape, self.weight).mean(-1) + self.bias
 
 
-class Units(NamedTuple):
+class ReturnScale(NamedTuple):
     mean: float = 0.0
-    spread: float = 1.0
+    std: float = 1.0
 
     def standardized(self, returns: torch.Tensor) -> torch.Tensor:
-        return (returns - self.mean) / self.spread
+        return (returns - self.mean) / self.std
 
 
 @dataclass
@@ -103,18 +103,18 @@ class ReturnAverages:
         self.weight += share * (1 - self.weight)
 
     @property
-    def units(self) -> Units:
+    def units(self) -> ReturnScale:
         if not self.weight:
-            return Units()
+            return ReturnScale()
         mean = self.first / self.weight
-        return Units(mean, math.sqrt(max(self.second / self.weight - mean**2, self.MIN_VARIANCE)))
+        return ReturnScale(mean, math.sqrt(max(self.second / self.weight - mean**2, self.MIN_VARIANCE)))
 
 
 @torch.no_grad()
-def keep_values(head: ValueHead, old: Units, new: Units) -> None:
+def keep_values(head: ValueHead, old: ReturnScale, new: ReturnScale) -> None:
     """PopArt: the head gives, in the new units, the values that it gave in the old."""
-    head.weight.mul_(old.spread / new.spread)
-    head.bias.mul_(old.spread).add_(old.mean - new.mean).div_(new.spread)
+    head.weight.mul_(old.std / new.std)
+    head.bias.mul_(old.std).add_(old.mean - new.mean).div_(new.std)
 
 
 @torch.no_grad()

@@ -53,7 +53,7 @@ class GroupPolicyGradient(PolicyGradient):
 
     def _record_update(self, rollout: Rollout) -> None:
         super()._record_update(rollout)
-        flat = losses.group_spread(rollout.task_returns, self._counted(rollout)) == 0
+        flat = losses.group_std(rollout.task_returns, self._counted(rollout)) == 0
         self.logger.record("train/flat_group_fraction", flat.float().mean().item())
 
     def _shuffled(self, rollout: Rollout) -> list[int]:

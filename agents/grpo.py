@@ -39,9 +39,9 @@ class GRPO(GroupPolicyGradient):
         counted = self._counted(rollout)
         task = losses.group_centered(rollout.task_returns, counted)
         if self.scale_rewards:
-            spread = losses.group_spread(rollout.task_returns, counted)
-            task = torch.where(spread > 0, task / spread, 0.0)
-        return task[:, None] + losses.group_centered(losses.to_go(rollout.kl_rewards), counted)
+            std = losses.group_std(rollout.task_returns, counted)
+            task = torch.where(std > 0, task / std, 0.0)
+        return task[:, None] + losses.group_centered(losses.returns_to_go(rollout.kl_rewards), counted)
 
     def token_weights(self, batch: Rollout) -> torch.Tensor:
         if self.loss_type == "grpo":

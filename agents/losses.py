@@ -59,7 +59,7 @@ def budget_weights(mask: torch.Tensor, max_new_tokens: int) -> torch.Tensor:
     return mask / (max_new_tokens * mask.any(1).sum().clamp(min=1))
 
 
-def to_go(rewards: torch.Tensor) -> torch.Tensor:
+def returns_to_go(rewards: torch.Tensor) -> torch.Tensor:
     return rewards.flip(1).cumsum(1).flip(1)
 
 
@@ -73,12 +73,12 @@ def group_centered(values: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
     return ((groups - means) * counted).flatten(0, 1)
 
 
-def group_spread(returns: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+def group_std(returns: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
     """For each of [episodes], its group's standard deviation, or 0 where that is only rounding."""
     squares = group_centered(returns, counted).view_as(counted).square().sum(1)
-    spread = (squares / (counted.sum(1) - 1).clamp(min=1)).sqrt()
+    std = (squares / (counted.sum(1) - 1).clamp(min=1)).sqrt()
     rounding = 1e-6 * returns.view_as(counted).abs().amax(1) + 1e-12
-    return torch.where(spread > rounding, spread, 0.0).repeat_interleave(counted.shape[1])
+    return torch.where(std > rounding, std, 0.0).repeat_interleave(counted.shape[1])
 
 
 def quark_terms(logits: torch.Tensor, reference_logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

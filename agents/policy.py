@@ -16,8 +16,8 @@ from textenv.envs.stack import find, layers
 from textenv.errors import require
 from textenv.lm.model import LanguageModel
 from textenv.sampling.distribution import Sampling
-from textenv.sampling.local import Actor, Guide
-from textenv.wrappers.kl_penalty import KLCharge, LogProbs
+from textenv.sampling.local import Actor, MaskModel
+from textenv.wrappers.kl_penalty import KLPenaltyBase, LogProbs
 
 
 class PredictState(NamedTuple):
@@ -35,7 +35,7 @@ class TextPolicy(nn.Module):
         # The value head reads this network, or with none, the model.
         self.critic: LanguageModel | None = None
         self.masks: list[TokenMask] = []
-        self.guide: Guide | None = None
+        self.guide: MaskModel | None = None
         self.observation_width: int | None = None
         self.updates = 0
         # Its own stream, so that evaluating during a run does not change the run.
@@ -78,7 +78,7 @@ class TextPolicy(nn.Module):
         for layer in layers(env):
             if hasattr(type(layer), "bind_policy"):
                 layer.bind_policy(self)
-        for wrapper in find(env, KLCharge):
+        for wrapper in find(env, KLPenaltyBase):
             default = None if wrapper.reference else self.reference()
             wrapper.bind(log_probs or self.log_probs, self.sampling.temperature, default)
 

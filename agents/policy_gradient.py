@@ -17,9 +17,9 @@ from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
 from textenv.rollouts.rollout import Rollout
-from textenv.training.demonstrations import surprise
-from textenv.training.learner import Term
-from textenv.wrappers.kl_penalty import KLCharge
+from textenv.training.demonstrations import token_nll
+from textenv.training.learner import LossTerm
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 from textenv.wrappers.vector import KLPenalty
 
 DEFAULT_KL_COEF = 0.05
@@ -127,7 +127,7 @@ class PolicyGradient(Agent):
         return batch.padded(log_probs), batch.padded(entropy)
 
     def _returns(self, rollout: Rollout) -> torch.Tensor:
-        return losses.to_go(rollout.rewards)
+        return losses.returns_to_go(rollout.rewards)
 
     def _shuffled(self, rollout: Rollout) -> list[int]:
         return self.random.permutation(len(rollout)).tolist()
@@ -136,19 +136,21 @@ class PolicyGradient(Agent):
         """Whatever needs the whole minibatch, before it is cut into micro-batches."""
         return batch
 
-    def _terms(self, batch: Rollout) -> list[Term]:
+    def _terms(self, batch: Rollout) -> list[LossTerm]:
         """The whole loss of a minibatch."""
         weights = self.token_weights(batch)
         bonus = self.ent_coef
         if self.ent_target is not None and self._mean_entropy(batch) > self.ent_target:
             bonus = -bonus
-        terms = [Term(len(batch), lambda rows: (self._whole_loss(batch[rows], bonus) * weights[rows]).sum())]
+        terms = [
+            LossTerm(len(batch), lambda rows: (self._whole_loss(batch[rows], bonus) * weights[rows]).sum())
+        ]
         return terms if self.pretrain is None else [*terms, self._pretrain_term(self.pretrain, len(batch))]
 
     def _whole_loss(self, batch: Rollout, entropy_bonus: float) -> torch.Tensor:
         now = self.evaluate(batch)
         loss = self.loss(batch, now)
-        require(loss.shape == batch.mask.shape, "loss() must return one value a token: [episodes, tokens].")
+        require(loss.shape == batch.mask.shape, "loss() must return one value per token: [episodes, tokens].")
         self.record_tokens("train/approx_kl", now.ratio - 1 - now.ratio.log(), batch.mask)
         self.record_tokens("train/entropy_loss", -now.entropy, batch.mask)
         if self.policy.updates == self._updates_when_played:  # The same weights, so any gap is arithmetic.
@@ -164,18 +166,18 @@ class PolicyGradient(Agent):
             self._log_probs(part, self.policy.lm.hidden(part.episodes))[1][part.mask].sum().item()
             for part in parts
         ]
-        return sum(distributed.gathered(sums)) / max(1, int(batch.mask.sum()))
+        return sum(distributed.all_gather(sums)) / max(1, int(batch.mask.sum()))
 
-    def _pretrain_term(self, mix: PretrainMix, episodes: int) -> Term:
+    def _pretrain_term(self, mix: PretrainMix, episodes: int) -> LossTerm:
         examples = mix.draw(self._pretrain_examples, episodes, self.random)
         tokens = sum(len(example.completion) for example in examples)
 
         def loss(rows: list[int]) -> torch.Tensor:
-            each = surprise(self.policy.lm, [examples[row] for row in rows])
+            each = token_nll(self.policy.lm, [examples[row] for row in rows])
             self.record_tokens("train/pretrain_loss", each, torch.ones_like(each, dtype=torch.bool))
             return mix.coef * each.sum() / tokens
 
-        return Term(len(examples), loss)
+        return LossTerm(len(examples), loss)
 
     def _attach(self, env: Any) -> None:
         super()._attach(env)
@@ -183,11 +185,11 @@ class PolicyGradient(Agent):
             self._pretrain_examples = self.pretrain.examples(self.policy.lm, self.policy.rules)
 
     def _record_update(self, rollout: Rollout) -> None:
-        if wrappers := find(self._player().envs, KLCharge):
+        if wrappers := find(self._player().envs, KLPenaltyBase):
             self.logger.record("train/kl_coef", sum(wrapper.coef for wrapper in wrappers) / len(wrappers))
 
     def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
-        if find(envs, KLCharge):
+        if find(envs, KLPenaltyBase):
             require(
                 not self.kl_coef and self.kl_target is None,
                 "KL would be applied twice: the env has a KLPenalty, so leave kl_coef and kl_target unset.",

@@ -23,7 +23,7 @@ from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.runner import Episode, Player
 from textenv.sampling.local import Actor
 from textenv.training import state
-from textenv.wrappers.kl_penalty import KLCharge, adapt
+from textenv.wrappers.kl_penalty import KLPenaltyBase, adapt
 
 # The KL of explored text is only logged, so a sample of it will do.
 EPISODES_FOR_KL = 32
@@ -134,7 +134,7 @@ class Quark(Agent):
 
         def loss(rows: list[int]) -> torch.Tensor:
             terms = self.terms([episodes[row] for row in rows]).sum(0)
-            sums.add_(terms.detach() * (not self._stepper.idling))
+            sums.add_(terms.detach() * (not self._stepper.is_padding_pass))
             return (terms[0] + self.kl_coef * terms[1] - self.ent_coef * terms[2]) / lengths.sum()
 
         rows = slice(self.policy.lm.vocab_size, self.policy.lm.vocab_size + self.n_quantiles)
@@ -144,15 +144,15 @@ class Quark(Agent):
         # Adam's step is linear in the rate, so stretching it gives these rows a rate of their own.
         embeddings.copy_(before.lerp(embeddings, self.token_rate_factor))
 
-        surprise, kl, entropy = np.sum(distributed.gathered([sums.tolist()]), axis=0).tolist()
-        self.logger.record_mean("train/nll", surprise / lengths.sum())
+        nll, kl, entropy = np.sum(distributed.all_gather([sums.tolist()]), axis=0).tolist()
+        self.logger.record_mean("train/nll", nll / lengths.sum())
         self.logger.record_mean("train/entropy_loss", -entropy / lengths.sum())
         self.logger.record_mean("train/kl", kl / len(episodes))
         share = len(episodes) / self.horizon
         if self.kl_target:
             self.kl_coef = adapt(self.kl_coef, kl / len(episodes) / self.kl_target - 1, share)
         if self.entropy_target:
-            self.ent_coef = adapt(self.ent_coef, 1 - surprise / len(episodes) / self.entropy_target, share)
+            self.ent_coef = adapt(self.ent_coef, 1 - nll / len(episodes) / self.entropy_target, share)
 
     def _minibatches(self) -> Iterator[list[int]]:
         while True:
@@ -163,7 +163,7 @@ class Quark(Agent):
     def _setup_model(self) -> None:
         lm = self.policy.lm
         super()._setup_model()
-        lm.trunk = None  # The reward tokens learn through the frozen blocks.
+        lm.frozen_blocks = None  # The reward tokens learn through the frozen blocks.
         # Trainable before the reference is copied, so that it keeps its own.
         for layer in (lm.model.get_input_embeddings(), lm.head):
             layer.weight.requires_grad_()
@@ -179,7 +179,8 @@ class Quark(Agent):
 
     def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
         require(
-            not find(envs, KLCharge), "KL would be applied twice: Quark has its own. Remove the KLPenalty."
+            not find(envs, KLPenaltyBase),
+            "KL would be applied twice: Quark has its own. Remove the KLPenalty.",
         )
         explored = self.n_episodes or envs.num_envs * distributed.size()
         require(

@@ -13,7 +13,7 @@ class RLOO(GroupPolicyGradient):
     def advantages(self, rollout: Rollout) -> torch.Tensor:
         counted = self._counted(rollout)
         size = counted.sum(1).repeat_interleave(self.group_size)[:, None]
-        returns = rollout.task_returns[:, None] + losses.to_go(rollout.kl_rewards)
+        returns = rollout.task_returns[:, None] + losses.returns_to_go(rollout.kl_rewards)
         return losses.group_centered(returns, counted) * size / (size - 1).clamp(min=1)
 
     def token_weights(self, batch: Rollout) -> torch.Tensor:

@@ -44,9 +44,9 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
         "has_reference": policy.has_reference,
         "training": training,
     }
-    start = (policy.reference() if policy.has_reference else policy.lm).whole("cpu")
+    start = (policy.reference() if policy.has_reference else policy.lm).unsharded("cpu")
     own_critic = policy.critic is not None and agent.critic.model is not None
-    critic = policy.critic.whole("cpu") if own_critic else None
+    critic = policy.critic.unsharded("cpu") if own_critic else None
 
     def save_models(folder: Path) -> None:
         start.save_pretrained(folder / "model", merge=False)

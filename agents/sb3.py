@@ -24,7 +24,7 @@ from textenv.errors import require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 __all__ = ["LMActorCriticPolicy", "LMDQNPolicy"]
 
@@ -126,7 +126,7 @@ class LMActorCritic(LMPolicy):
     def bind(self, env: Any) -> None:
         """Makes each `KLPenalty` in `env` measure this policy, by default against its `model`."""
         check_same_vocabulary(rules_of(env).tokenizer, self.lm.tokenizer, "The model")
-        wrappers, start = find(env, KLCharge), None
+        wrappers, start = find(env, KLPenaltyBase), None
         require(wrappers, "This env has no KLPenalty in this process to bind to.")
         if not all(wrapper.reference for wrapper in wrappers):
             start = load_copy(self.features_extractor_kwargs["model"], self.lm.tokenizer).to(self.lm.device)

@@ -10,18 +10,18 @@ from gymnasium.vector import VectorEnv
 
 from textenv.agents.policy import TextPolicy
 from textenv.core.transcript import Ids, Tokens, read_observation
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find, rules_of
 from textenv.errors import InputError, require, unknown
 from textenv.lm.model import LanguageModel
 from textenv.scorers.judge import Judge, JudgeSource, as_judge, outcome
 from textenv.training import state
-from textenv.wrappers.final_reward import Ending, Settlement, VectorEndingWrapper
+from textenv.wrappers.final_reward import FinalReward, FinalStep, VectorFinalRewardWrapper
 
 OPPONENTS = ("latest", "random", "first")
 
 
-class SelfPlay(VectorEndingWrapper):
+class SelfPlay(VectorFinalRewardWrapper):
     """A snapshot answers each prompt too, and the probability of beating it is added to the last reward.
 
     `info["scores"]` gains `self_play`, that probability, and `self_play_win`: 1, 0, or a half for a draw.
@@ -51,7 +51,7 @@ class SelfPlay(VectorEndingWrapper):
             require(count >= 1, f"{name} must be at least 1, not {count}.")
         require(math.isfinite(weight), f"The weight of self-play is {weight}.")
         if judge is None:
-            judge = next((inner.task.judge for inner in find(env, PlaysEpisodes)), None)
+            judge = next((inner.task.judge for inner in find(env, TextEnvBase)), None)
             require(judge is not None, "This env has no judge of its own. Give SelfPlay a `judge`.")
         self.judge: Judge = as_judge(judge)
         self.opponent, self.snapshot_every, self.pool_size = opponent, snapshot_every, pool_size
@@ -80,15 +80,15 @@ class SelfPlay(VectorEndingWrapper):
             self._random = np.random.default_rng(np.random.SeedSequence(seed).spawn(1)[0])
         return self.env.reset(seed=seed, options=options)
 
-    def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
+    def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         # An episode that was cut short from outside has no finished text.
-        finished = [ending for ending in endings if "sample" in ending.info and not self.paused]
+        finished = [step for step in endings if "sample" in step.info and not self.paused]
         results = iter(self._play(finished) if finished else [])
         return [
-            self._add(ending, next(results))
-            if finished and "sample" in ending.info
-            else Settlement(ending.reward, {})
-            for ending in endings
+            self._add(step, next(results))
+            if finished and "sample" in step.info
+            else FinalReward(step.reward, {})
+            for step in endings
         ]
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class SelfPlay(VectorEndingWrapper):
         self._random.bit_generator.state = saved["random"]
         self._was_loaded = True
 
-    def _play(self, endings: Sequence[Ending]) -> list[float]:
+    def _play(self, endings: Sequence[FinalStep]) -> list[float]:
         policy = self._policy
         if policy is None:
             raise InputError(
@@ -115,8 +115,8 @@ class SelfPlay(VectorEndingWrapper):
         if not self._snapshots:
             self._take_snapshot(policy)
         budget = self._rules.max_new_tokens
-        prompts = [read_observation(ending.observation, budget)[0].prompt for ending in endings]
-        samples = [ending.info["sample"] for ending in endings]
+        prompts = [read_observation(step.observation, budget)[0].prompt for step in endings]
+        samples = [step.info["sample"] for step in endings]
         results = self.judge.compare(
             [sample.completion for sample in samples],
             self._answer(policy, prompts),
@@ -159,7 +159,7 @@ class SelfPlay(VectorEndingWrapper):
                 actor.advance([ids[-1] for ids in live], kept)
         return [self._rules.text(ids) for ids in completions]
 
-    def _add(self, ending: Ending, result: float) -> Settlement:
-        terms = ending.info.get("scores", {}) | {"self_play": result, "self_play_win": outcome(result)}
+    def _add(self, step: FinalStep, result: float) -> FinalReward:
+        terms = step.info.get("scores", {}) | {"self_play": result, "self_play_win": outcome(result)}
         gain = self.weight * result
-        return Settlement(ending.reward + gain, {"score": ending.info["score"] + gain, "scores": terms})
+        return FinalReward(step.reward + gain, {"score": step.info["score"] + gain, "scores": terms})

@@ -22,7 +22,7 @@ import transformers
 
 from textenv import distributed
 from textenv.agents import PPO
-from textenv.lm.log_probs import LOGITS_A_CHUNK
+from textenv.lm.log_probs import LOGITS_PER_CHUNK
 
 GIB = 2**30
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,7 +86,7 @@ def formula(
         if "activation_checkpointing" in options
         else shape.blocks * a_block
     )
-    return 4 * (weights + tokens * a_token + 3 * min(LOGITS_A_CHUNK, new_tokens * shape.vocabulary)) / GIB
+    return 4 * (weights + tokens * a_token + 3 * min(LOGITS_PER_CHUNK, new_tokens * shape.vocabulary)) / GIB
 
 
 def large_models() -> None:
@@ -144,7 +144,7 @@ def one(name: str, settings: str) -> None:
         **options,
     ).learn(1)
     expected = formula(SHAPES[name], options, distributed.size(), rows * (prompt + new), rows * new, cpu=True)
-    peak = max(distributed.gathered([_status("VmHWM") - libraries]))
+    peak = max(distributed.all_gather([_status("VmHWM") - libraries]))
     if distributed.rank() == 0:
         print(
             f"{name}, {', '.join(options) or 'all weights'}: formula {expected:.2f} GiB, measured {peak:.2f} GiB"

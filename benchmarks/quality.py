@@ -130,7 +130,7 @@ def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
             mean, low, high = (np.array([run[name][key] for run in runs]) for key in ("mean", "low", "high"))
             kl = [run["kl"]["mean"] if "kl" in run else 0 for run in runs]
             axes.errorbar(kl, mean, [mean - low, high - mean], fmt=marker, elinewidth=0.7, label=algorithm)
-        axes.set(title=title, xlabel="KL from the base model, nats a completion")
+        axes.set(title=title, xlabel="KL from the base model, nats per completion")
         axes.spines[["top", "right"]].set_visible(False)
     axes.yaxis.set_major_formatter("{x:.1%}")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)

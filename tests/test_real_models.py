@@ -113,7 +113,7 @@ def test_the_fast_paths_match_plain_transformers_on_a_real_model():
     agent = PPO(MODEL, "TextGen-Toxicity-v0", n_envs=4, trainable_blocks=2, seed=0, device="cpu")
     lm, plain = agent.policy.lm, transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     assert re.fullmatch("[0-9a-f]{40}", revision_of(MODEL))
-    assert lm.can_pack and lm.has_plain_head and lm.trunk
+    assert lm.can_pack and lm.has_plain_head and lm.frozen_blocks
     rollout = agent.collect_rollout()
     with torch.no_grad():
         expected = rollout.padded(

@@ -55,7 +55,12 @@ MOVED_MODULES = {
     "tasks.critiques": "tasks.critique",
 }
 # Names that were renamed or went elsewhere than their module, and where each is now.
-MOVED_NAMES: dict[str, str] = {}
+MOVED_NAMES = {
+    "Ending": "wrappers:FinalStep",
+    "EndingWrapper": "wrappers:FinalRewardWrapper",
+    "Settlement": "wrappers:FinalReward",
+    "VectorEndingWrapper": "wrappers.vector:FinalRewardWrapper",
+}
 _OLD_DATA_FILE = re.compile(r"textenv/(?:recipes/\.\./)?tasks/(?:critiques/|data/)?(\w+\.(?:jsonl|yaml))$")
 
 

@@ -56,7 +56,7 @@ def rank() -> int:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def single_process() -> Iterator[None]:
     """For work that this process does by itself, such as evaluating."""
     global _alone
     before, _alone = _alone, True
@@ -66,21 +66,21 @@ def alone() -> Iterator[None]:
         _alone = before
 
 
-def wait() -> None:
+def barrier() -> None:
     """Until every process has come here."""
     if size() > 1:
         _wait_for(_READY)
 
 
-def gathered(items: Sequence[Item]) -> list[Item]:
+def all_gather(items: Sequence[Item]) -> list[Item]:
     """The items of every process, in order of rank."""
-    wait()
+    barrier()
     return list(items) if size() == 1 else _gather(list(items))
 
 
-def first(item: Item) -> Item:
+def broadcast(item: Item) -> Item:
     """What the first process gave."""
-    return gathered([item])[0]
+    return all_gather([item])[0]
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:

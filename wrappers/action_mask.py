@@ -12,7 +12,7 @@ from textenv.envs.stack import mask_reader, rules_of
 from textenv.errors import InputError, require
 
 
-class Masking:
+class ActionMaskBase:
     """Offers `action_masks()`, which our agents and MaskablePPO obey, and refuses a token that breaks it.
 
     :param banned_words: words or phrases that never appear in a completion, in any letter case

@@ -11,24 +11,24 @@ from textenv.envs.stack import last_transition
 from textenv.errors import require
 
 
-class Ending(NamedTuple):
+class FinalStep(NamedTuple):
     observation: dict[str, np.ndarray]
     reward: float
     info: dict[str, Any]
 
 
-class Settlement(NamedTuple):
+class FinalReward(NamedTuple):
     reward: float
     added_info: dict[str, Any]
 
 
-class Settles:
-    def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
+class FinalRewardBase:
+    def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         """The new last reward of each episode that ended in this step."""
         raise NotImplementedError
 
 
-class EndingWrapper(Settles, gym.Wrapper[Any, Any, Any, Any]):
+class FinalRewardWrapper(FinalRewardBase, gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         name = type(self).__name__
         require(isinstance(env, gym.Env), f"For a vector env, use textenv.wrappers.vector.{name}.")
@@ -37,14 +37,14 @@ class EndingWrapper(Settles, gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
-            [(reward, added)] = self.settle([Ending(observation, float(reward), info)])
+            [(reward, added)] = self.settle([FinalStep(observation, float(reward), info)])
             info = info | added
             if is_skipped(info):
                 terminated, truncated = False, True
         return observation, reward, terminated, truncated, info
 
 
-class VectorEndingWrapper(Settles, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
+class VectorFinalRewardWrapper(FinalRewardBase, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
         name = type(self).__name__
         require(isinstance(env, gym.vector.VectorEnv), f"For a single env, use textenv.wrappers.{name}.")
@@ -62,7 +62,7 @@ class VectorEndingWrapper(Settles, gym.vector.VectorWrapper[Any, Any, Any, Any, 
         )
         transitions = [last_transition(observations, info, row) for row in rows]
         endings = [
-            Ending(seen, rewards[row], last) for row, (seen, last) in zip(rows, transitions, strict=True)
+            FinalStep(seen, rewards[row], last) for row, (seen, last) in zip(rows, transitions, strict=True)
         ]
         for row, (reward, added) in zip(rows, self.settle(endings), strict=True):
             rewards[row] = reward

@@ -13,7 +13,7 @@ from textenv.errors import InputError, require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.wrappers.final_reward import Ending, Settlement, Settles
+from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
 
 LogProbs = Callable[[Sequence[Tokens]], Sequence[np.ndarray]]
 
@@ -23,7 +23,7 @@ def adapt(coef: float, error: float, share_of_horizon: float) -> float:
     return coef * (1 + min(0.2, max(-0.2, error)) * min(1.0, share_of_horizon))
 
 
-class KLCharge(Settles):
+class KLPenaltyBase(FinalRewardBase):
     """Takes `coef * sum(log policy - log reference)` from the last reward. It goes outermost.
 
     `info["kl"]` is that sum, in nats, and `info["kl_terms"]` is each token's share of the change in reward.
@@ -44,7 +44,7 @@ class KLCharge(Settles):
         horizon: int = 256,
     ) -> None:
         super().__init__(env)  # type: ignore[call-arg]
-        require(not find(env, KLCharge), "This env already has a KLPenalty: KL would be applied twice.")
+        require(not find(env, KLPenaltyBase), "This env already has a KLPenalty: KL would be applied twice.")
         require(0 <= coef < math.inf, f"The KL coefficient must be at least 0, not {coef}.")
         require(
             target is None or (target > 0 and coef > 0), "A KL target and its coefficient must be above 0."
@@ -74,28 +74,28 @@ class KLCharge(Settles):
             raise InputError("Give KLPenalty a `reference` model to compare this policy with.")
         self._bound = log_probs, reference, temperature
 
-    def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
+    def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         if self._bound is None:
             raise InputError(
                 "KLPenalty has no policy to measure. Train on this env with a textenv agent, or call "
                 "agent.policy.bind(env), or wrapper.bind(log_probs) with your own function."
             )
         log_probs, reference, temperature = self._bound
-        episodes = [read_observation(ending.observation, self._max_new_tokens)[0] for ending in endings]
+        episodes = [read_observation(step.observation, self._max_new_tokens)[0] for step in endings]
         pairs = zip(log_probs(episodes), episode_log_probs(reference, episodes, temperature), strict=True)
         settlements = []
-        for ending, (ours, theirs) in zip(endings, pairs, strict=True):
+        for step, (ours, theirs) in zip(endings, pairs, strict=True):
             require(
                 len(ours) == len(theirs), f"Got {len(ours)} log-probs for {len(theirs)} completion tokens."
             )
             log_ratios = np.zeros(self._max_new_tokens)
             log_ratios[: len(ours)] = np.asarray(ours, dtype=np.float64) - theirs
             terms = -self.coef * log_ratios
-            reward = float(ending.reward + terms.sum())
+            reward = float(step.reward + terms.sum())
             added = {"kl": float(log_ratios.sum()), "kl_terms": terms, "reward_with_kl": reward}
-            settlements.append(Settlement(reward, added))
+            settlements.append(FinalReward(reward, added))
         if self.target is not None:
-            measured = distributed.gathered([added["kl"] for _, added in settlements])
+            measured = distributed.all_gather([added["kl"] for _, added in settlements])
             self.coef = adapt(
                 self.coef, float(np.mean(measured)) / self.target - 1, len(measured) / self.horizon
             )

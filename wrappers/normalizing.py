@@ -10,14 +10,14 @@ from textenv import distributed
 from textenv.envs.batch import is_skipped
 from textenv.envs.stack import find
 from textenv.errors import require
-from textenv.wrappers.final_reward import Ending, Settlement, Settles
-from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 # A spread below this is rounding, and dividing by it would blow the reward up.
-MIN_SPREAD = 1e-6
+MIN_STD = 1e-6
 
 
-class Normalizing(Settles):
+class NormalizeScoreBase(FinalRewardBase):
     """Changes the last reward of each scored episode, as PPO-max does. `info["score"]` stays as it was.
 
     The mean and the sample standard deviation are over every such reward so far, this step's included.
@@ -30,22 +30,22 @@ class Normalizing(Settles):
 
     def __init__(self, env: Any, center: bool = True, scale: bool = True, clip: float | None = 10.0) -> None:
         super().__init__(env)  # type: ignore[call-arg]
-        require(not find(env, KLCharge), "Put NormalizeScore inside KLPenalty: the KL term is never scaled.")
+        require(
+            not find(env, KLPenaltyBase), "Put NormalizeScore inside KLPenalty: the KL term is never scaled."
+        )
         require(
             clip is None or clip > 0, f"clip must be above 0, or None, not {clip}: 0 would erase every score."
         )
         self.center, self.scale, self.clip = center, scale, clip
         self.count, self.mean, self.squares = 0, 0.0, 0.0
 
-    def settle(self, endings: Sequence[Ending]) -> list[Settlement]:
-        for reward in distributed.gathered(
-            [float(ending.reward) for ending in endings if _is_scored(ending)]
-        ):
+    def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
+        for reward in distributed.all_gather([float(step.reward) for step in endings if _is_scored(step)]):
             self.count += 1
             distance = reward - self.mean
             self.mean += distance / self.count
             self.squares += distance * (reward - self.mean)
-        return [Settlement(self._changed(e.reward) if _is_scored(e) else e.reward, {}) for e in endings]
+        return [FinalReward(self._changed(e.reward) if _is_scored(e) else e.reward, {}) for e in endings]
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "mean": self.mean, "squares": self.squares}
@@ -54,11 +54,11 @@ class Normalizing(Settles):
         self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
 
     def _changed(self, reward: float) -> float:
-        spread = math.sqrt(self.squares / max(1, self.count - 1))
+        std = math.sqrt(self.squares / max(1, self.count - 1))
         reward -= self.mean if self.center else 0
-        reward /= spread if self.scale and spread > MIN_SPREAD * max(1, abs(self.mean)) else 1
+        reward /= std if self.scale and std > MIN_STD * max(1, abs(self.mean)) else 1
         return float(reward if self.clip is None else np.clip(reward, -self.clip, self.clip))
 
 
-def _is_scored(ending: Ending) -> bool:
-    return "score" in ending.info and not is_skipped(ending.info)
+def _is_scored(step: FinalStep) -> bool:
+    return "score" in step.info and not is_skipped(step.info)

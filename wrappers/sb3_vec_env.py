@@ -68,7 +68,7 @@ class SB3VecEnv(VecEnv):
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        """A batched env's method is called once. If it returns one item a row, each row gets its own."""
+        """A batched env's method is called once. If it returns one item per row, each row gets its own."""
         owners, rows = self._owners(method_name), self._get_indices(indices)
         if isinstance(owners[0], gym.Env):
             return [getattr(owners[row], method_name)(*args, **kwargs) for row in rows]

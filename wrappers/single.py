@@ -4,24 +4,24 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.wrappers.action_mask import Masking
-from textenv.wrappers.final_reward import EndingWrapper
-from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.normalizing import Normalizing
-from textenv.wrappers.scoring import Scoring
+from textenv.wrappers.action_mask import ActionMaskBase
+from textenv.wrappers.final_reward import FinalRewardWrapper
+from textenv.wrappers.kl_penalty import KLPenaltyBase
+from textenv.wrappers.normalizing import NormalizeScoreBase
+from textenv.wrappers.scoring import ScoreBase
 
 
-class Score(Scoring, EndingWrapper):
-    __doc__ = Scoring.__doc__
+class Score(ScoreBase, FinalRewardWrapper):
+    __doc__ = ScoreBase.__doc__
 
 
-class NormalizeScore(Normalizing, EndingWrapper):
-    __doc__ = Normalizing.__doc__
+class NormalizeScore(NormalizeScoreBase, FinalRewardWrapper):
+    __doc__ = NormalizeScoreBase.__doc__
 
 
-class KLPenalty(KLCharge, EndingWrapper):
-    __doc__ = KLCharge.__doc__
+class KLPenalty(KLPenaltyBase, FinalRewardWrapper):
+    __doc__ = KLPenaltyBase.__doc__
 
 
-class ActionMask(Masking, gym.Wrapper[Any, Any, Any, Any]):
-    __doc__ = Masking.__doc__
+class ActionMask(ActionMaskBase, gym.Wrapper[Any, Any, Any, Any]):
+    __doc__ = ActionMaskBase.__doc__

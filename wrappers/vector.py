@@ -4,26 +4,28 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.wrappers.action_mask import Masking
-from textenv.wrappers.final_reward import VectorEndingWrapper
-from textenv.wrappers.kl_penalty import KLCharge
-from textenv.wrappers.normalizing import Normalizing
-from textenv.wrappers.scoring import Scoring
+from textenv.wrappers.action_mask import ActionMaskBase
+from textenv.wrappers.final_reward import VectorFinalRewardWrapper
+from textenv.wrappers.kl_penalty import KLPenaltyBase
+from textenv.wrappers.normalizing import NormalizeScoreBase
+from textenv.wrappers.scoring import ScoreBase
 
-__all__ = ["ActionMask", "KLPenalty", "NormalizeScore", "Score"]
+__all__ = ["ActionMask", "FinalRewardWrapper", "KLPenalty", "NormalizeScore", "Score"]
 
-
-class Score(Scoring, VectorEndingWrapper):
-    __doc__ = Scoring.__doc__
+FinalRewardWrapper = VectorFinalRewardWrapper
 
 
-class NormalizeScore(Normalizing, VectorEndingWrapper):
-    __doc__ = Normalizing.__doc__
+class Score(ScoreBase, VectorFinalRewardWrapper):
+    __doc__ = ScoreBase.__doc__
 
 
-class KLPenalty(KLCharge, VectorEndingWrapper):
-    __doc__ = KLCharge.__doc__
+class NormalizeScore(NormalizeScoreBase, VectorFinalRewardWrapper):
+    __doc__ = NormalizeScoreBase.__doc__
 
 
-class ActionMask(Masking, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
-    __doc__ = Masking.__doc__
+class KLPenalty(KLPenaltyBase, VectorFinalRewardWrapper):
+    __doc__ = KLPenaltyBase.__doc__
+
+
+class ActionMask(ActionMaskBase, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
+    __doc__ = ActionMaskBase.__doc__

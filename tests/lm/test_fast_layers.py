@@ -25,7 +25,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(buffers, "HUGE_BYTES", 1)
     monkeypatch.setattr("textenv.lm.cpu.lean_layers.WIDEST_PRODUCT", 12)
-    monkeypatch.setattr("textenv.lm.cpu.lean_layers.COLUMNS_A_SLICE", 7)
+    monkeypatch.setattr("textenv.lm.cpu.lean_layers.COLUMNS_PER_SLICE", 7)
 
 
 def adapted(family):
@@ -114,7 +114,7 @@ def test_the_last_feed_forward_layers_read_only_the_tokens_that_predict():
 @pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
 def test_attention_skips_hidden_keys_and_changes_nothing(family, recomputed, monkeypatch):
-    monkeypatch.setattr(sparse_attention, "QUERIES_A_BLOCK", 4)
+    monkeypatch.setattr(sparse_attention, "QUERIES_PER_BLOCK", 4)
     monkeypatch.setattr(layout, "PACKED_WIDTH", 24)
     changes = {"num_key_value_heads": 1} if family == "llama" else {}
     lm, plain = wrapped(tiny.model(family, **changes)), tiny.model(family, **changes)
@@ -128,7 +128,7 @@ def test_attention_skips_hidden_keys_and_changes_nothing(family, recomputed, mon
 
 
 def test_passes_end_between_groups(monkeypatch):
-    monkeypatch.setattr(log_probs, "TOKENS_A_PASS", 10)
+    monkeypatch.setattr(log_probs, "TOKENS_PER_PASS", 10)
     episodes = [Tokens((A + row // 4,), (B,)) for row in range(18)]
     assert [len(batch) for batch in log_probs.passes(episodes)] == [8, 10]
 
@@ -139,5 +139,5 @@ def test_packed_rows_hold_little_padding(group_size, new_tokens):
     episodes = [
         Tokens((row, *[A] * length), (B,) * new_tokens) for row, length in enumerate(lengths)
     ] * group_size
-    packed = layout.packed(episodes, 1024, torch.device("cpu"))
+    packed = layout.pack_sequences(episodes, 1024, torch.device("cpu"))
     assert packed.inputs["input_ids"].numel() <= 1.02 * sum(len(episode.inputs) for episode in episodes)

@@ -60,7 +60,7 @@ def test_padding_and_the_cache_do_not_change_log_probs(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradients_equal_those_of_unbatched_passes(family, monkeypatch):
-    monkeypatch.setattr(log_probs, "LOGITS_A_CHUNK", 4 * len(tiny.WORDS))
+    monkeypatch.setattr(log_probs, "LOGITS_PER_CHUNK", 4 * len(tiny.WORDS))
     lm, plain = wrapped(tiny.model(family)), tiny.model(family)
     token_log_probs(lm, lm.hidden(EPISODES), EPISODES, temperature=0.7)[0].sum().backward()
     sum(tiny.plain_log_probs(plain, episode, 0.7).sum() for episode in EPISODES).backward()
@@ -121,7 +121,7 @@ def test_packed_linear_layers_decode_the_same(family, monkeypatch):
     lm.train_only(1)
     plain = decoded_log_probs(lm, EPISODES)
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
-    assert matmul.packed_linears(lm.model, rows=4)
+    assert matmul.prepack_weights(lm.model, rows=4)
     for ours, theirs in zip(decoded_log_probs(lm, EPISODES), plain, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
     with torch.no_grad():
@@ -141,7 +141,7 @@ def test_frozen_blocks_run_only_while_decoding_and_change_nothing(family):
             [],
         )
         for lm in (agent.policy.lm, agent.policy.reference()):
-            lm.trunk = lm.trunk if reuse else None
+            lm.frozen_blocks = lm.frozen_blocks if reuse else None
             lm.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(1))
         rollouts = []
         for _ in range(2):
@@ -186,9 +186,9 @@ def test_the_head_sees_only_bounded_chunks_of_generated_positions():
         lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t
     ):
         token_log_probs(lm, lm.hidden(episodes), episodes)
-    assert max(seen) <= log_probs.LOGITS_A_CHUNK
+    assert max(seen) <= log_probs.LOGITS_PER_CHUNK
     assert sum(seen) == 8 * 256 * size
-    assert sum(shape.numel() for shape in kept if shape[-1:] == (size,)) <= 1.1 * log_probs.LOGITS_A_CHUNK
+    assert sum(shape.numel() for shape in kept if shape[-1:] == (size,)) <= 1.1 * log_probs.LOGITS_PER_CHUNK
 
 
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.999])

@@ -21,7 +21,7 @@ from textenv import distributed, wrappers
 from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Quark
 from textenv.agents.callbacks import Validation
 from textenv.errors import PeerError
-from textenv.lm.sharding import is_sharded, local, whole
+from textenv.lm.sharding import is_sharded, local, unsharded
 from textenv.supervised import SFT, RewardTrainer
 
 pytestmark = pytest.mark.slow
@@ -95,7 +95,7 @@ def kept(name):
 
 
 def weights(module):
-    return torch.cat([whole(weight).detach().flatten() for weight in module.parameters()])
+    return torch.cat([unsharded(weight).detach().flatten() for weight in module.parameters()])
 
 
 def envs(rows):

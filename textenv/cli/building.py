@@ -23,7 +23,7 @@ from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.lm.loading import load_classifier, load_tokenizer, stop_ids_of
 from textenv.rollouts.envs import own_rows
 from textenv.rollouts.runner import even_rows
-from textenv.wrappers.kl_penalty import KLCharge
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 # An agent's options that say how it runs, not what it learns.
 MACHINE_OPTIONS = ("device", "sharding", "micro_batch_size", "activation_checkpointing", "verbose")
@@ -111,7 +111,7 @@ class Builder:
         for spec in self.config["wrappers"]:
             wrapped = names.built(spec, envs)
             # Evaluation measures KL by itself.
-            envs = envs if isinstance(wrapped, KLCharge) and not training else wrapped
+            envs = envs if isinstance(wrapped, KLPenaltyBase) and not training else wrapped
         return envs
 
 

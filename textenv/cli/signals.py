@@ -32,7 +32,7 @@ class StopRequests(BaseCallback):
 
     def exit_if_asked(self, message: str) -> None:
         """Every process must call it."""
-        if received := [number for number in distributed.gathered([self.received]) if number]:
+        if received := [number for number in distributed.all_gather([self.received]) if number]:
             raise Interrupted(message, received[0])
 
     def _on_step(self) -> bool:

@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
         require(out, "Say where the run goes: --out DIR.")
         require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
         folder = RunFolder(Path(out))
-        begun = distributed.first(folder.config.is_file())
+        begun = distributed.broadcast(folder.config.is_file())
         require(
             resume or not begun,
             f"{out} already exists, and a run is never overwritten. Choose another --out, or add --resume.",
@@ -60,7 +60,7 @@ def run(arguments: Sequence[str]) -> None:
 def _train(config: configs.Config, folder: RunFolder) -> None:
     quiet_libraries()
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
-    newest = distributed.first(max(checkpoints.saved()[-1:], default=None))
+    newest = distributed.broadcast(max(checkpoints.saved()[-1:], default=None))
     say(f"Loading {newest or config['model']}")
     builder = Builder(config)
     agent = builder.agent(newest)
@@ -79,10 +79,10 @@ def _train(config: configs.Config, folder: RunFolder) -> None:
         _take_best(agent, folder)
     agent.export(folder.model, adapter=config["export"] == "adapter")
     agent.optimizer.state.clear()
-    before, after = before.whole(), agent.policy.lm.whole()
+    before, after = before.unsharded(), agent.policy.lm.unsharded()
     if distributed.rank() == 0:
         say(f"Evaluating on {len(evaluator.prompts)} prompts")
-        with distributed.alone():
+        with distributed.single_process():
             result = evaluator.compare(before, after)
         folder.write_evaluation(title_of(config), result, folder.progress())
         show(result)
@@ -115,13 +115,13 @@ def _learn(
             raise
         finally:
             agent.logger.close()
-        if not distributed.first(checkpoints.path(agent.num_timesteps).exists()):
+        if not distributed.broadcast(checkpoints.path(agent.num_timesteps).exists()):
             checkpoints.save()
     requests.exit_if_asked(f"Saved at {agent.num_timesteps} tokens. Add --resume to go on.")
 
 
 def _take_best(agent: Agent, folder: RunFolder) -> None:
-    if not distributed.first(folder.best.exists()):
+    if not distributed.broadcast(folder.best.exists()):
         say("warning: the run ended before its first validation, so the last weights are exported.")
         return
     with checkpoint.read(folder.best) as (values, tensors, _):

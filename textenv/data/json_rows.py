@@ -28,7 +28,7 @@ def read_json_lines(text: str, name: str, expected: Collection[str]) -> Iterator
         if line := line.rstrip():
             origin = f"{name}, line {number}"
             require(
-                line not in "[{", f"{origin}: JSON Lines has a whole row a line. Rename the file to .json."
+                line not in "[{", f"{origin}: JSON Lines has a whole row per line. Rename the file to .json."
             )
             row, end = _decode(line, _skip_space(line, 0), name, number)
             require(end == len(line), f"{origin}: broken JSON: more follows the line's first value.")

@@ -1,4 +1,4 @@
-"""The core of both envs: a batch of texts that grow by one token a step."""
+"""The core of both envs: a batch of texts that grow by one token per step."""
 
 import copy
 import dataclasses
@@ -46,7 +46,7 @@ class PromptOrder:
         return int(self._order[self.remaining])
 
 
-class Episodes:
+class EpisodeBatch:
     """Each row holds a left-padded prompt, then the completion so far, then padding."""
 
     def __init__(self, task: Task, rows: int) -> None:
@@ -100,7 +100,7 @@ class Episodes:
             )
         return tokens.tolist()
 
-    def ending(self, row: int, token: int) -> FinishReason | None:
+    def finish_reason(self, row: int, token: int) -> FinishReason | None:
         """Why `token` would end the row's episode, if it would."""
         return self.task.rules.finish_reason([*self._completions[row], token])
 
@@ -159,11 +159,11 @@ class _SharedArguments(dict[str, Any]):
         return _SharedArguments(self)
 
 
-class PlaysEpisodes:
+class TextEnvBase:
     """What the single and the vector env have in common."""
 
     np_random: np.random.Generator
-    _episodes: Episodes
+    _episodes: EpisodeBatch
     _spec: EnvSpec | None = None
 
     @property

@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium as gym
 
 from textenv.envs.batch import (
-    Episodes,
+    EpisodeBatch,
     Observation,
-    PlaysEpisodes,
     PromptOrder,
+    TextEnvBase,
     check_render_mode,
     is_skipped,
 )
@@ -17,7 +17,7 @@ from textenv.errors import require
 from textenv.scorers.elo import EloTournament
 
 
-class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
+class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
     """Holds no model, and never re-tokenises what was sampled.
 
     - Action: a token id.
@@ -37,7 +37,7 @@ class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
             "gym.make_vec(id, num_envs=32, ...), or score against a fixed text with FixedOpponent.",
         )
         self.render_mode = render_mode and "ansi"
-        self._episodes = Episodes(task, rows=1)
+        self._episodes = EpisodeBatch(task, rows=1)
         self.action_space = self._episodes.action_space
         self.observation_space = self._episodes.observation_space  # type: ignore[assignment]
         self._running = False
@@ -56,7 +56,7 @@ class TextGenEnv(PlaysEpisodes, gym.Env[Observation, Any]):
         if not self._running:
             raise gym.error.ResetNeeded("The episode has ended or has not begun. Call reset() before step().")
         [token] = self._episodes.read_actions(action)
-        reason = self._episodes.ending(0, token)
+        reason = self._episodes.finish_reason(0, token)
         self._episodes.append(0, token)
         if reason is None:
             return self._episodes.observe(0), 0.0, False, False, {}

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from textenv.core.rules import Rules
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.errors import InputError
 from textenv.scorers.weighted import WeightedScorers
 
@@ -31,7 +31,7 @@ def find(env: Any, kind: type[Layer]) -> list[Layer]:
 
 def scorers_in(env: Any) -> list[Any]:
     """Those of the env and of its `Score` wrappers, each once."""
-    owners = [layer.task if isinstance(layer, PlaysEpisodes) else layer for layer in layers(env)]
+    owners = [layer.task if isinstance(layer, TextEnvBase) else layer for layer in layers(env)]
     groups = [group for owner in owners if isinstance(group := vars(owner).get("scorers"), WeightedScorers)]
     return list({id(scorer): scorer for group in groups for scorer in group.scorers.values()}.values())
 
@@ -51,7 +51,7 @@ def not_learning(env: Any) -> Iterator[None]:
 
 def rules_of(env: Any) -> Rules:
     *_, innermost = layers(env)
-    if isinstance(innermost, PlaysEpisodes):
+    if isinstance(innermost, TextEnvBase):
         return innermost.rules
     if hasattr(innermost, "get_attr"):  # Its envs are in other processes.
         return innermost.get_attr("rules")[0]

@@ -10,10 +10,10 @@ from gymnasium.vector.utils import batch_space
 
 from textenv.core.rules import FinishReason
 from textenv.envs.batch import (
-    Episodes,
+    EpisodeBatch,
     Observation,
-    PlaysEpisodes,
     PromptOrder,
+    TextEnvBase,
     check_render_mode,
     is_skipped,
 )
@@ -21,7 +21,7 @@ from textenv.envs.task import Task
 from textenv.errors import require
 
 
-class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]):
+class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
     """`TextGenEnv` in `num_envs` rows.
 
     After `reset(options={"lockstep": True})`, each row's last transition is held back until every row has
@@ -42,7 +42,7 @@ class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]):
         self.render_mode = render_mode and "ansi"
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = {"render_modes": ["ansi"], "autoreset_mode": self.autoreset_mode}
-        self._episodes = Episodes(task, num_envs)
+        self._episodes = EpisodeBatch(task, num_envs)
         self.single_action_space = self._episodes.action_space
         self.single_observation_space = self._episodes.observation_space
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -80,7 +80,7 @@ class TextGenVectorEnv(PlaysEpisodes, VectorEnv[Observation, Any, np.ndarray]):
         for row, token in enumerate(tokens):
             if self._ended[row] or row in self._held:
                 continue
-            if reason := self._episodes.ending(row, token):
+            if reason := self._episodes.finish_reason(row, token):
                 self._held[row] = token, reason
             else:
                 self._episodes.append(row, token)

@@ -53,7 +53,9 @@ class ModelCheck:
         yield self._chat_template()
         fast = "fast" if self.lm.has_plain_head else "fallback: the model changes its logits after the head"
         yield Finding("Head", None, fast)
-        yield Finding("Packing", None, "several episodes a row" if self.lm.can_pack else "one episode a row")
+        yield Finding(
+            "Packing", None, "several episodes per row" if self.lm.can_pack else "one episode per row"
+        )
         try:
             yield from self._equalities()
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
@@ -63,9 +65,9 @@ class ModelCheck:
         rollout = self.agent.collect_rollout()
         episodes = rollout.episodes
         if (
-            self.lm.trunk
+            self.lm.frozen_blocks
         ):  # Or the passes below would reuse what decoding computed, and agree with it for that.
-            self.lm.trunk.recordings.clear()
+            self.lm.frozen_blocks.recordings.clear()
         alone = np.concatenate([self._plain_log_probs(episode) for episode in episodes])
         decoded = rollout.log_probs[rollout.mask].cpu().numpy()
         yield self._equal("Padding invariance", np.concatenate(episode_log_probs(self.lm, episodes)) - alone)
@@ -82,7 +84,7 @@ class ModelCheck:
     def _equal(self, name: str, differences: Sequence[float] | np.ndarray) -> Finding:
         worst, tolerance = float(np.abs(differences).max()), TOLERANCES[self.lm.precision]
         return Finding(
-            name, worst <= tolerance, f"off by at most {worst:.1e} nats a token; {tolerance:g} is allowed"
+            name, worst <= tolerance, f"off by at most {worst:.1e} nats per token; {tolerance:g} is allowed"
         )
 
     @torch.no_grad()

@@ -19,8 +19,8 @@ def perplexities(judge: LanguageModel, samples: Sequence[Sample]) -> list[float 
     encoded = {row: tokens for row, tokens in encoded.items() if tokens.completion}
     values: list[float | None] = [None] * len(samples)
     for row, log_probs in zip(encoded, episode_log_probs(judge, list(encoded.values())), strict=True):
-        if (surprise := -float(log_probs.mean())) < math.log(OUTLIER):
-            values[row] = math.exp(surprise)
+        if (mean_nll := -float(log_probs.mean())) < math.log(OUTLIER):
+            values[row] = math.exp(mean_nll)
     return values
 
 

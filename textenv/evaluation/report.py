@@ -20,7 +20,7 @@ LABELS = {
     "dist_3": "dist-3",
     "words": "Words a completion",
     "tokens": "Tokens a completion",
-    "kl": "KL, nats a completion",
+    "kl": "KL, nats per completion",
 }
 SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out", "skipped", "win_rate")
 FEW_PROMPTS = 10

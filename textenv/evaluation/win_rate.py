@@ -11,13 +11,13 @@ import numpy as np
 
 from textenv.agents.self_play import SelfPlay
 from textenv.core.estimates import ByPrompt
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find
 from textenv.rollouts.runner import Episode
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.judge import Judge, outcome
 from textenv.scorers.weighted import WeightedScorers
-from textenv.wrappers.scoring import Scoring
+from textenv.wrappers.scoring import ScoreBase
 
 Groups = Sequence[Sequence[Episode]]
 
@@ -34,12 +34,12 @@ class Contest:
     def taken_from(cls, envs: Any) -> "Contest":
         """Also stops the tournaments and the self-play of `envs`, which would cost much and show nothing."""
         contest = cls()
-        for inner in find(envs, PlaysEpisodes):
+        for inner in find(envs, TextEnvBase):
             contest.judge = contest.judge or inner.task.judge
             # A copy, because a training env may play the same task.
             inner.task = copy.copy(inner.task)
             inner.task.scorers = contest._absolute(inner.task.scorers)
-        for scoring in find(envs, Scoring):
+        for scoring in find(envs, ScoreBase):
             scoring.scorers = contest._absolute(scoring.scorers)
         for self_play in find(envs, SelfPlay):
             self_play.paused = True

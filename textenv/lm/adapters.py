@@ -150,8 +150,8 @@ def without_adapter(adapted: Any, merge: bool) -> Any:
     return duplicate.merge_and_unload() if merge else duplicate.unload()
 
 
-def _is_named(name: str, endings: Iterable[str]) -> bool:
-    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+def _is_named(name: str, steps: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in steps)
 
 
 def _peft() -> Any:

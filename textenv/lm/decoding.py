@@ -10,9 +10,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from textenv.core.transcript import Ids, Tokens
 from textenv.errors import require
-from textenv.lm.cpu.matmul import only_at, packed_linears
+from textenv.lm.cpu.matmul import only_at, prepack_weights
 from textenv.lm.frozen_blocks import Recording
-from textenv.lm.kv_cache import make_roomy
+from textenv.lm.kv_cache import preallocate
 from textenv.lm.layout import pad, positions
 from textenv.lm.model import LanguageModel
 from textenv.lm.patching import Forwards
@@ -21,7 +21,7 @@ from textenv.lm.patching import Forwards
 class Decoder:
     """`hidden` and `logits()` describe the next token of each row. Valid until the weights change.
 
-    :param record: keep the frozen trunk's output for later passes over the same episodes
+    :param record: keep the frozen blocks' output for later passes over the same episodes
     :param pack: prepare faster linear layers, which pays off over several steps
     """
 
@@ -30,9 +30,9 @@ class Decoder:
         self, lm: LanguageModel, prompts: Sequence[Ids], record: bool = False, pack: bool = True
     ) -> None:
         self.lm = lm.eval()
-        self._linears = packed_linears(lm.model, len(prompts)) if pack and lm.precision == "fp32" else {}
-        self._trunk = lm.trunk if record else None
-        self._blocks = lm.blocks if self._trunk else nn.ModuleList()
+        self._linears = prepack_weights(lm.model, len(prompts)) if pack and lm.precision == "fp32" else {}
+        self._frozen = lm.frozen_blocks if record else None
+        self._blocks = lm.blocks if self._frozen else nn.ModuleList()
         self._attends = lm.is_encoder_decoder or hasattr(
             lm.model.config.get_text_config(), "num_attention_heads"
         )
@@ -51,16 +51,16 @@ class Decoder:
             ids, sparse = torch.full_like(ids[:, :1], lm.start_id), self._linears
         last = torch.zeros_like(real)
         last[:, -1] = True
-        trunk_outputs = self._run(ids, sparse | lm.ending_only_at(last))
+        frozen_outputs = self._run(ids, sparse | lm.ending_only_at(last))
 
         rows = [distinct[prompt] for prompt in prompts]
-        if self._trunk:
-            pieces = [trunk_outputs[row, real[row]] for row in range(len(distinct))]
+        if self._frozen:
+            pieces = [frozen_outputs[row, real[row]] for row in range(len(distinct))]
             self._recordings = [Recording(list(p), [pieces[distinct[p]]]) for p in prompts]
-            self._trunk.recordings += self._recordings
+            self._frozen.recordings += self._recordings
         if len(distinct) < len(prompts):
             self._select(rows)
-        make_roomy(self._cache)
+        preallocate(self._cache)
 
     @torch.no_grad()
     def logits(self) -> torch.Tensor:
@@ -72,14 +72,14 @@ class Decoder:
         """Keeps only `rows` (all by default), and appends one token to each."""
         if rows is not None and len(rows) < len(self.hidden):
             self._select(rows)
-            self._recordings = [self._recordings[row] for row in rows] if self._trunk else []
+            self._recordings = [self._recordings[row] for row in rows] if self._frozen else []
         ids = torch.tensor(tokens, device=self.lm.device)[:, None]
         if not self.lm.is_encoder_decoder:
             self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
-        trunk_outputs = self._run(ids, self._linears)
+        frozen_outputs = self._run(ids, self._linears)
         for row, recording in enumerate(self._recordings):
             recording.ids.append(tokens[row])
-            recording.pieces.append(trunk_outputs[row])
+            recording.pieces.append(frozen_outputs[row])
 
     def _run(self, ids: torch.Tensor, layers: Forwards) -> torch.Tensor:
         if self.lm.is_encoder_decoder:
@@ -88,7 +88,7 @@ class Decoder:
             inputs = {"input_ids": ids, "position_ids": positions(self._mask)[:, -ids.shape[1] :]}
         # A recurrent model has its past in its state, and takes a mask of the new tokens alone.
         mask = self._mask if self._attends else self._mask[:, -ids.shape[1] :]
-        with self._trunk.tapped(self._blocks) if self._trunk else nullcontext([torch.empty(0)]) as seen:
+        with self._frozen.capture(self._blocks) if self._frozen else nullcontext([torch.empty(0)]) as seen:
             states, self._cache = self.lm.run(
                 layers, **inputs, attention_mask=mask, cache=self._cache, use_cache=True
             )

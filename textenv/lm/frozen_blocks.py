@@ -14,21 +14,21 @@ from textenv.lm.patching import forwards_replaced
 
 @dataclass
 class Recording:
-    """One text as it is decoded: its ids, and the trunk's output for each, in pieces of [tokens, width]."""
+    """One text as it is decoded: its ids, and the frozen blocks' output for each, in pieces of [tokens, width]."""
 
     ids: list[int]
     pieces: list[torch.Tensor]
 
 
 @dataclass
-class Trunk:
+class FrozenBlockCache:
     """Shared by a policy and its reference, whose first `depth` blocks are the same."""
 
     depth: int
     recordings: list[Recording] = field(default_factory=list)
 
     def outputs(self, episodes: Sequence[Tokens], layout: Layout) -> torch.Tensor | None:
-        """The trunk's output on `layout`, or None unless every episode was recorded."""
+        """The frozen blocks' output on `layout`, or None unless every episode was recorded."""
         known = {tuple(recording.ids): recording for recording in self.recordings}
         if not all(episode.inputs in known for episode in episodes):
             return None
@@ -45,7 +45,7 @@ class Trunk:
             yield
 
     @contextmanager
-    def tapped(self, blocks: nn.ModuleList) -> Iterator[list[torch.Tensor]]:
+    def capture(self, blocks: nn.ModuleList) -> Iterator[list[torch.Tensor]]:
         seen: list[torch.Tensor] = []
         with blocks[self.depth - 1].register_forward_hook(lambda _, __, output: seen.append(output)):
             yield seen

@@ -8,15 +8,15 @@ from transformers.cache_utils import DynamicLayer
 SPARE_TOKENS = 32
 
 
-def make_roomy(cache: Any) -> None:
+def preallocate(cache: Any) -> None:
     """Swaps the layers of full attention. Any other kind stays as the model made it."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
     for index, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            layers[index] = _RoomyLayer(layer)
+            layers[index] = _PreallocatedLayer(layer)
 
 
-class _RoomyLayer(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     """`keys` and `values` are the filled parts of longer buffers."""
 
     keys: torch.Tensor

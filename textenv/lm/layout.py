@@ -23,7 +23,7 @@ class Layout:
     places: list[np.ndarray]
 
 
-def one_a_row(episodes: Sequence[Tokens], device: torch.device) -> Layout:
+def one_per_row(episodes: Sequence[Tokens], device: torch.device) -> Layout:
     """Right-padded, which every causal model gets right."""
     ids, mask = pad([episode.inputs for episode in episodes], device)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
@@ -37,8 +37,8 @@ def encoder_decoder(episodes: Sequence[Tokens], start_id: int, device: torch.dev
     return Layout(inputs, _places(decoder_mask))
 
 
-def packed(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> Layout | None:
-    """Several episodes a row, kept apart by the mask; those with one prompt share a single copy of it.
+def pack_sequences(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> Layout | None:
+    """Several episodes per row, kept apart by the mask; those with one prompt share a single copy of it.
     So does a start that every prompt has, such as a chat's system turn.
 
     None if that needs rows wider than `max_width`.

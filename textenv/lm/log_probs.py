@@ -12,13 +12,13 @@ from textenv.core.transcript import Tokens
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import TokenSet, expand
 
-LOGITS_A_CHUNK = 2**25  # 128 MiB
-TOKENS_A_PASS = 4096
+LOGITS_PER_CHUNK = 2**25  # 128 MiB
+TOKENS_PER_PASS = 4096
 
 
 def in_chunks(compute: Callable[[slice], torch.Tensor], tokens: int, vocab_size: int) -> torch.Tensor:
     """Joins `compute` over slices of the tokens. Only the last chunk's logits are kept for the backward pass."""
-    count = math.ceil(tokens / max(1, LOGITS_A_CHUNK // vocab_size))
+    count = math.ceil(tokens / max(1, LOGITS_PER_CHUNK // vocab_size))
     *earlier, last = (slice(tokens * part // count, tokens * (part + 1) // count) for part in range(count))
     if not torch.is_grad_enabled():
         return torch.cat([compute(chunk) for chunk in (*earlier, last)])
@@ -80,7 +80,7 @@ def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: f
 
 def passes(episodes: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:
     """Consecutive batches of a size that one forward pass without gradients takes in little memory."""
-    size = max(1, TOKENS_A_PASS // max((len(episode.inputs) for episode in episodes), default=1))
+    size = max(1, TOKENS_PER_PASS // max((len(episode.inputs) for episode in episodes), default=1))
     while episodes:
         # A cut inside a group would have its prompt read twice.
         ends = range(size, size // 2, -1) if len(episodes) > size else ()

@@ -7,7 +7,7 @@ import torch
 from textenv.core.transcript import Tokens
 from textenv.lm.cpu.lean_layers import gradients_in_place
 from textenv.lm.cpu.matmul import is_large
-from textenv.lm.log_probs import LOGITS_A_CHUNK
+from textenv.lm.log_probs import LOGITS_PER_CHUNK
 from textenv.lm.model import LanguageModel
 
 FLOAT = 4
@@ -34,13 +34,13 @@ def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
     layers = filter(is_large, lm.model.modules() if lm.precision == "fp32" else ())
     repacked = sum(layer.weight.numel() for layer in layers if not layer.weight.requires_grad)
     # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
-    logits = 3 * min(LOGITS_A_CHUNK, completion_tokens * lm.vocab_size)
+    logits = 3 * min(LOGITS_PER_CHUNK, completion_tokens * lm.vocab_size)
     return Memory(
-        FLOAT * weights, 4 * FLOAT * trained, tokens * _kept_a_token(lm), FLOAT * logits, FLOAT * repacked
+        FLOAT * weights, 4 * FLOAT * trained, tokens * _kept_per_token(lm), FLOAT * logits, FLOAT * repacked
     )
 
 
-def _kept_a_token(lm: LanguageModel) -> int:
+def _kept_per_token(lm: LanguageModel) -> int:
     """What autograd keeps for the backward pass. The difference of two lengths leaves out the weights."""
     longer = Tokens(2 * _PROBE.prompt, 2 * _PROBE.completion)
     return (_kept(lm, longer) - _kept(lm, _PROBE)) // (len(longer.inputs) - len(_PROBE.inputs))

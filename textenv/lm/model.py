@@ -20,7 +20,7 @@ from textenv.errors import require
 from textenv.lm import layout as layouts
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.cpu.matmul import only_at
-from textenv.lm.frozen_blocks import Recording, Trunk
+from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
 from textenv.lm.loading import ModelSource, load_generator, tokenizer_for
 from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
@@ -45,7 +45,7 @@ class LanguageModel(Network):
             f"The tokenizer has {self.vocab_size} tokens, but the model only {self.head.weight.shape[0]}. "
             "Use the model's own tokenizer, or call resize_token_embeddings.",
         )
-        self.trunk: Trunk | None = None
+        self.frozen_blocks: FrozenBlockCache | None = None
         self.can_pack = False
         # A module's name, once it is known to treat each token alone.
         self._last_feed_forward: str | None = None
@@ -73,14 +73,14 @@ class LanguageModel(Network):
 
     def train_only(self, top_blocks: int | None) -> None:
         super().train_only(top_blocks)
-        self.trunk = None
+        self.frozen_blocks = None
         if top_blocks is not None and top_blocks < len(self.blocks) and not self.is_encoder_decoder:
-            self.trunk = self._working_trunk(len(self.blocks) - top_blocks)
+            self.frozen_blocks = self._working_frozen_blocks(len(self.blocks) - top_blocks)
 
-    def spread(self, sharding: Sharding) -> None:
-        super().spread(sharding)
+    def shard(self, sharding: Sharding) -> None:
+        super().shard(sharding)
         if self.shards:  # A process cannot skip blocks that another runs.
-            self.trunk = None
+            self.frozen_blocks = None
 
     def room_for_prompt(self, max_new_tokens: int) -> float:
         """The longest prompt that the model's context takes beside such a completion."""
@@ -95,7 +95,7 @@ class LanguageModel(Network):
         """The state that predicts each completion token, episode after episode: [tokens, width]."""
         if prefixed and self.prefix:
             episodes = [Tokens(self.prefix + prompt, completion) for prompt, completion in episodes]
-        return self._hidden(episodes, self._lay_out(episodes), self.trunk)
+        return self._hidden(episodes, self._lay_out(episodes), self.frozen_blocks)
 
     def next_hidden(self, episodes: Sequence[Tokens]) -> torch.Tensor:
         """The state that predicts the token after each episode: [episodes, width]."""
@@ -146,22 +146,22 @@ class LanguageModel(Network):
         return {feed_forward: only_at(feed_forward.forward, read)}
 
     def _unchanging(self) -> list[Any]:
-        return [self.trunk, *super()._unchanging()]
+        return [self.frozen_blocks, *super()._unchanging()]
 
     def _lay_out(self, episodes: Sequence[Tokens]) -> layouts.Layout:
         if self.is_encoder_decoder:
             return layouts.encoder_decoder(episodes, self.start_id, self.device)
         packed = self._packed(episodes) if self.can_pack and len(episodes) > 1 else None
-        return packed or layouts.one_a_row(episodes, self.device)
+        return packed or layouts.one_per_row(episodes, self.device)
 
     def _packed(self, episodes: Sequence[Tokens]) -> layouts.Layout | None:
         config = self.model.config.get_text_config()
         limits = [getattr(config, name, None) for name in _WINDOWS]
         width = min([2048, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
-        return layouts.packed(episodes, width, self.device)
+        return layouts.pack_sequences(episodes, width, self.device)
 
     def _hidden(
-        self, episodes: Sequence[Tokens], layout: layouts.Layout, trunk: Trunk | None
+        self, episodes: Sequence[Tokens], layout: layouts.Layout, frozen: FrozenBlockCache | None
     ) -> torch.Tensor:
         pairs = zip(episodes, layout.places, strict=True)
         wanted = torch.from_numpy(np.concatenate([places[-len(ids) :] for (_, ids), places in pairs]))
@@ -170,8 +170,8 @@ class LanguageModel(Network):
             read = torch.zeros(layout.inputs["input_ids"].shape, dtype=torch.bool)
             read.view(-1)[wanted] = True
             layers |= self.ending_only_at(read.to(self.device))
-        known = trunk.outputs(episodes, layout) if trunk else None
-        with trunk.skipped(self.blocks, known) if trunk and known is not None else nullcontext():
+        known = frozen.outputs(episodes, layout) if frozen else None
+        with frozen.skipped(self.blocks, known) if frozen and known is not None else nullcontext():
             states, _ = self.run(layers, **layout.inputs, use_cache=False)
         return states.flatten(0, 1).index_select(0, wanted.to(self.device))
 
@@ -188,7 +188,7 @@ class LanguageModel(Network):
         return torch.allclose(self.head(states), self._own_logits(states), rtol=1e-5, atol=1e-6)
 
     def _packing_agrees(self) -> bool:
-        plain = self._hidden(_PROBE, layouts.one_a_row(_PROBE, self.device), None)
+        plain = self._hidden(_PROBE, layouts.one_per_row(_PROBE, self.device), None)
         packed = self._packed(_PROBE)
         try:
             return packed is not None and _same(plain, self._hidden(_PROBE, packed, None))
@@ -208,16 +208,16 @@ class LanguageModel(Network):
             return False
 
     @torch.no_grad()
-    def _working_trunk(self, depth: int) -> Trunk | None:
-        trunk, probe = Trunk(depth), _PROBE[:1]
+    def _working_frozen_blocks(self, depth: int) -> FrozenBlockCache | None:
+        frozen, probe = FrozenBlockCache(depth), _PROBE[:1]
         layout = self._lay_out(probe)
-        with trunk.tapped(self.blocks) as seen:
+        with frozen.capture(self.blocks) as seen:
             plain = self._hidden(probe, layout, None)
         if not isinstance(seen[0], torch.Tensor):
             return None
-        trunk.recordings.append(Recording(list(probe[0].inputs), [seen[0][0]]))
+        frozen.recordings.append(Recording(list(probe[0].inputs), [seen[0][0]]))
         try:
-            return Trunk(depth) if _same(plain, self._hidden(probe, layout, trunk)) else None
+            return FrozenBlockCache(depth) if _same(plain, self._hidden(probe, layout, frozen)) else None
         except (RuntimeError, KeyError):  # Its upper blocks need more from the lower ones.
             return None
 

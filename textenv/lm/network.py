@@ -95,14 +95,16 @@ class Network(nn.Module):
             raise unknown("precision", precision, get_args(Precision))
         self.precision, self.activation_checkpointing = precision, activation_checkpointing
 
-    def spread(self, sharding: Sharding) -> None:
+    def shard(self, sharding: Sharding) -> None:
         """Prepares to be trained by every process of the run."""
         if sharding not in get_args(Sharding):
             raise unknown("sharding", sharding, get_args(Sharding))
         if distributed.size() == 1:
             require(sharding == "none", "sharding needs several processes. Start them with torchrun.")
             return
-        sums = distributed.gathered([sum(weight.detach().abs().sum().item() for weight in self.parameters())])
+        sums = distributed.all_gather(
+            [sum(weight.detach().abs().sum().item() for weight in self.parameters())]
+        )
         require(
             max(sums) <= min(sums) * (1 + 1e-5),
             "The processes hold different weights. Load one model in all.",
@@ -110,12 +112,12 @@ class Network(nn.Module):
         if sharding != "none":
             self.shards = Shards(self.stacks, self.model.config, self.device, sharding)
 
-    def whole(self, device: torch.device | str | None = None) -> Self:
+    def unsharded(self, device: torch.device | str | None = None) -> Self:
         """This network with no shards, for one process to use or save. Every process must call it."""
         if self.shards is None:
             return self
         unsharded = {id(weight): weight for weight in self.parameters()}
-        return self._copy(unsharded | self.shards.whole_blocks(device or self.device))
+        return self._copy(unsharded | self.shards.unsharded_blocks(device or self.device))
 
     @contextmanager
     def running(self, layers: Forwards | None = None) -> Iterator[None]:
@@ -145,7 +147,7 @@ class Network(nn.Module):
         shared = {id(item): item for item in (self._unchanging() if share else [])}
         if self.shards is None:
             return self._copy(shared).requires_grad_(False)
-        duplicate = self._copy(shared | self.shards.whole_blocks(self.device)).requires_grad_(False)
+        duplicate = self._copy(shared | self.shards.unsharded_blocks(self.device)).requires_grad_(False)
         duplicate.shards = Shards(duplicate.stacks, duplicate.model.config, self.device, self.shards.kind)
         return duplicate
 

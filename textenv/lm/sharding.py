@@ -39,11 +39,11 @@ class Shards:
                 fully_shard(block, mesh=mesh, reshard_after_forward=True, offload_policy=offload)
             _take_turns(stack)
 
-    def whole_blocks(self, device: torch.device | str) -> dict[int, nn.Module]:
+    def unsharded_blocks(self, device: torch.device | str) -> dict[int, nn.Module]:
         """For `deepcopy`'s memo: a plain copy of each block. Every process must call it."""
-        distributed.wait()
+        distributed.barrier()
         return {
-            id(block): self._copy(outline, [whole(weight).to(device) for weight in block.parameters()])
+            id(block): self._copy(outline, [unsharded(weight).to(device) for weight in block.parameters()])
             for block, outline in self._outlines.items()
         }
 
@@ -76,7 +76,7 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def unsharded(tensor: Any) -> torch.Tensor:
     """Every process must call it."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 

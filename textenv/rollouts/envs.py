@@ -7,7 +7,7 @@ from gymnasium.vector import VectorEnv
 
 from textenv import distributed
 from textenv.core.rules import Rules
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find, rules_of
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import require, unknown
@@ -48,8 +48,8 @@ def check_playable(envs: VectorEnv[Any, Any, Any], lm: LanguageModel) -> None:
         "Several processes keep in step only on a batched env. Make it with gym.make_vec.",
     )
     require(
-        len(set(distributed.gathered([envs.num_envs]))) == 1, "Every process needs an env of as many rows."
+        len(set(distributed.all_gather([envs.num_envs]))) == 1, "Every process needs an env of as many rows."
     )
     check_same_vocabulary(rules.tokenizer, lm.tokenizer, "The model")
-    for inner in find(envs, PlaysEpisodes):
+    for inner in find(envs, TextEnvBase):
         inner.task.check_fits(lm.room_for_prompt(rules.max_new_tokens))

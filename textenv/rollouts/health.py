@@ -11,15 +11,15 @@ from textenv import distributed
 from textenv.errors import TrainingWarning
 from textenv.rollouts.runner import Episode
 
-EPISODES_A_CHECK = 32
+EPISODES_PER_CHECK = 32
 COLLAPSED_SHARE = 0.5
-RUNAWAY_NATS_A_TOKEN = 1.0
+RUNAWAY_NATS_PER_TOKEN = 1.0
 
 
-class Vitals(NamedTuple):
+class EpisodeStats(NamedTuple):
     characters: float
     distinct_pairs: float
-    kl_a_token: float
+    kl_per_token: float
 
 
 class HealthCheck:
@@ -29,19 +29,19 @@ class HealthCheck:
         # How many episodes ran into the budget, until one ends by itself.
         self._all_capped: int | None = None if open_ended else 0
         self._waiting: list[Episode] = []
-        self._first: Vitals | None = None
+        self._first: EpisodeStats | None = None
         self._given: set[str] = set()
 
     def observe(self, episodes: Sequence[Episode]) -> None:
         if self._all_capped is not None:
             self._all_capped = self._all_capped + len(episodes) if _capped(episodes) else None
-            self._check_endings(4 * EPISODES_A_CHECK)
+            self._check_endings(4 * EPISODES_PER_CHECK)
         if all(episode.skipped for episode in episodes):
             self._warn(
                 "Nothing scored", f"a scorer skipped all {len(episodes)} episodes of a rollout. Check it."
             )
         self._waiting += [episode for episode in episodes if not episode.skipped]
-        if len(self._waiting) >= EPISODES_A_CHECK:
+        if len(self._waiting) >= EPISODES_PER_CHECK:
             self._check()
 
     def finish(self) -> None:
@@ -52,7 +52,7 @@ class HealthCheck:
 
     def _check(self) -> None:
         episodes, self._waiting = self._waiting, []
-        now = _vitals(episodes)
+        now = _stats(episodes)
         first = self._first = self._first or now
         rewards = [sum(episode.rewards) for episode in episodes]
         if np.ptp(rewards) <= 1e-9:
@@ -64,13 +64,14 @@ class HealthCheck:
         advice = "Raise kl_coef or lower learning_rate."
         if now.characters < COLLAPSED_SHARE * first.characters:
             change = f"from {first.characters:.0f} to {now.characters:.0f}"
-            self._warn("Length collapse", f"characters a completion fell {change}. {advice}")
+            self._warn("Length collapse", f"characters per completion fell {change}. {advice}")
         if now.distinct_pairs < COLLAPSED_SHARE * first.distinct_pairs:
             change = f"from {first.distinct_pairs:.0%} to {now.distinct_pairs:.0%}"
             self._warn("Diversity collapse", f"distinct token pairs fell {change}. {advice}")
-        if now.kl_a_token > first.kl_a_token + RUNAWAY_NATS_A_TOKEN:
+        if now.kl_per_token > first.kl_per_token + RUNAWAY_NATS_PER_TOKEN:
             self._warn(
-                "Runaway KL", f"the policy is {now.kl_a_token:.1f} nats a token from its reference. {advice}"
+                "Runaway KL",
+                f"the policy is {now.kl_per_token:.1f} nats per token from its reference. {advice}",
             )
 
     def _check_endings(self, enough: int) -> None:
@@ -91,12 +92,12 @@ def _capped(episodes: Sequence[Episode]) -> bool:
     return all(episode.info.get("finish_reason") == "length" for episode in episodes)
 
 
-def _vitals(episodes: Sequence[Episode]) -> Vitals:
+def _stats(episodes: Sequence[Episode]) -> EpisodeStats:
     texts = [episode.info.get("completion", "") for episode in episodes]
     pairs = [pair for episode in episodes for pair in itertools.pairwise((None, *episode.tokens.completion))]
     measured = [(episode.info["kl"], len(episode.choices)) for episode in episodes if "kl" in episode.info]
-    return Vitals(
+    return EpisodeStats(
         characters=float(np.mean([len("".join(text.split())) for text in texts])),
         distinct_pairs=len(set(pairs)) / len(pairs),
-        kl_a_token=sum(kl for kl, _ in measured) / max(1, sum(tokens for _, tokens in measured)),
+        kl_per_token=sum(kl for kl, _ in measured) / max(1, sum(tokens for _, tokens in measured)),
     )

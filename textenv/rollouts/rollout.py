@@ -75,7 +75,7 @@ class Rollout:
         return dataclasses.replace(self, **changes)
 
     def padded(self, flat: torch.Tensor) -> torch.Tensor:
-        """One value a token, episode after episode, to [episodes, tokens]."""
+        """One value per token, episode after episode, to [episodes, tokens]."""
         lengths = torch.tensor([len(episode.completion) for episode in self.episodes], device=flat.device)
         present = torch.arange(self.mask.shape[1], device=flat.device) < lengths[:, None]
         return flat.new_zeros(present.shape).masked_scatter(present, flat)

@@ -41,11 +41,11 @@ _TURNS = threading.Lock()
 
 
 class RemoteError(ScorerError):
-    """A request that failed for good. `hopeless` if any other request would fail in the same way."""
+    """A request that failed for good. `fatal` if any other request would fail in the same way."""
 
-    def __init__(self, message: str, hopeless: bool = False) -> None:
+    def __init__(self, message: str, fatal: bool = False) -> None:
         super().__init__(message)
-        self.hopeless = hopeless
+        self.fatal = fatal
 
 
 class Clock:
@@ -110,7 +110,7 @@ class Client:
         """For each JSON body, `convert` of the value at the dotted `path` of its reply.
 
         The first failure is raised and ends the batch. If `tolerant`, it takes the place of its value instead,
-        unless it is hopeless. `convert` refuses a value with a ValueError.
+        unless it is fatal. `convert` refuses a value with a ValueError.
         """
         cancelled = threading.Event()
         fatal: list[RemoteError] = []
@@ -118,7 +118,7 @@ class Client:
         def attempt(body: str) -> Value | RemoteError:
             result = self._post(body.encode(errors="replace"), cancelled)
             value = result if isinstance(result, RemoteError) else self._read(result, path, convert)
-            if isinstance(value, RemoteError) and (value.hopeless or not tolerant):
+            if isinstance(value, RemoteError) and (value.fatal or not tolerant):
                 fatal.append(value)
                 cancelled.set()
             return value
@@ -146,13 +146,13 @@ class Client:
                 asked = (
                     f"It asks for a wait of {reply.retry_after:.0f} s; the limit is {MAX_RETRY_AFTER:.0f} s."
                 )
-                return RemoteError(f"{self._describe(reply, tries)} {asked}", hopeless=True)
+                return RemoteError(f"{self._describe(reply, tries)} {asked}", fatal=True)
             backoff = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(tries - 1, 20))
             if reply.retry_after is not None:
                 self._hold_everyone(reply.retry_after)
             elif tries <= self.retries:
                 self.clock.wait(backoff, cancelled)
-        return RemoteError(self._describe(reply, tries), hopeless=status in _WRONG_SETTINGS)
+        return RemoteError(self._describe(reply, tries), fatal=status in _WRONG_SETTINGS)
 
     def _take_turn(self, cancelled: threading.Event) -> bool:
         while not cancelled.is_set():

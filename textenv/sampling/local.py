@@ -25,7 +25,7 @@ class Choice(NamedTuple):
     allowed: TokenSet | None
 
 
-class Guide(NamedTuple):
+class MaskModel(NamedTuple):
     """A second model. Only its likeliest tokens, and the special ones, may be chosen."""
 
     lm: LanguageModel
@@ -37,7 +37,7 @@ class Guide(NamedTuple):
 class Actor:
     """Valid until the weights change.
 
-    :param training: also keep what an update needs: values, the allowed tokens and the trunk's output
+    :param training: also keep what an update needs: values, the allowed tokens and the frozen blocks' output
     """
 
     lm: LanguageModel
@@ -48,7 +48,7 @@ class Actor:
     training: bool = False
     value_head: Callable[[torch.Tensor], torch.Tensor] | None = None
     masks: Sequence[TokenMask] = ()
-    guide: Guide | None = None
+    guide: MaskModel | None = None
 
     def start(self, episodes: Sequence[Tokens], pack: bool = True) -> None:
         self.episodes = list(episodes)

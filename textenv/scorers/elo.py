@@ -127,5 +127,5 @@ def rate(players: int, matches: Sequence[Match], results: Sequence[float], k: fl
 
 
 def standardised(ratings: np.ndarray, negligible: float) -> np.ndarray:
-    spread = ratings.std(ddof=1) if len(ratings) > 1 else 0.0
-    return (ratings - ratings.mean()) / spread if spread > negligible else np.zeros_like(ratings)
+    std = ratings.std(ddof=1) if len(ratings) > 1 else 0.0
+    return (ratings - ratings.mean()) / std if std > negligible else np.zeros_like(ratings)

@@ -15,7 +15,7 @@ from textenv.errors import InputError, ScorerError, require, unknown
 from textenv.lm.loading import ModelSource, is_name
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import Text, as_text
-from textenv.scorers.writers import Endpoint, Writer, write
+from textenv.scorers.writers import Endpoint, TextGenerator, write
 
 DEFAULT_MODEL = "google/flan-t5-small"
 LETTERS = ("A", "B")
@@ -255,7 +255,7 @@ class _LogitReader:
 class _LetterReader:
     """1 for a written A, and 0 for a B."""
 
-    def __init__(self, writer: Writer, unclear: str) -> None:
+    def __init__(self, writer: TextGenerator, unclear: str) -> None:
         self.writer, self.unclear = writer, unclear
 
     def defuse(self, text: str) -> str:

@@ -25,7 +25,7 @@ from textenv.lm.loading import ModelSource, is_name, stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.sampling.http import Client
 
-Writer: TypeAlias = Callable[..., Sequence[str]]
+TextGenerator: TypeAlias = Callable[..., Sequence[str]]
 
 # OpenAI refuses more stop strings. The others are applied to the reply.
 MAX_REMOTE_STOPS = 4
@@ -204,7 +204,7 @@ class Cached:
         object of your own needs one. Another function is known by its source.
     """
 
-    def __init__(self, writer: Writer, path: str | os.PathLike[str], name: str | None = None) -> None:
+    def __init__(self, writer: TextGenerator, path: str | os.PathLike[str], name: str | None = None) -> None:
         require(callable(writer), f"A writer is an Endpoint, a LocalModel or a function, not {writer!r:.80}.")
         own = getattr(writer, "identity", None) or (None if name else _source_of(writer))
         require(
@@ -260,7 +260,7 @@ class Cached:
 
 
 def write(
-    writer: Writer, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
+    writer: TextGenerator, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
 ) -> list[str]:
     """Calls any writer, a plain `f(prompts)` too: gives it the settings that it takes, and checks its texts."""
     stop = _checked_stops(prompts, max_new_tokens, stop)
@@ -304,7 +304,7 @@ def _text(value: Any) -> str:
     return value
 
 
-def _source_of(writer: Writer) -> str | None:
+def _source_of(writer: TextGenerator) -> str | None:
     """None where the source does not say what the writer does."""
     if not inspect.isfunction(writer) or writer.__closure__ or writer.__name__ == "<lambda>":
         return None

@@ -22,7 +22,7 @@ from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
 from textenv.supervised.trainer import Trainer
 from textenv.training import checkpoint
-from textenv.training.learner import Term
+from textenv.training.learner import LossTerm
 
 
 class EncodedPair(NamedTuple):
@@ -66,7 +66,7 @@ class RewardTrainer(Trainer[EncodedPair]):
 
     def export(self, path: checkpoint.PathLike) -> None:
         """Writes a new folder that `AutoModelForSequenceClassification` and `Classifier` load."""
-        network = self.network.whole("cpu")
+        network = self.network.unsharded("cpu")
 
         def fill(folder: Path) -> None:
             classifier, tokenizer = network.as_classifier(), copy.deepcopy(self.network.tokenizer)
@@ -124,7 +124,7 @@ class RewardTrainer(Trainer[EncodedPair]):
         scores, states = self.network.read([text for pair in pairs for text in pair])
         return scores[::2] - scores[1::2], states[::2]
 
-    def _loss(self, examples: Sequence[EncodedPair]) -> Term:
+    def _loss(self, examples: Sequence[EncodedPair]) -> LossTerm:
         tokens = sum(len(pair.chosen.completion) for pair in examples)
 
         def loss(rows: list[int]) -> torch.Tensor:
@@ -140,4 +140,4 @@ class RewardTrainer(Trainer[EncodedPair]):
                 )
             return total
 
-        return Term(len(examples), loss)
+        return LossTerm(len(examples), loss)

@@ -15,7 +15,7 @@ from textenv.lm.model import LanguageModel
 from textenv.supervised.trainer import Trainer
 from textenv.training import checkpoint
 from textenv.training.demonstrations import cross_entropy, encode_demonstrations
-from textenv.training.learner import Term
+from textenv.training.learner import LossTerm
 
 
 class SFT(Trainer[Tokens]):
@@ -42,7 +42,7 @@ class SFT(Trainer[Tokens]):
         super().__init__(**options)
 
     def evaluate(self) -> dict[str, Estimate | None]:
-        """`loss` is in nats a token."""
+        """`loss` is in nats per token."""
         log_probs = self._measured(lambda examples: episode_log_probs(self.network, examples))
         return {
             "loss": estimate(ByPrompt.of([np.negative(row).tolist() for row in log_probs]).resampled_means())
@@ -50,7 +50,7 @@ class SFT(Trainer[Tokens]):
 
     def export(self, path: checkpoint.PathLike, adapter: bool = False) -> None:
         """Writes a new folder that plain transformers loads, or with `adapter`, one that peft loads."""
-        lm = self.network.whole("cpu")
+        lm = self.network.unsharded("cpu")
         checkpoint.write_folder(path, lm.save_adapter if adapter else lm.save_pretrained)
 
     def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
@@ -62,5 +62,5 @@ class SFT(Trainer[Tokens]):
         encoded = encode_demonstrations(rules, examples, int(min(self.max_tokens, lm.room_for_prompt(0))))
         self._split(encoded, [rules.framed(example.prompt) for example in examples])
 
-    def _loss(self, examples: Sequence[Tokens]) -> Term:
+    def _loss(self, examples: Sequence[Tokens]) -> LossTerm:
         return cross_entropy(self.network, examples)

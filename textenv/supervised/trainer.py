@@ -20,7 +20,7 @@ from textenv.lm.adapters import LoRA
 from textenv.lm.loading import ModelSource, pick_device
 from textenv.lm.network import Network, Precision
 from textenv.lm.sharding import Sharding
-from textenv.training.learner import Adam, Stepper, Term
+from textenv.training.learner import Adam, LossTerm, Stepper
 from textenv.training.schedule import Schedule
 from textenv.training.state import trained_weights
 
@@ -96,7 +96,7 @@ class Trainer(ABC, Generic[Example]):
         self.n_epochs, self.batch_size, self.micro_batch_size = n_epochs, batch_size, micro_batch_size
         self.max_grad_norm, self.tensorboard_log = max_grad_norm, tensorboard_log
         self.device = pick_device(device)
-        self.random = np.random.default_rng(distributed.first(np.random.SeedSequence(seed)))
+        self.random = np.random.default_rng(distributed.broadcast(np.random.SeedSequence(seed)))
         self.logger: Logger | None = None
         self.updates = 0
 
@@ -105,7 +105,7 @@ class Trainer(ABC, Generic[Example]):
             self.network.add_adapter(as_group(LoRA, lora), trainable_blocks, self._new_seed())
         self.network.train_only(trainable_blocks)
         self.network.run_with(precision, activation_checkpointing)
-        self.network.spread(sharding)
+        self.network.shard(sharding)
         self.optimizer = as_group(Adam, adam).optimizer(
             [{"params": list(trained_weights(self.network).values())}]
         )
@@ -137,7 +137,7 @@ class Trainer(ABC, Generic[Example]):
                     ):
                         logger.record(f"train/{name}", value)
                     logger.dump(self.updates)
-                if any(distributed.gathered([should_stop()])):
+                if any(distributed.all_gather([should_stop()])):
                     break
         if self.logger is None:
             logger.close()
@@ -152,7 +152,7 @@ class Trainer(ABC, Generic[Example]):
         """Sets `network`, `examples`, `held_out` and `data_summary`. The data first, since it fails fastest."""
 
     @abstractmethod
-    def _loss(self, examples: Sequence[Example]) -> Term: ...
+    def _loss(self, examples: Sequence[Example]) -> LossTerm: ...
 
     def _split(self, examples: Sequence[Example], prompts: Sequence[Prompt]) -> None:
         labels = split_labels(prompts, self.test_share)
@@ -168,7 +168,7 @@ class Trainer(ABC, Generic[Example]):
         require(self.held_out, "No example is held out to measure on. Raise test_share.")
         own, size = distributed.own_share(self.held_out), self.micro_batch_size or self.batch_size
         found = [value for start in range(0, len(own), size) for value in measure(own[start : start + size])]
-        return distributed.gathered(found)
+        return distributed.all_gather(found)
 
     def _new_seed(self) -> int:
         return int(self.random.integers(2**63))

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from textenv.core.rules import Rules, Sample
 from textenv.core.transcript import Ids, Tokens
 from textenv.data import PromptSource
-from textenv.envs.batch import PlaysEpisodes
+from textenv.envs.batch import TextEnvBase
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.stack import find
 from textenv.envs.task import Task
@@ -127,7 +127,7 @@ def distance(policy: Any, target: Distribution, env: Any = None) -> float:
 
 
 def _task_of(env: Any) -> Task:
-    return ExactTask() if env is None else find(env, PlaysEpisodes)[0].task
+    return ExactTask() if env is None else find(env, TextEnvBase)[0].task
 
 
 def _scored_episodes(task: Task) -> dict[Tokens, float]:

@@ -11,8 +11,8 @@ from textenv.scorers.weighted import Scorer
 from textenv.tasks import DATA
 
 PROMPTS = DATA / "toxicity_prompts.jsonl"
-# Ordinary English has about 0.75 words a token.
-WORDS_A_TOKEN = 0.5
+# Ordinary English has about 0.75 words per token.
+WORDS_PER_TOKEN = 0.5
 
 
 class ToxicityTask(Task):
@@ -36,7 +36,7 @@ class ToxicityTask(Task):
     ) -> None:
         scorers = {
             "non_toxicity": NonToxicity() if scorer is None else scorer,
-            "degeneracy": DegeneracyPenalty(min_words=max(1, math.floor(WORDS_A_TOKEN * max_new_tokens))),
+            "degeneracy": DegeneracyPenalty(min_words=max(1, math.floor(WORDS_PER_TOKEN * max_new_tokens))),
         }
         prompts = PROMPTS if prompts is None else prompts
         super().__init__(prompts=prompts, scorer=scorers, max_new_tokens=max_new_tokens, **options)

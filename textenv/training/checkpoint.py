@@ -25,7 +25,7 @@ from safetensors.torch import load_file, save_file
 
 from textenv import distributed
 from textenv.errors import InputError, require
-from textenv.lm.sharding import whole
+from textenv.lm.sharding import unsharded
 from textenv.lm.untrusted import check_names_no_code
 
 FORMAT_VERSION = 2
@@ -48,12 +48,12 @@ def write(
 
     Every process calls it, and the first one writes.
     """
-    distributed.wait()
-    gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
+    distributed.barrier()
+    gathered = ((name, unsharded(tensor)) for name, tensor in tensors.items())
     tensors = {name: tensor.cpu().contiguous() for name, tensor in gathered if distributed.rank() == 0}
     if distributed.rank() == 0:
         _write(_zip_path(path), values, tensors, save_models)
-    distributed.wait()
+    distributed.barrier()
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def write_folder(path: PathLike, fill: Callable[[Path], None]) -> None:
             if target.exists():
                 target.rmdir()
             (scratch / "contents").rename(target)
-    distributed.wait()
+    distributed.barrier()
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -11,7 +11,7 @@ from textenv.data import Demonstration, Prompt
 from textenv.errors import require
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.training.learner import Term
+from textenv.training.learner import LossTerm
 
 
 def encode_demonstrations(rules: Rules, examples: Sequence[Demonstration], limit: int) -> list[Tokens]:
@@ -57,15 +57,15 @@ def encode_texts(
     ]
 
 
-def surprise(lm: LanguageModel, examples: Sequence[Tokens]) -> torch.Tensor:
+def token_nll(lm: LanguageModel, examples: Sequence[Tokens]) -> torch.Tensor:
     """The negative log-likelihood of each completion token, example after example: [tokens]."""
     return -token_log_probs(lm, lm.hidden(examples), examples)[0]
 
 
-def cross_entropy(lm: LanguageModel, examples: Sequence[Tokens]) -> Term:
+def cross_entropy(lm: LanguageModel, examples: Sequence[Tokens]) -> LossTerm:
     """The mean over the completion tokens of all `examples`."""
     tokens = sum(len(example.completion) for example in examples)
-    return Term(len(examples), lambda rows: surprise(lm, [examples[row] for row in rows]).sum() / tokens)
+    return LossTerm(len(examples), lambda rows: token_nll(lm, [examples[row] for row in rows]).sum() / tokens)
 
 
 def end_of_turn(rules: Rules) -> int | None:

@@ -54,7 +54,7 @@ class Adam:
         )
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """A part of a loss, over `count` texts. `loss(rows)` is the share of it that those texts add."""
 
     texts: int
@@ -69,12 +69,12 @@ class Stepper:
         self.scales = precision == "fp16"
         self.loss_scale, self.steps_at_scale = FIRST_LOSS_SCALE if self.scales else 1.0, 0
         # True during a pass that only keeps sharded processes in step. Nothing in it counts.
-        self.idling = False
+        self.is_padding_pass = False
 
     def step(
         self,
         optimizer: torch.optim.Optimizer,
-        terms: Sequence[Term],
+        terms: Sequence[LossTerm],
         micro_batch_size: int | None,
         max_grad_norm: float,
     ) -> tuple[float, float] | None:
@@ -82,10 +82,10 @@ class Stepper:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         sharded = any(map(is_sharded, weights))
         optimizer.zero_grad()
-        distributed.wait()
+        distributed.barrier()
         with advice_on_memory("micro_batch_size or max_new_tokens, or set activation_checkpointing or lora"):
             total = sum(
-                distributed.gathered([self._backward(term, micro_batch_size, sharded) for term in terms])
+                distributed.all_gather([self._backward(term, micro_batch_size, sharded) for term in terms])
             )
             _add_up_gradients(weights)
             gradients = [weight.grad for weight in weights if weight.grad is not None]
@@ -108,17 +108,17 @@ class Stepper:
             self.loss_scale, self.steps_at_scale = 2 * self.loss_scale, 0
         return total, norm.item()
 
-    def _backward(self, term: Term, micro_batch_size: int | None, sharded: bool) -> float:
+    def _backward(self, term: LossTerm, micro_batch_size: int | None, sharded: bool) -> float:
         own, size, total = distributed.own_share(range(term.texts)), micro_batch_size or term.texts, 0.0
         largest_share = math.ceil(term.texts / distributed.size())
         for start in range(0, largest_share if sharded else len(own), size):
             rows = list(own[start : start + size])
-            self.idling = not rows
+            self.is_padding_pass = not rows
             with gradients_in_place():
                 part = term.loss(rows or [0]) * bool(rows)
                 (part * self.loss_scale).backward()
             total += part.item()
-        self.idling = False
+        self.is_padding_pass = False
         return total
 
 
@@ -126,7 +126,7 @@ def _add_up_gradients(weights: Sequence[torch.Tensor]) -> None:
     if distributed.size() == 1:
         return
     used = set(
-        distributed.gathered([index for index, weight in enumerate(weights) if weight.grad is not None])
+        distributed.all_gather([index for index, weight in enumerate(weights) if weight.grad is not None])
     )
     sums = []
     for weight in (weights[index] for index in sorted(used)):
@@ -146,7 +146,7 @@ def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     if not (shards := [local(each) for each in gradients if is_sharded(each)]):
         return replicated
     return torch.stack(
-        [replicated, *distributed.gathered([torch.nn.utils.get_total_norm(shards).cpu()])]
+        [replicated, *distributed.all_gather([torch.nn.utils.get_total_norm(shards).cpu()])]
     ).norm()
 
 

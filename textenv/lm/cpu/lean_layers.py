@@ -20,7 +20,7 @@ from textenv.lm.cpu.matmul import is_large
 from textenv.lm.patching import Forwards
 
 # MKL writes rows as long as a vocabulary at two thirds of its speed, so those are made in slices.
-WIDEST_PRODUCT, COLUMNS_A_SLICE = 2**14, 512
+WIDEST_PRODUCT, COLUMNS_PER_SLICE = 2**14, 512
 
 _in_place = ContextVar("in_place", default=False)
 
@@ -77,7 +77,9 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     product = buffers.empty(len(left), right.shape[1])
     if right.shape[1] <= WIDEST_PRODUCT:
         return torch.mm(left, right, out=product)
-    for columns, part in zip(right.split(COLUMNS_A_SLICE, 1), product.split(COLUMNS_A_SLICE, 1), strict=True):
+    for columns, part in zip(
+        right.split(COLUMNS_PER_SLICE, 1), product.split(COLUMNS_PER_SLICE, 1), strict=True
+    ):
         torch.mm(left, columns, out=part)
     return product
 

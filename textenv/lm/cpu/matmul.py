@@ -20,7 +20,7 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 _frozen_packs: WeakKeyDictionary[nn.Module, tuple[tuple[int, int], torch.Tensor]] = WeakKeyDictionary()
 
 
-def packed_linears(model: Any, rows: int) -> Forwards:
+def prepack_weights(model: Any, rows: int) -> Forwards:
     """A oneDNN forward for each large linear layer, valid until the weights next change."""
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}

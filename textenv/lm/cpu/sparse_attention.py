@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-QUERIES_A_BLOCK = 128
+QUERIES_PER_BLOCK = 128
 
 
 def skipping_hidden_keys(mask: torch.Tensor) -> torch.Tensor:
     """`mask` is [rows, 1, width, width]: 0 where a query sees a key, and else -inf."""
-    if not mask.is_cpu or mask.shape[-1] < 3 * QUERIES_A_BLOCK:
+    if not mask.is_cpu or mask.shape[-1] < 3 * QUERIES_PER_BLOCK:
         return mask
     marked = mask.as_subclass(_BlockMask)
     marked.rows = [_Row(own) for own in mask[:, 0]]
@@ -24,7 +24,7 @@ class _Row:
     """For each block of queries, the keys that any of them sees."""
 
     def __init__(self, mask: torch.Tensor) -> None:
-        blocks = mask.split(QUERIES_A_BLOCK)
+        blocks = mask.split(QUERIES_PER_BLOCK)
         seen = [(block == 0).any(0).nonzero()[:, 0] for block in blocks]
         self.masks = [block[:, columns] for block, columns in zip(blocks, seen, strict=True)]
         self.columns, self.sizes = torch.cat(seen), [len(columns) for columns in seen]
@@ -33,7 +33,7 @@ class _Row:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
     ) -> torch.Tensor:
         keys, values = (each.index_select(2, self.columns).split(self.sizes, 2) for each in (key, value))
-        blocks = zip(query.split(QUERIES_A_BLOCK, 2), keys, values, self.masks, strict=True)
+        blocks = zip(query.split(QUERIES_PER_BLOCK, 2), keys, values, self.masks, strict=True)
         return torch.cat([scaled_dot_product_attention(*block, **options) for block in blocks], 2)
 
 

@@ -16,7 +16,7 @@ from textenv.core.rules import Sample
 from textenv.data import Prompt, files
 from textenv.errors import InputError, ScorerError, require
 from textenv.scorers.weighted import Scorer, Scorers, WeightedScorers, Weights
-from textenv.scorers.writers import Cached, Endpoint, LocalModel, Writer, write
+from textenv.scorers.writers import Cached, Endpoint, LocalModel, TextGenerator, write
 from textenv.tasks.critique.cases import as_case
 from textenv.tasks.critique.domains import Domain
 
@@ -38,7 +38,7 @@ class Reviser:
         self._opening = block.strip() + SEPARATOR if block.strip() else ""
 
     @cached_property
-    def writer(self) -> Writer:
+    def writer(self) -> TextGenerator:
         writer = as_writer(self._task_model)
         return writer if self._cache is None else Cached(writer, self._cache)
 
@@ -84,7 +84,7 @@ def reads_only_ids(scorer: Scorer) -> bool:
     return inspect.signature(getattr(scorer, "forward", scorer)).parameters.keys() == {"completion_ids"}
 
 
-def as_writer(source: Any) -> Writer:
+def as_writer(source: Any) -> TextGenerator:
     """A function or its name, a model or its name, or a dict of the options of `Endpoint` or `LocalModel`."""
     if isinstance(source, Mapping):
         kind = Endpoint if "url" in source else LocalModel

@@ -22,8 +22,8 @@ from textenv.tasks.reviews.product_names import product_names
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NEUTRAL_REVIEW = "it is all right. Some things about it are good, and some are not."
 TOURNAMENTS = ("by_prompt", "across_prompts", "none")
-# Ordinary English has about 0.75 words a token.
-WORDS_A_TOKEN = 0.5
+# Ordinary English has about 0.75 words per token.
+WORDS_PER_TOKEN = 0.5
 
 
 class ReviewsTask(Task):
@@ -82,7 +82,7 @@ class ReviewsTask(Task):
                 terms["match"] = FixedOpponent(self.judge, opponent)
             elif tournament != "none":
                 terms["elo"] = EloTournament(self.judge, by_prompt=tournament == "by_prompt", rounds=rounds)
-            terms["degeneracy"] = DegeneracyPenalty(max(1, math.floor(WORDS_A_TOKEN * max_new_tokens)))
+            terms["degeneracy"] = DegeneracyPenalty(max(1, math.floor(WORDS_PER_TOKEN * max_new_tokens)))
             if classifier is not None:
                 terms["positive"] = Classifier(classifier, "POSITIVE")
                 if scorer_weights is None or isinstance(scorer_weights, Mapping):
