@@ -13,7 +13,7 @@ from textenv.agents.self_play import SelfPlay
 from textenv.lm.adapters import LoRA
 from textenv.rollouts.rollout import Rollout
 from textenv.sampling.distribution import Sampling
-from textenv.training.learner import Adam
+from textenv.training.options import Adam
 from textenv.training.schedule import Schedule
 
 __all__ = [

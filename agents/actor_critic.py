@@ -96,7 +96,7 @@ class ActorCritic(PolicyGradient):
         head = ValueHead(policy.lm.head.weight.shape[1], normalizes=self.critic.model is None)
         if self.critic.model is not None:
             policy.critic, head = load_critic(self.critic.model, policy.lm)
-            self._make_trainable(policy.critic)
+            self._make_trainable(policy.critic, self._adapter_seed)
         elif self.critic.separate:
             policy.critic = policy.lm.trainable_copy()
         policy.value_head = head.to(self.device)

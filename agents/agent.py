@@ -1,7 +1,6 @@
 """What every algorithm shares: the model, the loop, the optimiser step and the state that is saved."""
 
 import dataclasses
-import math
 import time
 from abc import abstractmethod
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -26,47 +26,32 @@ from textenv.data import PromptSource
 from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find
 from textenv.envs.state import env_state, load_env_state
-from textenv.errors import require
-from textenv.lm.adapters import LoRA, is_adapter_weight
-from textenv.lm.loading import ModelSource, has_tokenizer, pick_device
+from textenv.errors import require, require_count
+from textenv.lm.adapters import is_adapter_weight
+from textenv.lm.loading import ModelSource, has_tokenizer
 from textenv.lm.model import LanguageModel
-from textenv.lm.network import Precision
-from textenv.lm.sharding import Sharding
 from textenv.rollouts import generation
 from textenv.rollouts.envs import make_envs, own_rows, rules_in
 from textenv.rollouts.health import HealthCheck
 from textenv.rollouts.metrics import ProgressBar
 from textenv.rollouts.rollout import Rollout
 from textenv.sampling.distribution import Sampling
-from textenv.training import checkpoint, state
-from textenv.training.learner import Adam, LossTerm, Stepper
-from textenv.training.schedule import Schedule
+from textenv.training import state
+from textenv.training.files import PathLike, write_folder
+from textenv.training.learner import Learner, LossTerm
+from textenv.training.options import TrainingOptions
 
 
-class Agent(Collector):
+class Agent(TrainingOptions, Collector):
     """Trains a language model on whole episodes. A timestep is a generated token.
 
     :param model: a hub name, a folder or a loaded model, which is then trained in place
     :param env: an id, or an env: single or vector, wrapped or not
     :param tokenizer: by default the model's own
-    :param learning_rate: a number, or a function of the share of training that remains
-    :param schedule: warm-up and decay of the learning rate
-    :param adam: the optimiser's other settings
     :param n_envs: rows of the env that is built for an id, over all processes; 32 by default
     :param n_episodes: episodes in a rollout; by default one for each row of the env
     :param batch_size: episodes in an optimiser step
-    :param micro_batch_size: episodes in a forward pass. It changes the memory needed, never the gradient.
-    :param trainable_blocks: train only this many top blocks, instead of all weights
-    :param lora: train a low-rank adapter, instead of the weights. The reference then shares them.
-    :param precision: of the arithmetic in the blocks. Weights, heads and log-probs stay in fp32.
-    :param activation_checkpointing: run each block again in the backward pass, to save memory
-    :param sharding: under torchrun, "full" spreads the blocks over the processes, and "offload" also keeps
-        the shards on the CPU. With "none", each process has the whole model.
-    :param max_grad_norm: the gradient is scaled down to this norm
     :param sampling: how tokens are drawn
-    :param seed: the same seed gives the same run
-    :param device: "auto" takes a GPU if there is one
-    :param tensorboard_log: a folder for TensorBoard's curves and sample text
     :param verbose: 1 prints the metrics after each rollout
     """
 
@@ -78,49 +63,21 @@ class Agent(Collector):
         env: Any,
         *,
         tokenizer: ModelSource | None = None,
-        learning_rate: float | Callable[[float], float] = 2e-5,
-        schedule: Schedule = Schedule(),
-        adam: Adam = Adam(),
         n_envs: int | None = None,
         n_episodes: int | None = None,
         batch_size: int = 16,
-        micro_batch_size: int | None = None,
-        trainable_blocks: int | None = None,
-        lora: LoRA | None = None,
-        precision: Precision = "fp32",
-        activation_checkpointing: bool = False,
-        sharding: Sharding = "none",
-        max_grad_norm: float = 1.0,
         sampling: Sampling = Sampling(),
-        seed: int | None = None,
-        device: str = "auto",
-        tensorboard_log: str | None = None,
         verbose: int = 0,
-        **unknown_options: Any,
+        **options: Any,
     ) -> None:
-        check_options(type(self), unknown_options)
-        counts = {"n_episodes": n_episodes, "batch_size": batch_size, "micro_batch_size": micro_batch_size}
-        for name, count in counts.items():
-            require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
-        require(callable(learning_rate) or 0 <= learning_rate < math.inf, "learning_rate must be at least 0.")
-        require(max_grad_norm > 0, f"max_grad_norm must be above 0, not {max_grad_norm}.")
-        require(seed is None or seed >= 0, f"seed must be at least 0, not {seed}.")
-        distributed.start()
-        super().__init__(
-            TextPolicy,  # type: ignore[arg-type]
-            None,
-            learning_rate,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=pick_device(device),
-            seed=seed,
-        )
-        self.n_episodes, self.batch_size, self.micro_batch_size = n_episodes, batch_size, micro_batch_size
-        self.trainable_blocks, self.max_grad_norm = trainable_blocks, max_grad_norm
-        self.sampling, self.schedule = as_group(Sampling, sampling), as_group(Schedule, schedule)
-        self.adam, self.lora = as_group(Adam, adam), as_group(LoRA, lora)
-        self.precision, self.activation_checkpointing = precision, activation_checkpointing
-        self.sharding, self.n_rollouts = sharding, 0
+        require_count(n_episodes=n_episodes, batch_size=batch_size)
+        super().__init__(**options)
+        kept = {"tensorboard_log": self.tensorboard_log, "device": self.device, "seed": self.seed}
+        BaseAlgorithm.__init__(self, TextPolicy, None, self.learning_rate, verbose=verbose, **kept)  # type: ignore[arg-type]
+        self.n_episodes = n_episodes
+        self.batch_size = batch_size
+        self.sampling = as_group(Sampling, sampling)
+        self.n_rollouts = 0
         # JSON values that callbacks keep with the agent.
         self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
@@ -136,10 +93,9 @@ class Agent(Collector):
             env = make_envs(self.env_id, own_rows(n_envs), lm)
         self.policy = TextPolicy(lm, self.sampling, rules_in(env))
         self._generator = torch.Generator(self.device)
-        self.set_random_seed(seed)
+        self.set_random_seed(self.seed)
         self._setup_model()
-        self.optimizer = self.adam.optimizer(self._parameter_groups())
-        self._stepper = Stepper(precision)
+        self.learner = Learner(self.policy, self, self._parameter_groups())
         if not isinstance(env, Rules):
             self._attach(env)
             require(
@@ -201,19 +157,18 @@ class Agent(Collector):
 
     def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: LossTerm) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
-        self._set_learning_rates()
-        terms = [LossTerm(episodes, loss), *more]
-        taken = self._stepper.step(self.optimizer, terms, self.micro_batch_size, self.max_grad_norm)
+        update = self.learner.step([LossTerm(episodes, loss), *more], self._current_progress_remaining)
+        self.policy.updates = self.learner.updates
+        self.logger.record("train/learning_rate", self.optimizer.param_groups[0]["lr"])
         if self.precision == "fp16":
-            self.logger.record_mean("train/overflow_fraction", taken is None)
-        if taken:
-            self.policy.updates += 1
-            self.logger.record_mean("train/loss", taken[0])
-            self.logger.record_mean("train/grad_norm", taken[1])
+            self.logger.record_mean("train/overflow_fraction", update is None)
+        if update:
+            self.logger.record_mean("train/loss", update.loss)
+            self.logger.record_mean("train/grad_norm", update.grad_norm)
 
     def record_tokens(self, name: str, values: torch.Tensor, mask: torch.Tensor) -> None:
         """Logs the mean of `values` over all the masked tokens since the last dump."""
-        if not self._stepper.is_padding_pass:
+        if not self.learner.is_padding_pass:
             self._token_means[name] += values.detach()[mask].sum().item(), mask.sum().item()
 
     def dump_logs(self) -> None:
@@ -262,16 +217,14 @@ class Agent(Collector):
             rules = dataclasses.replace(rules, max_new_tokens=max_new_tokens)
         return generation.generate(actor, rules, prompts, batch_size)
 
-    def export(self, path: checkpoint.PathLike, adapter: bool = False) -> None:
+    def export(self, path: PathLike, adapter: bool = False) -> None:
         """Writes the trained model and its tokenizer to a new folder that plain transformers loads.
 
         With `adapter`, it writes only the LoRA weights, for peft to load.
         """
         require(not adapter or self.exports_adapter, self.NO_ADAPTER)
         lm = self.policy.lm.unsharded("cpu")
-        checkpoint.write_folder(
-            path, lm.save_adapter if adapter else lambda folder: self._write_export(lm, folder)
-        )
+        write_folder(path, lm.save_adapter if adapter else lambda folder: self._write_export(lm, folder))
 
     @property
     def exports_adapter(self) -> bool:
@@ -279,13 +232,13 @@ class Agent(Collector):
         trained = state.trained_weights(self.policy.lm)
         return self.policy.lm.has_adapter and all(map(is_adapter_weight, trained))
 
-    def save(self, path: checkpoint.PathLike) -> None:  # type: ignore[override]
+    def save(self, path: PathLike) -> None:  # type: ignore[override]
         """Writes all that training needs to go on, as `path` with the ending `.zip`."""
         saving.save(self, path)
 
     @classmethod
     def load(  # type: ignore[override]
-        cls, path: checkpoint.PathLike, env: Any = None, device: str = "auto", **changed_options: Any
+        cls, path: PathLike, env: Any = None, device: str = "auto", **changed_options: Any
     ) -> Self:
         """The saved agent. An env that it built from an id is built again; any other must be given to learn."""
         return saving.load(cls, path, env, device, changed_options)
@@ -301,34 +254,27 @@ class Agent(Collector):
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         """JSON values and tensors that training has changed. An algorithm with more of them adds its own."""
-        values = {
+        values, tensors = self.learner.training_state()
+        values |= {
             "num_timesteps": self.num_timesteps,
             "episodes": self._episode_num,
             "n_rollouts": self.n_rollouts,
             "notes": self.notes,
-            "updates": self.policy.updates,
-            "loss_scale": [self._stepper.loss_scale, self._stepper.steps_at_scale]
-            if self._stepper.scales
-            else None,
             "random": self.random.bit_generator.state,
             "env_seed": self._env_seed,
             "env": env_state(self.player.envs) if self.player else self.saved_env_state,
         }
         streams = {"rollouts": self._generator.get_state(), "predictions": self.policy.generator.get_state()}
-        return values, {
-            **state.under("weights", state.trained_weights(self.policy)),
-            **state.under("optimizer", state.optimizer_tensors(self.optimizer, self.policy)),
-            **state.under(f"random/{self.device.type}", streams),
-        }
+        return values, tensors | state.under(f"random/{self.device.type}", streams)
 
     def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
-        state.copy_into(state.trained_weights(self.policy), state.from_under("weights", tensors))
-        state.load_optimizer(self.optimizer, self.policy, state.from_under("optimizer", tensors))
-        self.num_timesteps, self._episode_num = values["num_timesteps"], values["episodes"]
-        self.policy.updates, self._env_seed = values["updates"], values["env_seed"]
-        self.n_rollouts, self.notes = values.get("n_rollouts", 0), values.get("notes", {})
-        if self._stepper.scales and values.get("loss_scale"):
-            self._stepper.loss_scale, self._stepper.steps_at_scale = values["loss_scale"]
+        self.learner.load_training_state(values, tensors)
+        self.policy.updates = self.learner.updates
+        self.num_timesteps = values["num_timesteps"]
+        self._episode_num = values["episodes"]
+        self._env_seed = values["env_seed"]
+        self.n_rollouts = values.get("n_rollouts", 0)
+        self.notes = values.get("notes", {})
         self.random.bit_generator.state = values["random"]
         # Another kind of device has another kind of generator, and starts from the seed.
         if streams := state.from_under(f"random/{self.device.type}", tensors):
@@ -340,29 +286,10 @@ class Agent(Collector):
             self.saved_env_state = values["env"]
 
     def _setup_model(self) -> None:
-        self._make_trainable(self.policy.lm)
-
-    def _make_trainable(self, network: LanguageModel) -> None:
-        if self.lora is not None:
-            network.add_adapter(self.lora, self.trainable_blocks, self._adapter_seed)
-        network.train_only(self.trainable_blocks)
-        network.run_with(self.precision, self.activation_checkpointing)
-        network.shard(self.sharding)
+        self._make_trainable(self.policy.lm, self._adapter_seed)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        """A group may have its own `rate`, a `first_step` for its schedule, or a `fixed_rate` that has none."""
         return [{"params": list(state.trained_weights(self.policy.lm).values())}]
-
-    def _set_learning_rates(self) -> None:
-        remaining = self._current_progress_remaining
-        common = self.learning_rate(remaining) if callable(self.learning_rate) else self.learning_rate
-        for group in self.optimizer.param_groups:
-            steps = self.policy.updates - group.get("first_step", 0)
-            rate = common if group.get("rate") is None else group["rate"]
-            group["lr"] = group.get(
-                "fixed_rate", 0.0 if steps < 0 else rate * self.schedule.factor(steps, remaining)
-            )
-        self.logger.record("train/learning_rate", self.optimizer.param_groups[0]["lr"])
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
         lm.save_pretrained(folder)

@@ -1,8 +1,6 @@
 """SB3 callbacks for a long run. Like every callback here, they step once a rollout."""
 
 import copy
-import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 
 from textenv import distributed
+from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
 from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find, not_learning, rules_of, scorers_in
@@ -18,49 +17,32 @@ from textenv.errors import InputError, require
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import Player
 from textenv.scorers.elo import EloTournament
-from textenv.training.checkpoint import PathLike
+from textenv.training.checkpoint import CheckpointFolder
+from textenv.training.files import PathLike
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 from textenv.wrappers.sb3_vec_env import as_vector_env
 
 __all__ = ["Checkpoints", "Validation", "WeightsAndBiases"]
 
 
-class Checkpoints(BaseCallback):
+class Checkpoints(CheckpointFolder, BaseCallback):
     """Saves the agent as `step_TIMESTEPS.zip`. List it last, so that it saves what other callbacks noted.
 
     :param every: rollouts between checkpoints; with None, only `save()` writes one
     :param keep: remove all but this many of the newest; None keeps all
     """
 
-    model: Any
+    model: Agent
 
     def __init__(self, folder: PathLike, every: int | None = 10, keep: int | None = 1) -> None:
-        super().__init__()
-        for name, count in {"every": every, "keep": keep}.items():
-            require(
-                count is None or count >= 1, f"checkpoints.{name} must be at least 1, or None, not {count}."
-            )
-        self.folder, self.every, self.keep = Path(folder), every, keep
-
-    def saved(self) -> list[Path]:
-        """Oldest first."""
-        found = [path for path in self.folder.glob("step_*.zip") if re.fullmatch(r"step_\d+", path.stem)]
-        return sorted(found, key=lambda path: int(path.stem.removeprefix("step_")))
-
-    def path(self, timesteps: int) -> Path:
-        return self.folder / f"step_{timesteps:09d}.zip"
+        BaseCallback.__init__(self)
+        super().__init__(folder, every, keep)
 
     def save(self) -> None:
-        newest = self.path(self.model.num_timesteps)
-        self.model.save(newest)
-        if self.keep is not None and distributed.rank() == 0:
-            saved = self.saved()
-            # Only earlier ones: a later one belongs to a longer run.
-            for old in saved[: saved.index(newest) + 1][: -self.keep]:
-                old.unlink()
+        self.add(self.model.num_timesteps, self.model.save)
 
     def _on_step(self) -> bool:
-        if self.every and self.model.n_rollouts % self.every == 0:
+        if self.is_due(self.model.n_rollouts):
             self.save()
         return True
 
@@ -77,7 +59,7 @@ class Validation(BaseCallback):
     :param patience: end training after this many validations in a row with no new best
     """
 
-    model: Any
+    model: Agent
 
     def __init__(
         self,
@@ -106,7 +88,7 @@ class Validation(BaseCallback):
         self.prompts = inner[0].task.prompts
         self.every, self.best_path, self.stop_at, self.patience = every, best_path, stop_at, patience
 
-    def has_stopped(self, agent: Any) -> bool:
+    def has_stopped(self, agent: Agent) -> bool:
         """Whether the agent's validations so far are a reason to end its training."""
         if not (notes := agent.notes.get("validation")):
             return False

@@ -134,7 +134,7 @@ class Quark(Agent):
 
         def loss(rows: list[int]) -> torch.Tensor:
             terms = self.terms([episodes[row] for row in rows]).sum(0)
-            sums.add_(terms.detach() * (not self._stepper.is_padding_pass))
+            sums.add_(terms.detach() * (not self.learner.is_padding_pass))
             return (terms[0] + self.kl_coef * terms[1] - self.ent_coef * terms[2]) / lengths.sum()
 
         rows = slice(self.policy.lm.vocab_size, self.policy.lm.vocab_size + self.n_quantiles)

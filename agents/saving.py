@@ -20,9 +20,10 @@ from textenv.errors import InputError, require
 from textenv.lm.adapters import with_saved_adapter
 from textenv.lm.loading import load_generator, load_tokenizer
 from textenv.training import checkpoint, state
+from textenv.training.files import PathLike
 
 
-def save(agent: Any, path: checkpoint.PathLike) -> None:
+def save(agent: Any, path: PathLike) -> None:
     policy = agent.policy
     settings, functions = state.settings_of(agent)
     training, tensors = agent.training_state()
@@ -58,8 +59,9 @@ def save(agent: Any, path: checkpoint.PathLike) -> None:
     checkpoint.write(path, values, tensors, save_models)
 
 
-def load(cls: Any, path: checkpoint.PathLike, env: Any, device: str, changed: dict[str, Any]) -> Any:
+def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any]) -> Any:
     with checkpoint.read(path) as (values, tensors, folder):
+        require("trainer_format" not in values, f"{path} is a trainer's checkpoint. Use its `restore`.")
         saved_as = values["algorithm"]
         require(saved_as == cls.__name__, f"{path} was saved by {saved_as}. Load it with {saved_as}.load.")
         tokenizer = load_tokenizer(folder / "model")

@@ -56,6 +56,8 @@ MOVED_MODULES = {
 }
 # Names that were renamed or went elsewhere than their module, and where each is now.
 MOVED_NAMES = {
+    "Adam": "training:Adam",
+    "Term": "training:LossTerm",
     "Ending": "wrappers:FinalStep",
     "EndingWrapper": "wrappers:FinalRewardWrapper",
     "Settlement": "wrappers:FinalReward",

@@ -17,6 +17,18 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def require_count(**settings: float | None) -> None:
+    """Each must be None, or at least 1."""
+    for name, value in settings.items():
+        require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
+
+
+def require_positive(**settings: float | None) -> None:
+    """Each must be None, or above 0."""
+    for name, value in settings.items():
+        require(value is None or value > 0, f"{name} must be above 0, not {value}.")
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     names = sorted(known)

@@ -354,10 +354,10 @@ def test_fp16_unscales_before_it_clips_and_leaves_out_a_step_that_overflows():
         for name in ("fp32", "fp16")
     )
     rollout = exact.collect_rollout()
-    half._stepper.loss_scale = 2.0**40
+    half.learner.loss_scale = 2.0**40
     half.train(rollout)
-    assert (half.policy.updates, half._stepper.loss_scale) == (0, 2.0**39)
-    half._stepper.loss_scale = 2.0**8
+    assert (half.policy.updates, half.learner.loss_scale) == (0, 2.0**39)
+    half.learner.loss_scale = 2.0**8
     expected, found = tiny.gradient(exact, rollout), tiny.gradient(half, rollout)
     assert found.norm().item() == pytest.approx(0.01, rel=1e-3)
     assert (found - expected).norm() < 0.02 * expected.norm()

@@ -14,6 +14,7 @@ from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Validation, WeightsAndBiases
 from textenv.cli import names
 from textenv.cli.config import Config
+from textenv.cli.resuming import MACHINE_OPTIONS
 from textenv.config.options import as_group, options_of
 from textenv.envs.entry_point import task_class
 from textenv.envs.task import Task
@@ -25,8 +26,7 @@ from textenv.rollouts.envs import own_rows
 from textenv.rollouts.runner import even_rows
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 
-# An agent's options that say how it runs, not what it learns.
-MACHINE_OPTIONS = ("device", "sharding", "micro_batch_size", "activation_checkpointing", "verbose")
+AGENT_MACHINE_OPTIONS = (*MACHINE_OPTIONS, "verbose")
 
 
 class Builder:
@@ -61,7 +61,7 @@ class Builder:
         if checkpoint is not None:
             # Only these: the checkpoint has the others as they are now, and training adapts some.
             return agent_class.load(
-                checkpoint, envs, **{name: config["agent"][name] for name in MACHINE_OPTIONS}
+                checkpoint, envs, **{name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}
             )
         return agent_class(
             config["model"], envs, tokenizer=self.tokenizer, seed=config["seed"], **config["agent"]

@@ -15,10 +15,9 @@ from stable_baselines3.common import logger
 from textenv import distributed
 from textenv.errors import InputError, require
 from textenv.evaluation.report import report
-from textenv.training.checkpoint import remove_leftovers
+from textenv.training.files import LEFTOVERS, atomically, remove_leftovers
 
 LOCK = ".lock"
-PARTIAL = ".partial"
 STEP, SECONDS = "time/total_timesteps", "time/time_elapsed"
 
 
@@ -54,7 +53,7 @@ class RunFolder:
 
     def check_free(self, advice: str = "Choose another --out.") -> None:
         # What a run that was killed in its first moments leaves is of no use to anyone.
-        litter = {self.path / LOCK, self._partial(self.config)}
+        litter = {self.path / LOCK, *self.path.glob(LEFTOVERS)}
         is_free = not self.path.exists() or (self.path.is_dir() and set(self.path.iterdir()) <= litter)
         require(is_free, f"{self.path} already exists, and a run is never overwritten. {advice}")
 
@@ -94,15 +93,15 @@ class RunFolder:
     def write(self, path: Path, text: str) -> None:
         """The file is never half written."""
         if distributed.rank() == 0:
-            self._partial(path).write_text(text, encoding="utf-8")
-            self._partial(path).replace(path)
+            with atomically(path) as new:
+                new.write_text(text, encoding="utf-8")
 
-    def rewind(self, timesteps: int) -> None:
-        """Forgets the metrics after `timesteps`, and what a kill left half written."""
+    def rewind(self, step: int, counter: str = STEP) -> None:
+        """Forgets the metrics after `step`, and what a kill left half written."""
         if distributed.rank() == 0:
             for folder in (self.path, self.checkpoints):
                 remove_leftovers(folder)
-            kept = [row for row in self.progress() if row.get(STEP, 0) <= timesteps]
+            kept = [row for row in self.progress() if row.get(counter, 0) <= step]
             self.write(self.progress_file, "".join(f"{json.dumps(row)}\n" for row in kept))
 
     def remove_results(self) -> None:
@@ -111,7 +110,7 @@ class RunFolder:
             for path in (self.evaluation_file, self.path / "report.html"):
                 path.unlink(missing_ok=True)
             if self.model.exists():
-                shutil.rmtree(self.model.rename(self._partial(self.model)))
+                shutil.rmtree(self.model.rename(self.path / ".model.partial"))
 
     def logger(self, verbose: bool = False) -> logger.Logger:
         if distributed.rank() > 0:
@@ -140,10 +139,6 @@ class RunFolder:
     def write_evaluation(self, title: str, result: dict[str, Any], progress: list[dict[str, Any]]) -> None:
         self.write(self.path / "report.html", report(title, result, progress))
         self.write(self.evaluation_file, json.dumps(result, indent=1))
-
-    @staticmethod
-    def _partial(path: Path) -> Path:
-        return path.with_name(f".{path.name}{PARTIAL}")
 
 
 class _ProgressLines(logger.JSONOutputFormat):

@@ -2,28 +2,33 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from textenv import distributed
 from textenv.cli import config as configs
 from textenv.cli import names
-from textenv.cli.parser import Parser, quiet_libraries, say
+from textenv.cli.parser import quiet_libraries, say
+from textenv.cli.resuming import MACHINE_OPTIONS, opened_run, training_parser
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.signals import StopRequests
 from textenv.config.options import options_of
 from textenv.errors import require
 from textenv.evaluation.report import as_text_table
+from textenv.training.checkpoint import CheckpointFolder
 
 FORMAT_VERSION = 1
-_KINDS = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None, "seed": int}
+_KINDS = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None}
+_KINDS |= {"seed": int, "learning_rate": float}
+CHANGEABLE = ("n_epochs", "export", "checkpoints", *MACHINE_OPTIONS)
 
 
 def run(command: str, description: str | None, trainer_class: Any, arguments: Sequence[str]) -> None:
-    parser = Parser(f"textenv {command}", description)
-    parser.option("out", str | None, None, "the run folder to make")
+    parser = training_parser(command, description)
     parser.options_from(trainer_class, "", _KINDS)
-    parser.set_defaults({"seed": 0})
+    parser.options_from(CheckpointFolder, "checkpoints.", {"folder": None})
+    parser.set_defaults({"seed": 0, "checkpoints.every": 500})
     if command == "sft":
         parser.option(
             "export", configs.Export, "merged", "with LoRA, write the whole model or only the adapter"
@@ -33,16 +38,16 @@ def run(command: str, description: str | None, trainer_class: Any, arguments: Se
         configs.read(source, command, arguments, parser.option_names) if source else ({}, arguments)
     )
     config = configs.with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
-    for name, meaning in {"model": "MODEL", "data": "FILE", "out": "DIR"}.items():
+    for name, meaning in {"model": "MODEL", "data": "FILE"}.items():
         require(config[name] is not None, f"Give --{name} {meaning}.")
-    folder = RunFolder(Path(config.pop("out")))
     distributed.start()
-    with distributed.failing_together(), folder.claimed():
+    with distributed.failing_together(), opened_run(parser, source, config, CHANGEABLE) as folder:
         _train(command, trainer_class, config, folder)
 
 
 def _train(command: str, trainer_class: Any, config: configs.Config, folder: RunFolder) -> None:
     quiet_libraries()
+    checkpoints = CheckpointFolder(folder.checkpoints, **config["checkpoints"])
     say(f"Loading {config['model']}")
     options = {name: value for name, value in config.items() if name in options_of(trainer_class)}
     if isinstance(config["data"], dict):
@@ -52,22 +57,43 @@ def _train(command: str, trainer_class: Any, config: configs.Config, folder: Run
     as_adapter = {"adapter": True} if config.get("export") == "adapter" else {}
     require(not as_adapter or trainer.network.has_adapter, "There is no adapter to export. Set lora.rank.")
     say(trainer.data_summary)
-    folder.write(folder.config, configs.dump({"command": command, **config}))
 
     # A new reward model gives every text the same score, so there is nothing to measure yet.
     result = {"before": trainer.evaluate()} if trainer.held_out and command == "sft" else {}
+    if newest := checkpoints.newest():
+        say(f"Going on from {newest}")
+        trainer.restore(newest)
+    folder.write(folder.config, configs.dump({"command": command, **config}))
+    folder.rewind(trainer.updates, "train/n_updates")
     trainer.logger = folder.logger()
+
+    def save() -> None:
+        if not distributed.broadcast(checkpoints.path(trainer.steps).exists()):
+            checkpoints.add(trainer.steps, trainer.save)
+
+    def save_and_export() -> None:
+        save()
+        folder.remove_results()
+        trainer.export(folder.model, **as_adapter)
+
+    def after_step() -> bool:
+        if checkpoints.is_due(trainer.steps):
+            save()
+        return requests.received is not None
+
     with StopRequests() as requests:
         try:
-            trainer.learn(progress_bar=True, should_stop=lambda: requests.received is not None)
+            trainer.learn(progress_bar=True, should_stop=after_step)
         except Exception:
             if trainer.updates and distributed.size() == 1:  # The weights are those of the last good step.
-                trainer.export(folder.model, **as_adapter)
+                with suppress(OSError):  # The first error is the one to show.
+                    save_and_export()
             raise
         finally:
             trainer.logger.close()
-        trainer.export(folder.model, **as_adapter)
-    requests.exit_if_asked(f"Stopped after {trainer.updates} steps. The model so far is in {folder.model}.")
+        save_and_export()
+    stopped = f"Stopped after {trainer.updates} steps. The model so far is in {folder.model}."
+    requests.exit_if_asked(f"{stopped} Add --resume to go on.")
     result |= {"after": trainer.evaluate()} if trainer.held_out else {}
     counts = {
         "data": trainer.data_summary,

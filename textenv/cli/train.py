@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -10,9 +9,10 @@ from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
-from textenv.cli.building import MACHINE_OPTIONS, Builder
+from textenv.cli.building import AGENT_MACHINE_OPTIONS, Builder
 from textenv.cli.evaluate import show, title_of
-from textenv.cli.parser import Parser, quiet_libraries, say
+from textenv.cli.parser import quiet_libraries, say
+from textenv.cli.resuming import opened_run, training_parser
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.signals import StopRequests
 from textenv.errors import require
@@ -28,39 +28,25 @@ CHANGEABLE = (
     "validation.stop_at",
     "validation.patience",
     "validation.export_best",
-    *(f"agent.{name}" for name in MACHINE_OPTIONS),
+    *(f"agent.{name}" for name in AGENT_MACHINE_OPTIONS),
 )
 
 
 def run(arguments: Sequence[str]) -> None:
     distributed.start()
     with distributed.failing_together():
-        parser = Parser("textenv train", __doc__)
-        parser.option("out", str | None, None, "the run folder to make")
-        parser.option("resume", bool, False, "go on from the folder's newest checkpoint, if it has one")
+        parser = training_parser("train", __doc__)
         source, arguments = configs.split_source(arguments)
         config = configs.parse(parser, source, arguments)
-        out, resume = config.pop("out"), config.pop("resume")
-        if resume and not out and source not in configs.RECIPES and Path(source or "").is_dir():
-            out = source
-        require(out, "Say where the run goes: --out DIR.")
         require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
-        folder = RunFolder(Path(out))
-        begun = distributed.broadcast(folder.config.is_file())
-        require(
-            resume or not begun,
-            f"{out} already exists, and a run is never overwritten. Choose another --out, or add --resume.",
-        )
-        with folder.locked() if begun else folder.claimed():
-            if begun:
-                _check_same_run(parser, config, folder)
+        with opened_run(parser, source, config, CHANGEABLE) as folder:
             _train(config, folder)
 
 
 def _train(config: configs.Config, folder: RunFolder) -> None:
     quiet_libraries()
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
-    newest = distributed.broadcast(max(checkpoints.saved()[-1:], default=None))
+    newest = checkpoints.newest()
     say(f"Loading {newest or config['model']}")
     builder = Builder(config)
     agent = builder.agent(newest)
@@ -127,22 +113,3 @@ def _take_best(agent: Agent, folder: RunFolder) -> None:
     with checkpoint.read(folder.best) as (values, tensors, _):
         say(f"Exporting the best weights, from {values['training']['num_timesteps']} tokens")
         state.copy_into(state.trained_weights(agent.policy), state.from_under("weights", tensors))
-
-
-def _check_same_run(parser: Parser, config: configs.Config, folder: RunFolder) -> None:
-    saved = configs.read_file(folder.config)
-    require(
-        "command" not in saved, f"{folder.path} is a run of `textenv {saved.get('command')}`, not of `train`."
-    )
-    require(
-        Checkpoints(folder.checkpoints).saved()
-        or not (folder.model.exists() or folder.evaluation_file.exists()),
-        f"{folder.path} has results but no checkpoint to go on from, and they are never overwritten.",
-    )
-    old, new = parser.flatten(configs.with_defaults(saved)), parser.flatten(config)
-    for name in new:
-        require(
-            old.get(name) == new.get(name) or any(f"{name}.".startswith(f"{each}.") for each in CHANGEABLE),
-            f"{folder.path} was started with {name}={old.get(name)!r}, not {new.get(name)!r}. "
-            f"To go on with its own settings: textenv train {folder.path} --resume",
-        )

@@ -21,7 +21,7 @@ from textenv.lm.reward_networks import ClassifierReward, DecoderReward
 from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
 from textenv.supervised.trainer import Trainer
-from textenv.training import checkpoint
+from textenv.training.files import PathLike, write_folder
 from textenv.training.learner import LossTerm
 
 
@@ -64,7 +64,7 @@ class RewardTrainer(Trainer[EncodedPair]):
             for name, values in measures.items()
         }
 
-    def export(self, path: checkpoint.PathLike) -> None:
+    def export(self, path: PathLike) -> None:
         """Writes a new folder that `AutoModelForSequenceClassification` and `Classifier` load."""
         network = self.network.unsharded("cpu")
 
@@ -77,7 +77,7 @@ class RewardTrainer(Trainer[EncodedPair]):
             classifier.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
 
-        checkpoint.write_folder(path, fill)
+        write_folder(path, fill)
 
     def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
         loaded = load_pairs(*self._data)

@@ -13,8 +13,8 @@ from textenv.lm.loading import ModelSource, stop_ids_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.supervised.trainer import Trainer
-from textenv.training import checkpoint
 from textenv.training.demonstrations import cross_entropy, encode_demonstrations
+from textenv.training.files import PathLike, write_folder
 from textenv.training.learner import LossTerm
 
 
@@ -48,10 +48,10 @@ class SFT(Trainer[Tokens]):
             "loss": estimate(ByPrompt.of([np.negative(row).tolist() for row in log_probs]).resampled_means())
         }
 
-    def export(self, path: checkpoint.PathLike, adapter: bool = False) -> None:
+    def export(self, path: PathLike, adapter: bool = False) -> None:
         """Writes a new folder that plain transformers loads, or with `adapter`, one that peft loads."""
         lm = self.network.unsharded("cpu")
-        checkpoint.write_folder(path, lm.save_adapter if adapter else lm.save_pretrained)
+        write_folder(path, lm.save_adapter if adapter else lm.save_pretrained)
 
     def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
         loaded = load_demonstrations(*self._data)

@@ -5,12 +5,13 @@ tensors.safetensors   trained weights, optimiser and random state
 model/                the model that training started from, and its tokenizer, as a Hugging Face folder
 adapter/              with LoRA, the adapter that training started from (since format 2)
 critic/               the network that `critic.model` named (since format 2)
+
+Those of `sft` and `train-reward` hold only the first two.
 """
 
 import json
 import os
-import secrets
-import shutil
+import re
 import tempfile
 import zipfile
 import zlib
@@ -24,12 +25,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from textenv import distributed
-from textenv.errors import InputError, require
+from textenv.errors import InputError, require, require_count
 from textenv.lm.sharding import unsharded
 from textenv.lm.untrusted import check_names_no_code
+from textenv.training.files import PathLike, atomically
 
 FORMAT_VERSION = 2
-PathLike = str | os.PathLike[str]
 
 
 class Checkpoint(NamedTuple):
@@ -42,12 +43,9 @@ def write(
     path: PathLike,
     values: dict[str, Any],
     tensors: dict[str, torch.Tensor],
-    save_models: Callable[[Path], None],
+    save_models: Callable[[Path], None] = lambda folder: None,
 ) -> None:
-    """Builds the file under another name and renames it, so `path` is always a whole checkpoint.
-
-    Every process calls it, and the first one writes.
-    """
+    """Every process calls it, and the first one writes."""
     distributed.barrier()
     gathered = ((name, unsharded(tensor)) for name, tensor in tensors.items())
     tensors = {name: tensor.cpu().contiguous() for name, tensor in gathered if distributed.rank() == 0}
@@ -81,25 +79,41 @@ def read(path: PathLike) -> Iterator[Checkpoint]:
         yield Checkpoint(values, tensors, Path(scratch))
 
 
-def write_folder(path: PathLike, fill: Callable[[Path], None]) -> None:
-    """The folder appears at `path` only once it is whole. Every process calls it, and the first one writes."""
-    target = Path(path)
-    if distributed.rank() == 0:
-        is_free = not target.exists() or (target.is_dir() and not any(target.iterdir()))
-        require(is_free, f"{target} already exists. Choose another folder, or remove it.")
-        with _scratch_beside(target) as scratch:
-            (scratch / "contents").mkdir()
-            fill(scratch / "contents")
-            if target.exists():
-                target.rmdir()
-            (scratch / "contents").rename(target)
-    distributed.barrier()
+class CheckpointFolder:
+    """Holds `step_N.zip` files.
 
+    :param every: rollouts, or for `sft` and `train-reward` optimiser steps, between checkpoints. With None,
+        only the end of a run saves.
+    :param keep: remove all but this many of the newest; None keeps all
+    """
 
-def remove_leftovers(folder: Path) -> None:
-    """Of writes that a kill cut off. Nothing may be writing there."""
-    for scratch in folder.glob(".*.partial"):
-        shutil.rmtree(scratch, ignore_errors=True)
+    def __init__(self, folder: PathLike, every: int | None = 10, keep: int | None = 1) -> None:
+        require_count(**{"checkpoints.every": every, "checkpoints.keep": keep})
+        self.folder = Path(folder)
+        self.every = every
+        self.keep = keep
+
+    def saved(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.folder.glob("step_*.zip") if re.fullmatch(r"step_\d+", path.stem)]
+        return sorted(found, key=lambda path: int(path.stem.removeprefix("step_")))
+
+    def newest(self) -> Path | None:
+        return distributed.broadcast(max(self.saved()[-1:], default=None))
+
+    def path(self, timesteps: int) -> Path:
+        return self.folder / f"step_{timesteps:09d}.zip"
+
+    def is_due(self, count: int) -> bool:
+        return self.every is not None and count % self.every == 0
+
+    def add(self, step: int, save: Callable[[Path], None]) -> None:
+        save(self.path(step))
+        if self.keep is not None and distributed.rank() == 0:
+            saved = self.saved()
+            # Only earlier ones: a later one belongs to a longer run.
+            for old in saved[: saved.index(self.path(step)) + 1][: -self.keep]:
+                old.unlink()
 
 
 _MALFORMED = (KeyError, ValueError, EOFError, TypeError, NotImplementedError, RecursionError, zlib.error)
@@ -115,8 +129,9 @@ def _write(
         header = json.dumps({"format": FORMAT_VERSION, **values}, indent=1)
     except TypeError as error:
         raise InputError(f"A setting or a `state_dict` holds what a checkpoint cannot: {error}.") from error
-    with _scratch_beside(target) as scratch:
-        contents, archive_path = scratch / "contents", scratch / "archive"
+    with atomically(target) as archive_path:
+        contents = archive_path.with_name("contents")
+        contents.mkdir()
         save_models(contents)
         (contents / "textenv.json").write_text(header, encoding="utf-8")
         save_file(tensors, contents / "tensors.safetensors")
@@ -127,19 +142,6 @@ def _write(
                     part.unlink()
             file.flush()
             os.fsync(file.fileno())
-        archive_path.replace(target)
-
-
-@contextmanager
-def _scratch_beside(target: Path) -> Iterator[Path]:
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-    except SafetensorError as error:  # Its name for a full disk.
-        raise OSError(f"Cannot write {target}: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _zip_path(path: PathLike) -> Path:

@@ -3,55 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from textenv import distributed
-from textenv.errors import require
 from textenv.lm.cpu.lean_layers import gradients_in_place
-from textenv.lm.network import Precision
-from textenv.lm.sharding import is_sharded, local
+from textenv.lm.sharding import is_sharded, laid_out_like, local
+from textenv.training import state
+from textenv.training.options import TrainingOptions
 
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_TO_DOUBLE_SCALE = 2000
-
-
-@dataclass(frozen=True)
-class Adam:
-    """The settings of AdamW.
-
-    :param beta1: decay of the gradient's average
-    :param beta2: decay of its square's
-    :param eps: added to the root of that
-    :param weight_decay: each step shrinks the weights by this times the learning rate
-    """
-
-    beta1: float = 0.9
-    beta2: float = 0.999
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        require(
-            0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "adam.beta1 and beta2 must be from 0 to below 1."
-        )
-        require(self.eps > 0, f"adam.eps must be above 0, not {self.eps}.")
-        require(self.weight_decay >= 0, f"adam.weight_decay must be at least 0, not {self.weight_decay}.")
-
-    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.AdamW:
-        betas = self.beta1, self.beta2
-        # The fused kernel takes sharded weights or whole ones, never both.
-        groups = [
-            group | {"params": weights}
-            for group in groups
-            for sharded in (False, True)
-            if (weights := [weight for weight in group["params"] if is_sharded(weight) == sharded])
-        ]
-        return torch.optim.AdamW(
-            groups, betas=betas, eps=self.eps, weight_decay=self.weight_decay, fused=True
-        )
 
 
 class LossTerm(NamedTuple):
@@ -61,56 +25,103 @@ class LossTerm(NamedTuple):
     loss: Callable[[list[int]], torch.Tensor]
 
 
-class Stepper:
-    """Every process holds the whole minibatch, and works on its own share of the rows."""
+class Update(NamedTuple):
+    loss: float
+    grad_norm: float
 
-    def __init__(self, precision: Precision) -> None:
+
+class Learner:
+    """Trains the weights of `module`. Every process holds the whole minibatch, and works on its share of it.
+
+    :param groups: the optimiser's; by default one of all that is trainable. A group may have its own `rate`,
+        a `first_step` for its schedule, or a `fixed_rate` that has none.
+    """
+
+    def __init__(
+        self, module: nn.Module, options: TrainingOptions, groups: Sequence[dict[str, Any]] | None = None
+    ) -> None:
+        self.module = module
+        self.options = options
+        self.updates = 0
         # Small gradients vanish in fp16, so the loss is scaled up for the backward pass.
-        self.scales = precision == "fp16"
-        self.loss_scale, self.steps_at_scale = FIRST_LOSS_SCALE if self.scales else 1.0, 0
+        self._scales_loss = options.precision == "fp16"
+        self.loss_scale = FIRST_LOSS_SCALE if self._scales_loss else 1.0
+        self._steps_at_scale = 0
         # True during a pass that only keeps sharded processes in step. Nothing in it counts.
         self.is_padding_pass = False
+        groups = groups or [{"params": state.trained_weights(module).values()}]
+        # Kept with the options, where users find it as `agent.optimizer`, and may replace it.
+        options.optimizer = options.adam.optimizer(groups)
 
-    def step(
-        self,
-        optimizer: torch.optim.Optimizer,
-        terms: Sequence[LossTerm],
-        micro_batch_size: int | None,
-        max_grad_norm: float,
-    ) -> tuple[float, float] | None:
-        """The loss and its gradient's norm. None if fp16 overflowed: the step is left out, and the scale falls."""
+    def step(self, terms: Sequence[LossTerm], progress_remaining: float) -> Update | None:
+        """None if fp16 overflowed: the step is then left out, and the loss scale falls."""
+        optimizer = self.options.optimizer
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         sharded = any(map(is_sharded, weights))
+        self._set_learning_rates(progress_remaining)
         optimizer.zero_grad()
         distributed.barrier()
         with advice_on_memory("micro_batch_size or max_new_tokens, or set activation_checkpointing or lora"):
-            total = sum(
-                distributed.all_gather([self._backward(term, micro_batch_size, sharded) for term in terms])
-            )
+            loss = sum(distributed.all_gather([self._backward(term, sharded) for term in terms]))
             _add_up_gradients(weights)
             gradients = [weight.grad for weight in weights if weight.grad is not None]
             norm = _norm(gradients) / self.loss_scale
-            if math.isfinite(total) and not norm.isfinite() and self.loss_scale > 1:
-                self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
+            if math.isfinite(loss) and not norm.isfinite() and self.loss_scale > 1:
+                self._rescale(0.5)
                 return None
-            if not math.isfinite(total + norm.item()):
+            if not math.isfinite(loss + norm.item()):
                 raise FloatingPointError(
-                    f"The loss is {total} and its gradient's norm {norm.item()}, so the step was not taken. "
+                    f"The loss is {loss} and its gradient's norm {norm.item()}, so the step was not taken. "
                     "Lower learning_rate, or scale the reward down."
                 )
-            factor = (max_grad_norm / (norm + 1e-6)).clamp(max=1).item() / self.loss_scale
-            for gradient in gradients if factor != 1 else []:
-                local(gradient).mul_(factor)
+            factor = (self.options.max_grad_norm / (norm + 1e-6)).clamp(max=1).item() / self.loss_scale
+            if factor != 1:
+                for gradient in gradients:
+                    local(gradient).mul_(factor)
             optimizer.step()
         optimizer.zero_grad()
-        self.steps_at_scale += 1
-        if self.scales and self.steps_at_scale >= STEPS_TO_DOUBLE_SCALE:
-            self.loss_scale, self.steps_at_scale = 2 * self.loss_scale, 0
-        return total, norm.item()
+        self.updates += 1
+        self._steps_at_scale += 1
+        if self._scales_loss and self._steps_at_scale >= STEPS_TO_DOUBLE_SCALE:
+            self._rescale(2)
+        return Update(loss, norm.item())
 
-    def _backward(self, term: LossTerm, micro_batch_size: int | None, sharded: bool) -> float:
-        own, size, total = distributed.own_share(range(term.texts)), micro_batch_size or term.texts, 0.0
+    def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
+        weights = state.trained_weights(self.module)
+        tensors = state.under("weights", weights)
+        for name, weight in weights.items():
+            tensors |= state.under(f"optimizer/{name}", self.options.optimizer.state.get(weight, {}))
+        scale = [self.loss_scale, self._steps_at_scale] if self._scales_loss else None
+        return {"updates": self.updates, "loss_scale": scale}, tensors
+
+    def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
+        weights = state.trained_weights(self.module)
+        state.copy_into(weights, state.from_under("weights", tensors))
+        for label, tensor in state.from_under("optimizer", tensors).items():
+            name, _, key = label.rpartition("/")
+            self.options.optimizer.state[weights[name]][key] = laid_out_like(weights[name], tensor)
+        self.updates = values["updates"]
+        if self._scales_loss and values.get("loss_scale"):
+            self.loss_scale, self._steps_at_scale = values["loss_scale"]
+
+    def _set_learning_rates(self, remaining: float) -> None:
+        common = self.options.learning_rate
+        common = common(remaining) if callable(common) else common
+        for group in self.options.optimizer.param_groups:
+            steps = self.updates - group.get("first_step", 0)
+            rate = common if group.get("rate") is None else group["rate"]
+            factor = 0.0 if steps < 0 else self.options.schedule.factor(steps, remaining)
+            group["lr"] = group.get("fixed_rate", rate * factor)
+
+    def _rescale(self, factor: float) -> None:
+        self.loss_scale *= factor
+        self._steps_at_scale = 0
+
+    def _backward(self, term: LossTerm, sharded: bool) -> float:
+        own = distributed.own_share(range(term.texts))
+        size = self.options.micro_batch_size or term.texts
         largest_share = math.ceil(term.texts / distributed.size())
+        total = 0.0
         for start in range(0, largest_share if sharded else len(own), size):
             rows = list(own[start : start + size])
             self.is_padding_pass = not rows

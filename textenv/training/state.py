@@ -44,21 +44,6 @@ def copy_into(weights: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Ten
         weight.copy_(laid_out_like(weight, saved[name]))
 
 
-def optimizer_tensors(optimizer: torch.optim.Optimizer, module: nn.Module) -> Tensors:
-    return {
-        f"{name}/{key}": tensor
-        for name, weight in trained_weights(module).items()
-        for key, tensor in optimizer.state.get(weight, {}).items()
-    }
-
-
-def load_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, saved: Tensors) -> None:
-    weights = trained_weights(module)
-    for label, tensor in saved.items():
-        name, _, key = label.rpartition("/")
-        optimizer.state[weights[name]][key] = laid_out_like(weights[name], tensor)
-
-
 def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
     return {f"{prefix}/{name}": tensor.detach() for name, tensor in tensors.items()}
 
