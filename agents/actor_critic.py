@@ -127,7 +127,7 @@ class ActorCritic(PolicyGradient):
             episode.choices = [choice._replace(value=next(scaled)) for choice in episode.choices]
             if episode.cut_short:
                 episode.final_value = (
-                    units.mean + units.std * policy.values([episode.tokens.plus(0)])[-1].item()
+                    units.mean + units.std * policy.values([episode.tokens.with_action(0)])[-1].item()
                 )
 
     def _prepare(self, batch: Rollout) -> Rollout:

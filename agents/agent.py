@@ -21,17 +21,15 @@ from textenv.agents import saving
 from textenv.agents.collecting import Collector
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
-from textenv.core.rules import Rules
 from textenv.data import PromptSource
-from textenv.envs.batch import TextEnvBase
-from textenv.envs.stack import find
+from textenv.envs.stack import rules_of, tasks_of
 from textenv.envs.state import env_state, load_env_state
 from textenv.errors import require, require_count
 from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.loading import ModelSource, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.rollouts import generation
-from textenv.rollouts.envs import make_envs, own_rows, rules_in
+from textenv.rollouts.envs import make_envs, own_rows
 from textenv.rollouts.health import HealthCheck
 from textenv.rollouts.metrics import ProgressBar
 from textenv.rollouts.rollout import Rollout
@@ -40,13 +38,14 @@ from textenv.training import state
 from textenv.training.files import PathLike, write_folder
 from textenv.training.learner import Learner, LossTerm
 from textenv.training.options import TrainingOptions
+from textenv.wrappers.sb3_vec_env import as_vector_env
 
 
 class Agent(TrainingOptions, Collector):
     """Trains a language model on whole episodes. A timestep is a generated token.
 
     :param model: a hub name, a folder or a loaded model, which is then trained in place
-    :param env: an id, or an env: single or vector, wrapped or not
+    :param env: an id, or an env: single or vector, wrapped or not. With None, it can only generate.
     :param tokenizer: by default the model's own
     :param n_envs: rows of the env that is built for an id, over all processes; 32 by default
     :param n_episodes: episodes in a rollout; by default one for each row of the env
@@ -86,17 +85,17 @@ class Agent(TrainingOptions, Collector):
         self._token_means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self._logger = Logger(None, [])
 
-        if tokenizer is None and not has_tokenizer(model):
-            tokenizer = rules_in(make_envs(self.env_id, 1) if self.env_id else env).tokenizer
+        if tokenizer is None and env is not None and not has_tokenizer(model):
+            tokenizer = rules_of(make_envs(self.env_id, 1) if self.env_id else as_vector_env(env)).tokenizer
         lm = LanguageModel(model, tokenizer, self.device)
         if self.env_id:
             env = make_envs(self.env_id, own_rows(n_envs), lm)
-        self.policy = TextPolicy(lm, self.sampling, rules_in(env))
+        self.policy = TextPolicy(lm, self.sampling)
         self._generator = torch.Generator(self.device)
         self.set_random_seed(self.seed)
         self._setup_model()
         self.learner = Learner(self.policy, self, self._parameter_groups())
-        if not isinstance(env, Rules):
+        if env is not None:
             self._attach(env)
             require(
                 n_envs in (None, self.all_rows), f"n_envs={n_envs}, but the env has {self.all_rows} rows."
@@ -131,7 +130,7 @@ class Agent(TrainingOptions, Collector):
         callback = self._init_callback(callback)
         if progress_bar and distributed.rank() == 0:
             callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
-        health = HealthCheck(any(env.task.open_ended for env in find(player.envs, TextEnvBase)))
+        health = HealthCheck(any(task.open_ended for task in tasks_of(player.envs)))
 
         callback.on_training_start(locals(), globals())
         iteration = 0
@@ -215,7 +214,7 @@ class Agent(TrainingOptions, Collector):
         rules = self.policy.rules
         if max_new_tokens is not None:
             rules = dataclasses.replace(rules, max_new_tokens=max_new_tokens)
-        return generation.generate(actor, rules, prompts, batch_size)
+        return generation.generate(actor, self.policy.prompt_format, rules, prompts, batch_size)
 
     def export(self, path: PathLike, adapter: bool = False) -> None:
         """Writes the trained model and its tokenizer to a new folder that plain transformers loads.

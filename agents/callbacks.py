@@ -11,8 +11,7 @@ from stable_baselines3.common.logger import KVWriter
 from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
-from textenv.envs.batch import TextEnvBase
-from textenv.envs.stack import find, not_learning, rules_of, scorers_in
+from textenv.envs.stack import find, not_learning, rules_of, scorers_in, tasks_of
 from textenv.errors import InputError, require
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import Player
@@ -73,8 +72,8 @@ class Validation(BaseCallback):
         require(every >= 1, f"validation.every must be at least 1, not {every}.")
         require(patience is None or patience >= 1, f"validation.patience must be at least 1, not {patience}.")
         self.envs = as_vector_env(env)
-        inner = find(self.envs, TextEnvBase)
-        require(inner, "Validation needs an env in this process, to read its prompts.")
+        tasks = tasks_of(self.envs)
+        require(tasks, "Validation needs an env in this process, to read its prompts.")
         require(
             not find(self.envs, KLPenaltyBase),
             "Validation measures the score alone. Remove its env's KLPenalty.",
@@ -85,7 +84,7 @@ class Validation(BaseCallback):
             "A tournament's ratings, and wins against a snapshot, do not rise as the policy improves, so they "
             "cannot choose a checkpoint. Validate with a fixed opponent or another scorer.",
         )
-        self.prompts = inner[0].task.prompts
+        self.prompts = tasks[0].prompts
         self.every, self.best_path, self.stop_at, self.patience = every, best_path, stop_at, patience
 
     def has_stopped(self, agent: Agent) -> bool:

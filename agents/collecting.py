@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from textenv import distributed
 from textenv.agents.policy import TextPolicy
-from textenv.envs.stack import find, rules_of
+from textenv.envs.stack import find, prompt_format_of, rules_of
 from textenv.envs.state import load_env_state
 from textenv.errors import InputError, require
 from textenv.rollouts.envs import check_playable, make_envs, own_rows
@@ -66,6 +66,7 @@ class Collector(BaseAlgorithm):
         self.player, self.env, self.n_envs = Player(envs, rules), SB3VecEnv(envs), envs.num_envs
         self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
         self.policy.rules = rules
+        self.policy.prompt_format = prompt_format_of(envs)
         masks = {
             str(wrapper.token_mask.settings): wrapper.token_mask for wrapper in find(envs, ActionMaskBase)
         }

@@ -9,8 +9,7 @@ from gymnasium.vector import VectorEnv
 from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
-from textenv.envs.stack import find
-from textenv.envs.vector import TextGenVectorEnv
+from textenv.envs.stack import is_batched
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
@@ -70,7 +69,7 @@ class GroupPolicyGradient(PolicyGradient):
         return super()._wrap_envs(envs)
 
     def _smallest_rollout(self, envs: VectorEnv[Any, Any, Any]) -> int:
-        batched, rows = find(envs, TextGenVectorEnv), envs.num_envs * distributed.size()
+        batched, rows = is_batched(envs), envs.num_envs * distributed.size()
         return math.lcm(rows, self.group_size) if batched else rows * self.group_size
 
     def _play(self, player: Player, actor: Actor) -> list[Episode]:
@@ -78,7 +77,7 @@ class GroupPolicyGradient(PolicyGradient):
         episodes = self._play_rows(
             player, actor, self.n_episodes or self._smallest_rollout(player.envs), group_size=size
         )
-        if not find(player.envs, TextGenVectorEnv):  # Each row deals its own prompts, one after another.
+        if not is_batched(player.envs):  # Each row deals its own prompts, one after another.
             episodes = [episode for row in range(rows) for episode in episodes[row::rows]]
         require(
             all(

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from textenv.agents.critic import ValueHead
-from textenv.core.rules import Rules
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
-from textenv.core.transcript import Tokens, read_observation
+from textenv.core.transcript import Transcript, as_transcripts, read_observation
 from textenv.envs.stack import find, layers
 from textenv.errors import require
+from textenv.lm.loading import stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import Actor, MaskModel
@@ -28,9 +30,13 @@ class PredictState(NamedTuple):
 class TextPolicy(nn.Module):
     """The model, its critic if it has one, and its starting weights once something asks for them."""
 
-    def __init__(self, lm: LanguageModel, sampling: Sampling, rules: Rules) -> None:
+    def __init__(self, lm: LanguageModel, sampling: Sampling) -> None:
         super().__init__()
-        self.lm, self.sampling, self.rules = lm, sampling, rules
+        self.lm = lm
+        self.sampling = sampling
+        # An env, or a checkpoint, replaces these two with its own.
+        self.prompt_format = PromptFormat(lm.tokenizer)
+        self.rules = StopRules(lm.tokenizer, 20, frozenset(stop_ids_of(lm.model, lm.tokenizer)))
         self.value_head: ValueHead | None = None
         # The value head reads this network, or with none, the model.
         self.critic: LanguageModel | None = None
@@ -47,7 +53,7 @@ class TextPolicy(nn.Module):
     def networks(self) -> list[LanguageModel]:
         return [self.lm] if self.critic is None else [self.lm, self.critic]
 
-    def values(self, episodes: Sequence[Tokens], hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def values(self, episodes: Sequence[Transcript], hidden: torch.Tensor | None = None) -> torch.Tensor:
         """The critic's output before each completion token: [tokens].
 
         A head on the model reads `hidden`, the model's states. Without those, no gradient reaches the model.
@@ -82,9 +88,9 @@ class TextPolicy(nn.Module):
             default = None if wrapper.reference else self.reference()
             wrapper.bind(log_probs or self.log_probs, self.sampling.temperature, default)
 
-    def log_probs(self, episodes: Sequence[Tokens]) -> list[np.ndarray]:
+    def log_probs(self, episodes: Sequence[Transcript]) -> list[np.ndarray]:
         """For each episode, the log-prob of each completion token under the distribution that is sampled."""
-        return self.actor().log_probs(episodes)
+        return self.actor().log_probs(as_transcripts(episodes))
 
     def actor(self, **changes: Any) -> Actor:
         actor = Actor(
@@ -123,6 +129,6 @@ class TextPolicy(nn.Module):
         """Part of SB3's interface. Dropout is always off, so both modes are the same."""
 
 
-def _extends(episodes: Sequence[Tokens], earlier: Sequence[Tokens]) -> bool:
-    shorter = [Tokens(prompt, completion[:-1]) for prompt, completion in episodes if completion]
+def _extends(episodes: Sequence[Transcript], earlier: Sequence[Transcript]) -> bool:
+    shorter = [Transcript.of(prompt, completion[:-1]) for prompt, completion in episodes if completion]
     return len(shorter) == len(episodes) and shorter == earlier

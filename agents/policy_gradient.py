@@ -11,7 +11,7 @@ from textenv.agents import losses
 from textenv.agents.agent import Agent
 from textenv.agents.pretraining import PretrainMix
 from textenv.config.options import as_group
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.envs.stack import find
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
@@ -69,7 +69,7 @@ class PolicyGradient(Agent):
             ent_target is None or (ent_target >= 0 and ent_coef > 0), "ent_target needs an ent_coef above 0."
         )
         self.ent_target, self.pretrain = ent_target, as_group(PretrainMix, pretrain)
-        self._pretrain_examples: list[Tokens] = []
+        self._pretrain_examples: list[Transcript] = []
         self._updates_when_played = 0
         self.n_epochs, self.ent_coef, self.kl_coef, self.kl_target = n_epochs, ent_coef, kl_coef, kl_target
         super().__init__(model, env, **options)
@@ -182,7 +182,9 @@ class PolicyGradient(Agent):
     def _attach(self, env: Any) -> None:
         super()._attach(env)
         if self.pretrain is not None:
-            self._pretrain_examples = self.pretrain.examples(self.policy.lm, self.policy.rules)
+            self._pretrain_examples = self.pretrain.examples(
+                self.policy.lm, self.policy.rules, self.policy.prompt_format
+            )
 
     def _record_update(self, rollout: Rollout) -> None:
         if wrappers := find(self._player().envs, KLPenaltyBase):

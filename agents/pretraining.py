@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from textenv.core.rules import Rules
-from textenv.core.transcript import Tokens
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules
+from textenv.core.transcript import Transcript
 from textenv.data import Demonstration, load_demonstrations, load_texts
 from textenv.data.splits import own_label
 from textenv.errors import InputError, require, unknown
@@ -43,20 +44,25 @@ class PretrainMix:
         if self.kind not in ("sft", "pretrain"):
             raise unknown("pretrain.kind", self.kind, ["sft", "pretrain"])
 
-    def examples(self, lm: LanguageModel, rules: Rules) -> list[Tokens]:
+    def examples(
+        self, lm: LanguageModel, rules: StopRules, prompt_format: PromptFormat | None = None
+    ) -> list[Transcript]:
+        form = prompt_format or PromptFormat(rules.tokenizer)
         limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
         if self.kind == "sft":
-            return encode_demonstrations(rules, self._demonstrations(), limit)
+            return encode_demonstrations(form, rules.stop_ids, self._demonstrations(), limit)
         try:
-            return encode_texts(lm, rules, self._demonstrations(), limit)
+            return encode_texts(lm, form, rules.stop_ids, self._demonstrations(), limit)
         except InputError as not_demonstrations:
             try:
                 texts = load_texts(self.data)
             except InputError:
                 raise not_demonstrations from None
-        return encode_texts(lm, rules, texts, limit)
+        return encode_texts(lm, form, rules.stop_ids, texts, limit)
 
-    def draw(self, examples: list[Tokens], episodes: int, random: np.random.Generator) -> list[Tokens]:
+    def draw(
+        self, examples: list[Transcript], episodes: int, random: np.random.Generator
+    ) -> list[Transcript]:
         count = math.ceil(self.ratio * episodes)
         return [examples[row] for row in random.choice(len(examples), count, replace=count > len(examples))]
 

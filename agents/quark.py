@@ -12,7 +12,7 @@ from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.agent import Agent
 from textenv.agents.quark_pool import Pool
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript, as_transcripts
 from textenv.envs.stack import find
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
@@ -92,6 +92,7 @@ class Quark(Agent):
 
     def train(self, rollout: Rollout) -> None:
         scored = rollout[rollout.mask.any(1).nonzero()[:, 0].tolist()]
+        require(all(each.is_one_turn for each in scored.episodes), "Quark takes only episodes of one turn.")
         self.pool.add(scored.episodes, scored.rewards.sum(1).tolist())
         if len(self.pool.episodes) < self.n_quantiles:  # A scorer has skipped the rest.
             return
@@ -103,19 +104,18 @@ class Quark(Agent):
         progress = np.linspace(start, max(0, end), self.gradient_steps, endpoint=False).tolist()
         for remaining, rows in zip(progress, self._minibatches(), strict=False):
             self._current_progress_remaining = remaining
-            self._step(
-                [Tokens((int(tokens[row]), *episodes[row].prompt), episodes[row].completion) for row in rows]
-            )
+            self._step([episodes[row].with_prefix((int(tokens[row]),)) for row in rows])
         self.logger.record("train/pool_size", len(episodes))
         self.logger.record("train/kl_coef", self.kl_coef)
         self.logger.record("train/ent_coef", self.ent_coef)
 
-    def terms(self, episodes: list[Tokens]) -> torch.Tensor:
+    def terms(self, episodes: list[Transcript]) -> torch.Tensor:
         """Negative log-likelihood, KL and entropy, [tokens, 3], of episodes that begin with a reward token."""
         lm, reference = self.policy.lm, self.policy.reference()
+        episodes = as_transcripts(episodes)
         hidden = lm.hidden(episodes, prefixed=False)
         reference_hidden = reference.hidden(
-            [Tokens(prompt[1:], completion) for prompt, completion in episodes]
+            [Transcript.of(prompt[1:], completion) for prompt, completion in episodes]
         )
         tokens = torch.tensor(
             [token for episode in episodes for token in episode.completion], device=self.device
@@ -128,7 +128,7 @@ class Quark(Agent):
 
         return in_chunks(compute, len(tokens), size)
 
-    def _step(self, episodes: list[Tokens]) -> None:
+    def _step(self, episodes: list[Transcript]) -> None:
         lengths = np.array([len(episode.completion) for episode in episodes])
         sums = torch.zeros(3, device=self.device)
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.training.state import Tensors
 
 
@@ -16,10 +16,10 @@ class Pool:
 
     def __init__(self, limit: int | None, keeps: Literal["newest", "best"]) -> None:
         self._limit, self._keeps = limit, keeps
-        self.episodes: list[Tokens] = []
+        self.episodes: list[Transcript] = []
         self.rewards: list[float] = []
 
-    def add(self, episodes: Iterable[Tokens], rewards: Iterable[float]) -> None:
+    def add(self, episodes: Iterable[Transcript], rewards: Iterable[float]) -> None:
         self.episodes += episodes
         self.rewards += rewards
         if self._limit is not None:
@@ -48,4 +48,4 @@ class Pool:
     def load(self, tensors: Tensors) -> None:
         ids = iter(tensors["ids"].tolist())
         parts = [tuple(itertools.islice(ids, length)) for length in tensors["lengths"].tolist()]
-        self.add(map(Tokens, parts[::2], parts[1::2]), tensors["rewards"].tolist())
+        self.add(map(Transcript.of, parts[::2], parts[1::2]), tensors["rewards"].tolist())

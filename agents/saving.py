@@ -14,7 +14,8 @@ import gymnasium as gym
 import textenv
 from textenv.agents.critic import Critic
 from textenv.config.options import as_group
-from textenv.core.rules import Rules
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
 from textenv.errors import InputError, require
 from textenv.lm.adapters import with_saved_adapter
@@ -39,7 +40,7 @@ def save(agent: Any, path: PathLike) -> None:
         "max_new_tokens": policy.rules.max_new_tokens,
         "stop_ids": sorted(policy.rules.stop_ids),
         "stop_strings": policy.rules.stop_strings,
-        "chat": [policy.rules.as_chat, policy.rules.system_prompt],
+        "chat": [policy.prompt_format.is_chat, policy.prompt_format.system_prompt],
         "masks": [mask.settings for mask in policy.masks],
         "observation_width": policy.observation_width,
         "has_reference": policy.has_reference,
@@ -69,9 +70,6 @@ def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any
         # Only an id that is already registered: "module:id" would import what the file names.
         if env is None and (known := (values["env_id"] or "").rpartition(":")[2]) in gym.registry:
             env, settings["n_envs"] = known, values["n_envs"]
-        elif env is None:
-            stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
-            env = Rules(tokenizer, values["max_new_tokens"], *stops, *values.get("chat", ()))
         settings |= changed
         model = load_generator(folder / "model")
         # Only a label, for reports: nothing is loaded from it.
@@ -92,7 +90,10 @@ def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any
             "Load it with kl_coef=0, or with an env in KLPenalty(env, reference=...).",
         )
         if agent.player is None:
-            agent.policy.masks = [TokenMask(env, **mask) for mask in values["masks"]]
+            stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
+            agent.policy.rules = rules = StopRules(tokenizer, values["max_new_tokens"], *stops)
+            agent.policy.prompt_format = PromptFormat(tokenizer, *values.get("chat", ()))
+            agent.policy.masks = [TokenMask(rules, **mask) for mask in values["masks"]]
         if values["has_reference"]:
             agent.policy.reference()
         agent.policy.observation_width = agent.policy.observation_width or values["observation_width"]

@@ -18,7 +18,7 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from textenv.core.transcript import Tokens, read_observation
+from textenv.core.transcript import Transcript, as_transcripts, read_observation
 from textenv.envs.stack import find, rules_of
 from textenv.errors import require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, is_name
@@ -119,9 +119,9 @@ class LMActorCritic(LMPolicy):
     def lm(self) -> LanguageModel:
         return self.features_extractor.lm
 
-    def log_probs(self, episodes: Sequence[Tokens]) -> list[np.ndarray]:
+    def log_probs(self, episodes: Sequence[Transcript]) -> list[np.ndarray]:
         """For each episode, the log-prob of each completion token, with no action mask."""
-        return episode_log_probs(self.lm, episodes)
+        return episode_log_probs(self.lm, as_transcripts(episodes))
 
     def bind(self, env: Any) -> None:
         """Makes each `KLPenalty` in `env` measure this policy, by default against its `model`."""

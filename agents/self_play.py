@@ -9,9 +9,8 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from textenv.agents.policy import TextPolicy
-from textenv.core.transcript import Ids, Tokens, read_observation
-from textenv.envs.batch import TextEnvBase
-from textenv.envs.stack import find, rules_of
+from textenv.core.transcript import Ids, Transcript, read_observation
+from textenv.envs.stack import find, rules_of, tasks_of
 from textenv.errors import InputError, require, unknown
 from textenv.lm.model import LanguageModel
 from textenv.scorers.judge import Judge, JudgeSource, as_judge, outcome
@@ -33,6 +32,8 @@ class SelfPlay(VectorFinalRewardWrapper):
     :param weight: of the probability in the reward. With 0, the matches are only logged.
     """
 
+    state_key = "SelfPlay"
+
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
@@ -51,7 +52,7 @@ class SelfPlay(VectorFinalRewardWrapper):
             require(count >= 1, f"{name} must be at least 1, not {count}.")
         require(math.isfinite(weight), f"The weight of self-play is {weight}.")
         if judge is None:
-            judge = next((inner.task.judge for inner in find(env, TextEnvBase)), None)
+            judge = next((task.judge for task in tasks_of(env)), None)
             require(judge is not None, "This env has no judge of its own. Give SelfPlay a `judge`.")
         self.judge: Judge = as_judge(judge)
         self.opponent, self.snapshot_every, self.pool_size = opponent, snapshot_every, pool_size
@@ -148,7 +149,7 @@ class SelfPlay(VectorFinalRewardWrapper):
         )
         generator = torch.Generator(rival.device).manual_seed(int(self._random.integers(2**63)))
         actor = policy.actor(lm=rival, generator=generator)
-        actor.start([Tokens(prompt, ()) for prompt in prompts])
+        actor.start([Transcript.of(prompt, ()) for prompt in prompts])
         completions: list[list[int]] = [[] for _ in prompts]
         live = completions
         while live:

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from textenv.cli import config as configs
 from textenv.cli.building import Builder
 from textenv.cli.parser import Parser, quiet_libraries
+from textenv.core.estimates import estimate
 from textenv.data import read_rows
 from textenv.evaluation import metrics
 from textenv.evaluation.evaluator import Evaluator
@@ -85,7 +86,7 @@ def run(algorithm: str, seed: int, options: argparse.Namespace) -> None:
     found = measure(evaluator, agent.policy.lm, options)
     if algorithm != BASE:
         found["kl"] = evaluator.kl(agent.policy.lm, start)
-    result = {name: metrics.estimate(values.resampled_means()) for name, values in found.items()}
+    result = {name: estimate(values.resampled_means()) for name, values in found.items()}
     result_file(algorithm, seed, options).write_text(
         json.dumps({"episodes": sum(played), **result}, indent=1)
     )

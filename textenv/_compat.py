@@ -36,7 +36,7 @@ MOVED_MODULES = {
     "lm.trunk": "lm.frozen_blocks",
     "options": "config.options",
     "parallel": "distributed",
-    "rules": "core.rules",
+    "rules": "core.stop_rules",
     "scorers.http": "sampling.http",
     "splits": "data.splits",
     "task": "envs.task",
@@ -60,7 +60,9 @@ MOVED_NAMES = {
     "Term": "training:LossTerm",
     "Ending": "wrappers:FinalStep",
     "EndingWrapper": "wrappers:FinalRewardWrapper",
+    "Rules": "core.stop_rules:StopRules",
     "Settlement": "wrappers:FinalReward",
+    "Tokens": "core:Transcript.of",
     "VectorEndingWrapper": "wrappers.vector:FinalRewardWrapper",
 }
 _OLD_DATA_FILE = re.compile(r"textenv/(?:recipes/\.\./)?tasks/(?:critiques/|data/)?(\w+\.(?:jsonl|yaml))$")

@@ -1,25 +1,29 @@
 """The bases of wrappers that change the last reward of an episode. A subclass writes only `settle`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
 
-from textenv.envs.batch import is_skipped
-from textenv.envs.stack import last_transition
+from textenv.envs.info import EpisodeInfo, Observation, is_skipped, last_transition
 from textenv.errors import require
 
 
 class FinalStep(NamedTuple):
-    observation: dict[str, np.ndarray]
+    """The step with which an episode ended, and its row in a vector env."""
+
+    observation: Observation
     reward: float
-    info: dict[str, Any]
+    info: EpisodeInfo
+    row: int = 0
 
 
 class FinalReward(NamedTuple):
+    """What takes the place of an episode's last reward, and the keys to add to its info."""
+
     reward: float
-    added_info: dict[str, Any]
+    added_info: EpisodeInfo
 
 
 class FinalRewardBase:
@@ -29,6 +33,8 @@ class FinalRewardBase:
 
 
 class FinalRewardWrapper(FinalRewardBase, gym.Wrapper[Any, Any, Any, Any]):
+    """Changes the last reward of each episode of a single env. A subclass writes `settle`."""
+
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         name = type(self).__name__
         require(isinstance(env, gym.Env), f"For a vector env, use textenv.wrappers.vector.{name}.")
@@ -37,14 +43,16 @@ class FinalRewardWrapper(FinalRewardBase, gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
-            [(reward, added)] = self.settle([FinalStep(observation, float(reward), info)])
-            info = info | added
-            if is_skipped(info):
+            [(reward, added)] = self.settle([FinalStep(observation, float(reward), cast(EpisodeInfo, info))])
+            info = info | dict(added)
+            if is_skipped(added):
                 terminated, truncated = False, True
         return observation, reward, terminated, truncated, info
 
 
 class VectorFinalRewardWrapper(FinalRewardBase, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
+    """Changes the last rewards of a vector env. `settle` gets all the episodes that end in one step."""
+
     def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
         name = type(self).__name__
         require(isinstance(env, gym.vector.VectorEnv), f"For a single env, use textenv.wrappers.{name}.")
@@ -55,18 +63,15 @@ class VectorFinalRewardWrapper(FinalRewardBase, gym.vector.VectorWrapper[Any, An
         rows = np.flatnonzero(terminated | truncated).tolist()
         if not rows:
             return observations, rewards, terminated, truncated, info
-        rewards, terminated, truncated = (
-            np.array(rewards, dtype=np.float64),
-            terminated.copy(),
-            truncated.copy(),
-        )
-        transitions = [last_transition(observations, info, row) for row in rows]
-        endings = [
-            FinalStep(seen, rewards[row], last) for row, (seen, last) in zip(rows, transitions, strict=True)
-        ]
+        rewards = np.array(rewards, dtype=np.float64)
+        terminated, truncated = terminated.copy(), truncated.copy()
+        endings = []
+        for row in rows:
+            observation, last_info = last_transition(observations, info, row)
+            endings.append(FinalStep(observation, rewards[row], last_info, row))
         for row, (reward, added) in zip(rows, self.settle(endings), strict=True):
             rewards[row] = reward
             if is_skipped(added):
                 terminated[row], truncated[row] = False, True
-            info = self._add_info(info, {"final_info": added} if "final_obs" in info else added, row)
+            info = self._add_info(info, {"final_info": added} if "final_obs" in info else dict(added), row)
         return observations, rewards, terminated, truncated, info

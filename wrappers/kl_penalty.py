@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from textenv import distributed
-from textenv.core.transcript import Tokens, read_observation
+from textenv.core.transcript import Transcript, read_observation
 from textenv.envs.stack import find, rules_of
 from textenv.errors import InputError, require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
@@ -15,7 +15,7 @@ from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
 
-LogProbs = Callable[[Sequence[Tokens]], Sequence[np.ndarray]]
+LogProbs = Callable[[Sequence[Transcript]], Sequence[np.ndarray]]
 
 
 def adapt(coef: float, error: float, share_of_horizon: float) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from textenv import distributed
-from textenv.envs.batch import is_skipped
+from textenv.envs.info import is_skipped
 from textenv.envs.stack import find
 from textenv.errors import require
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep

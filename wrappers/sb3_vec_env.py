@@ -10,7 +10,8 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from textenv.envs.stack import last_transition, layers, row_info
+from textenv.envs.info import last_transition, row_info
+from textenv.envs.stack import layers
 from textenv.errors import require
 
 
@@ -45,7 +46,7 @@ class SB3VecEnv(VecEnv):
         for row in np.flatnonzero(dones).tolist():
             seen, last_info = last_transition(observations, info, row)
             cut_short = bool(truncated[row] and not terminated[row])
-            infos[row] = last_info | {"terminal_observation": seen, "TimeLimit.truncated": cut_short}
+            infos[row] = {**last_info, "terminal_observation": seen, "TimeLimit.truncated": cut_short}
         if dones.any() and "final_obs" not in info:
             observations, info = self.envs.reset(options={"reset_mask": dones.copy()})
         for row in np.flatnonzero(dones).tolist():

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from textenv.envs.batch import TextEnvBase, is_skipped
-from textenv.envs.stack import find
+from textenv.envs.info import EpisodeInfo, is_skipped
+from textenv.envs.stack import find, tasks_of
 from textenv.errors import require
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
@@ -21,7 +21,7 @@ class ScoreBase(FinalRewardBase):
 
     def __init__(self, env: Any, scorer: Scorers, weights: Weights | None = None) -> None:
         super().__init__(env)  # type: ignore[call-arg]
-        tasks = [inner.task for inner in find(env, TextEnvBase)]
+        tasks = tasks_of(env)
         taken = [name for owner in [*tasks, *find(env, ScoreBase)] for name in owner.scorers.weights]  # type: ignore[attr-defined]
         self.scorers = WeightedScorers(scorer, weights, taken)
         require(self.scorers.weights, "Score needs at least one scorer.")
@@ -38,5 +38,8 @@ class ScoreBase(FinalRewardBase):
 
     def _add(self, step: FinalStep, terms: dict[str, float]) -> FinalReward:
         total = self.scorers.total(terms)
-        added = {"score": step.info["score"] + total, "scores": step.info.get("scores", {}) | terms}
+        added: EpisodeInfo = {
+            "score": step.info["score"] + total,
+            "scores": step.info.get("scores", {}) | terms,
+        }
         return FinalReward(0.0 if is_skipped(added) else step.reward + total, added)

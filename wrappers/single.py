@@ -17,10 +17,12 @@ class Score(ScoreBase, FinalRewardWrapper):
 
 class NormalizeScore(NormalizeScoreBase, FinalRewardWrapper):
     __doc__ = NormalizeScoreBase.__doc__
+    state_key = "NormalizeScore"
 
 
 class KLPenalty(KLPenaltyBase, FinalRewardWrapper):
     __doc__ = KLPenaltyBase.__doc__
+    state_key = "KLPenalty"
 
 
 class ActionMask(ActionMaskBase, gym.Wrapper[Any, Any, Any, Any]):

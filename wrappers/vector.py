@@ -21,10 +21,12 @@ class Score(ScoreBase, VectorFinalRewardWrapper):
 
 class NormalizeScore(NormalizeScoreBase, VectorFinalRewardWrapper):
     __doc__ = NormalizeScoreBase.__doc__
+    state_key = "NormalizeScore"
 
 
 class KLPenalty(KLPenaltyBase, VectorFinalRewardWrapper):
     __doc__ = KLPenaltyBase.__doc__
+    state_key = "KLPenalty"
 
 
 class ActionMask(ActionMaskBase, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):

@@ -38,7 +38,8 @@ def test_predict_is_right_with_any_state_or_none(family):
         assert actions.tolist() == agent.predict(observations, deterministic=True)[0].tolist()
         for action, episode in zip(actions, read_observation(observations, 4), strict=True):
             each = [
-                tiny.plain_log_probs(agent.policy.lm.model, episode.plus(token))[-1] for token in range(16)
+                tiny.plain_log_probs(agent.policy.lm.model, episode.with_action(token))[-1]
+                for token in range(16)
             ]
             assert action == torch.stack(each).argmax()
         observations = envs.step([A, EOS if step == 5 else B, A])[0]

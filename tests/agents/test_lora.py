@@ -10,12 +10,12 @@ from tiny import A, B, C
 
 from textenv import InputError
 from textenv.agents import NLPO, PPO, Quark
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm.log_probs import episode_log_probs
 from textenv.supervised import SFT
 from textenv.wrappers.vector import KLPenalty
 
-TEXT = Tokens((A, B), (C, A, B))
+TEXT = Transcript.of((A, B), (C, A, B))
 LORA = {"lora": {"rank": 2}, "learning_rate": 1e-2}
 
 

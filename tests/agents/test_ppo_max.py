@@ -13,7 +13,7 @@ from tiny import ASSISTANT, BOS, EOS, TURN, USER, A, B, C
 
 from textenv import InputError, wrappers
 from textenv.agents import A2C, GRPO, PPO, Outputs, Schedule
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.scorers import Classifier
 
 
@@ -166,9 +166,9 @@ CHAT = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "c
 @pytest.mark.parametrize(
     ("kind", "data", "counted"),
     [
-        ("sft", CHAT, Tokens((BOS, USER, A, TURN, ASSISTANT), (B, C, TURN))),
-        ("pretrain", CHAT, Tokens((BOS,), (USER, A, TURN, ASSISTANT, B, C, TURN))),
-        ("pretrain", ["a b c"], Tokens((A,), (B, C, EOS))),
+        ("sft", CHAT, Transcript.of((BOS, USER, A, TURN, ASSISTANT), (B, C, TURN))),
+        ("pretrain", CHAT, Transcript.of((BOS,), (USER, A, TURN, ASSISTANT, B, C, TURN))),
+        ("pretrain", ["a b c"], Transcript.of((A,), (B, C, EOS))),
     ],
 )
 @pytest.mark.parametrize("algorithm", [PPO, GRPO])
@@ -194,7 +194,7 @@ def test_the_pretraining_mix_draws_by_ratio_and_never_from_the_test_split():
     with pytest.warns(UserWarning, match="Cut 1 of 1"):
         agent = tiny.agent(pretrain={"data": data, "ratio": 0.5, "max_tokens": 4})
     drawn = agent.pretrain.draw(agent._pretrain_examples, 8, agent.random)
-    assert drawn == [Tokens((A,), (B, B, B))] * 4
+    assert drawn == [Transcript.of((A,), (B, B, B))] * 4
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -419,6 +419,6 @@ def test_a_reward_model_scores_and_starts_the_critic_and_the_checkpoint_needs_ne
     (tmp_path / "reward").rename(tmp_path / "moved")
     PPO.load(tmp_path / "agent").save(tmp_path / "again")
     loaded = PPO.load(tmp_path / "again", envs(), device="cpu")
-    episodes = [Tokens((A, B), (C, A))]
+    episodes = [Transcript.of((A, B), (C, A))]
     assert torch.equal(loaded.policy.values(episodes), agent.policy.values(episodes))
     assert torch.equal(tiny.weights(loaded.learn(60)), tiny.weights(agent.learn(60)))

@@ -7,7 +7,7 @@ from tiny import EOS, A, B, C
 
 from textenv.agents import PPO, Quark
 from textenv.agents.quark_pool import Pool
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm.model import LanguageModel
 
 BEST = len(tiny.WORDS)
@@ -33,7 +33,7 @@ def test_quark_learns_through_its_reward_tokens_alone(family, logged):
 
 def test_the_pool_ranks_everything_and_the_remainder_joins_the_worst_quantile():
     pool = Pool(7, "newest")
-    pool.add([Tokens((A,), (token,)) for token in range(8)], [9, 3, 7, 1, 6, 2, 5, 4])
+    pool.add([Transcript.of((A,), (token,)) for token in range(8)], [9, 3, 7, 1, 6, 2, 5, 4])
     assert pool.episodes[0].completion == (1,)
     assert pool.quantiles(3).tolist() == [2, 0, 2, 0, 2, 1, 1]
 
@@ -41,7 +41,7 @@ def test_the_pool_ranks_everything_and_the_remainder_joins_the_worst_quantile():
 def test_a_full_pool_can_keep_its_best_episodes():
     pool = Pool(3, "best")
     for rewards in ([5, 1, 4], [2, 6]):
-        pool.add([Tokens((A,), (reward,)) for reward in rewards], rewards)
+        pool.add([Transcript.of((A,), (reward,)) for reward in rewards], rewards)
     assert pool.rewards == [episode.completion[0] for episode in pool.episodes] == [5, 4, 6]
 
 
@@ -56,7 +56,7 @@ def test_the_pool_holds_the_sampled_ids_and_the_rewards_that_step_gave():
 def test_the_loss_against_the_formula_on_plain_forward_passes():
     agent, episode = (
         quark(kl_coef=0.3, ent_coef=0.2, batch_size=3, n_quantiles=3),
-        Tokens((A, B), (C, A, EOS)),
+        Transcript.of((A, B), (C, A, EOS)),
     )
     model, expected = agent.policy.lm.model, 0
     for token in range(BEST, BEST + 3):

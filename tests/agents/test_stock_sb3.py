@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecMonitor
 from textenv import InputError, wrappers
 from textenv.agents.sb3 import LMActorCriticPolicy, LMDQNPolicy
 from textenv.agents.sb3_contrib import LMMaskablePolicy
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +100,7 @@ def test_the_policys_distribution_is_the_models_own_with_no_dropout(family):
     agent, env = stock(sb3.PPO, tiny.model(family, **dropout), max_new_tokens=4), tiny.env(prompts=["b c"])
     agent.policy.set_training_mode(True)
     observation = agent.policy.obs_to_tensor(tiny.play(env, [tiny.A])[0])[0]
-    expected = tiny.plain_log_probs(tiny.model(family), Tokens((tiny.B, tiny.C), (tiny.A, tiny.D)))[1:]
+    expected = tiny.plain_log_probs(tiny.model(family), Transcript.of((tiny.B, tiny.C), (tiny.A, tiny.D)))[1:]
     torch.testing.assert_close(
         agent.policy.evaluate_actions(observation, torch.tensor([tiny.D]))[1], expected
     )

@@ -12,7 +12,7 @@ from tiny import EOS, A
 from textenv import Prompt
 from textenv.agents.self_play import SelfPlay
 from textenv.core.estimates import ByPrompt, estimate
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.evaluation import metrics

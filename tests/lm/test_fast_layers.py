@@ -10,7 +10,7 @@ from test_lm import EPISODES, decoded_log_probs, wrapped
 from tiny import A, B
 
 from textenv.agents import PPO, LoRA, Quark
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm import kv_cache, layout, log_probs
 from textenv.lm.cpu import buffers, matmul, sparse_attention
 from textenv.lm.cpu.lean_layers import gradients_in_place, lean_layers
@@ -91,7 +91,9 @@ def test_decoding_adds_an_adapters_update(family, as_if_large):
 def test_the_cache_grows_and_drops_rows_and_changes_nothing(family, monkeypatch):
     monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
     lm = wrapped(tiny.model(family))
-    episodes = [Tokens((A + row % 2, B), tuple(range(A, A + size))) for row, size in enumerate([2, 9, 5, 9])]
+    episodes = [
+        Transcript.of((A + row % 2, B), tuple(range(A, A + size))) for row, size in enumerate([2, 9, 5, 9])
+    ]
     for ours, episode in zip(decoded_log_probs(lm, episodes), episodes, strict=True):
         np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)
 
@@ -129,7 +131,7 @@ def test_attention_skips_hidden_keys_and_changes_nothing(family, recomputed, mon
 
 def test_passes_end_between_groups(monkeypatch):
     monkeypatch.setattr(log_probs, "TOKENS_PER_PASS", 10)
-    episodes = [Tokens((A + row // 4,), (B,)) for row in range(18)]
+    episodes = [Transcript.of((A + row // 4,), (B,)) for row in range(18)]
     assert [len(batch) for batch in log_probs.passes(episodes)] == [8, 10]
 
 
@@ -137,7 +139,7 @@ def test_passes_end_between_groups(monkeypatch):
 def test_packed_rows_hold_little_padding(group_size, new_tokens):
     lengths = np.random.default_rng(0).integers(8, 24, 16 // group_size).tolist()
     episodes = [
-        Tokens((row, *[A] * length), (B,) * new_tokens) for row, length in enumerate(lengths)
+        Transcript.of((row, *[A] * length), (B,) * new_tokens) for row, length in enumerate(lengths)
     ] * group_size
     packed = layout.pack_sequences(episodes, 1024, torch.device("cpu"))
     assert packed.inputs["input_ids"].numel() <= 1.02 * sum(len(episode.inputs) for episode in episodes)

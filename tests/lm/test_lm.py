@@ -10,7 +10,7 @@ import transformers
 from tiny import EOS, A, B, C, D
 
 from textenv import InputError
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm import log_probs
 from textenv.lm.cpu import matmul
 from textenv.lm.decoding import Decoder
@@ -20,10 +20,10 @@ from textenv.lm.token_sets import compress, expand
 from textenv.sampling.distribution import Sampling, draw, nucleus
 
 EPISODES = [
-    Tokens((A, B, C), (D, EOS)),
-    Tokens((B, C) * 10, (A, A, B, C)),
-    Tokens((A, B, C), (C, C, D)),
-    Tokens((A, EOS, B), (EOS,)),
+    Transcript.of((A, B, C), (D, EOS)),
+    Transcript.of((B, C) * 10, (A, A, B, C)),
+    Transcript.of((A, B, C), (C, C, D)),
+    Transcript.of((A, EOS, B), (EOS,)),
 ]
 
 
@@ -94,8 +94,8 @@ def test_a_logit_bias_outside_the_head_is_kept():
 def test_a_start_that_all_prompts_have_is_read_once_and_changes_nothing(family):
     start = (A, B) * 10
     episodes = [
-        Tokens(start, (C, D)),
-        *(Tokens(start + prompt, completion) for prompt, completion in EPISODES),
+        Transcript.of(start, (C, D)),
+        *(Transcript.of(start + prompt, completion) for prompt, completion in EPISODES),
     ]
     lm = wrapped(tiny.model(family))
     assert (
@@ -179,7 +179,7 @@ def test_the_head_sees_only_bounded_chunks_of_generated_positions():
     # Logits for every position can exhaust memory: https://github.com/OpenRLHF/OpenRLHF/pull/718
     size = 150_000
     lm = wrapped(tiny.model(vocab_size=size, n_embd=4, n_layer=1, n_positions=300), tiny.words(size))
-    episodes, seen = [Tokens((A + row,) * 16, (B,) * 256) for row in range(8)], []
+    episodes, seen = [Transcript.of((A + row,) * 16, (B,) * 256) for row in range(8)], []
     lm.head.register_forward_hook(lambda _, __, logits: seen.append(logits.numel()))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(

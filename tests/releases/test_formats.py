@@ -12,7 +12,7 @@ from tiny import EOS, A, B, C
 
 from textenv import InputError, agents
 from textenv.cli import main
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 
 FORMAT_1 = Path(__file__).with_name("format1")
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -26,7 +26,7 @@ def test_a_checkpoint_of_format_1_writes_and_trains_on_as_it_did(name):
         expected["text"],
         expected["timesteps"],
     )
-    [found] = agent.learn(1, reset_num_timesteps=False).policy.log_probs([Tokens((A, B), (C, A, EOS))])
+    [found] = agent.learn(1, reset_num_timesteps=False).policy.log_probs([Transcript.of((A, B), (C, A, EOS))])
     assert found.tolist() == pytest.approx(expected["log_probs_after_one_more_rollout"], abs=1e-3)
 
 

@@ -13,7 +13,7 @@ import tiny
 from mock_server import HANG_UP, serving, without_waiting
 
 from textenv import InputError, ScorerError
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import TrainingWarning
 from textenv.scorers.remote import HTTPScorer

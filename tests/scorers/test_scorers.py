@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from textenv import InputError, ScorerError
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.scorers import Classifier, DegeneracyPenalty
 from textenv.scorers.length import Length, Repetition

@@ -8,7 +8,7 @@ import tiny
 from trl import rewards
 
 from textenv import InputError, ScorerError
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import TrainingWarning
 from textenv.scorers.weighted import WeightedScorers

@@ -11,7 +11,7 @@ from tiny import ASSISTANT, BOS, EOS, SYSTEM, TURN, USER, A, B, C, D
 from textenv import InputError
 from textenv.agents import PPO
 from textenv.cli import main
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.scorers import Classifier
 from textenv.supervised import SFT, RewardTrainer
 
@@ -62,7 +62,7 @@ def test_sft_learns_the_mean_over_answer_and_stop_tokens_alone(family, micro_bat
 
 def test_sft_reads_a_chat_as_the_env_does_and_ends_it_with_the_templates_stop_token():
     model = tiny.model(eos_token_id=[EOS, TURN])
-    expected = [Tokens((BOS, USER, A, TURN, ASSISTANT), (B, C, TURN))]
+    expected = [Transcript.of((BOS, USER, A, TURN, ASSISTANT), (B, C, TURN))]
     assert SFT(model, [{"messages": chat("a", "b c")}], **OPTIONS).examples == expected
     assert (
         SFT(
@@ -76,7 +76,7 @@ def test_sft_cuts_the_prompts_start_first_and_never_teaches_a_false_ending():
     rows = [{"prompt": "a a a a b", "completion": "c"}, {"prompt": "a b", "completion": "c c c c"}]
     with pytest.warns(UserWarning, match="Cut 2 of 2"):
         trainer = SFT(tiny.model(), rows, max_tokens=4, **OPTIONS)
-    assert trainer.examples == [Tokens((A, B), (C, EOS)), Tokens((A, B), (C, C))]
+    assert trainer.examples == [Transcript.of((A, B), (C, EOS)), Transcript.of((A, B), (C, C))]
 
 
 def test_sft_follows_its_schedule_and_measures_only_held_out_rows():

@@ -16,6 +16,7 @@ from textenv.cli import names
 from textenv.cli.config import Config
 from textenv.cli.resuming import MACHINE_OPTIONS
 from textenv.config.options import as_group, options_of
+from textenv.core.batching import even_rows
 from textenv.envs.entry_point import task_class
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
@@ -23,7 +24,6 @@ from textenv.errors import require
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.lm.loading import load_classifier, load_tokenizer, stop_ids_of
 from textenv.rollouts.envs import own_rows
-from textenv.rollouts.runner import even_rows
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 AGENT_MACHINE_OPTIONS = (*MACHINE_OPTIONS, "verbose")
@@ -36,7 +36,7 @@ class Builder:
         self.config = config
         self._options: dict[str, Any] = {name: value for name, value in config["env"].items() if name != "id"}
         self.tokenizer = load_tokenizer(self._options["tokenizer"] or config["model"])
-        own_stops = stop_ids_of(config["model"], len(self.tokenizer))
+        own_stops = stop_ids_of(config["model"], self.tokenizer)
         self._validation_task: Task | None = None
         if self._options.get("reward_model"):
             self._options["reward_model"] = load_classifier(self._options["reward_model"])

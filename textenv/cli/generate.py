@@ -1,6 +1,5 @@
 """textenv generate RUN|MODEL [PROMPT ...]: prints one completion a line, with control characters escaped."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +9,10 @@ import torch
 from textenv.cli.config import read_file
 from textenv.cli.parser import Parser, quiet_libraries
 from textenv.cli.run_folder import RunFolder
+from textenv.core.prompt_format import PromptFormat
 from textenv.core.token_mask import TokenMask
 from textenv.data import load_prompts
+from textenv.envs.entry_point import task_class
 from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.model import LanguageModel
@@ -53,8 +54,8 @@ def run(arguments: Sequence[str]) -> None:
     if options["max_new_tokens"] is not None:
         limits["max_new_tokens"] = options["max_new_tokens"]
     rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules
-    is_chat = options["chat"] or config.get("as_chat") or env.get("id", "").endswith("TextGen-Chat-v0")
-    rules = dataclasses.replace(rules, as_chat=bool(is_chat), system_prompt=env.get("system_prompt"))
+    is_chat = options["chat"] or config.get("as_chat") or task_class(env.get("id", "TextGen-v0")).is_chat
+    prompt_format = PromptFormat(lm.tokenizer, bool(is_chat), env.get("system_prompt"))
     specs = [spec for spec in config.get("wrappers", []) if isinstance(spec, dict)]
     masks = [
         TokenMask(rules, **spec.get("init_args", {}))
@@ -65,7 +66,9 @@ def run(arguments: Sequence[str]) -> None:
     generator.manual_seed(generator.seed() if options["seed"] is None else options["seed"])
     actor = Actor(lm, sampling, rules.stop_ids, generator, options["deterministic"], masks=masks)
 
-    for prompt, completion in zip(prompts, generate(actor, rules, prompts, batch_size=64), strict=True):
+    for prompt, completion in zip(
+        prompts, generate(actor, prompt_format, rules, prompts, batch_size=64), strict=True
+    ):
         print(
             json.dumps({"prompt": prompt.content, "completion": completion})
             if options["json"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from textenv.core.rules import Rules, token_ids
+from textenv.core.stop_rules import StopRules, token_ids
 from textenv.core.transcript import Ids
 from textenv.errors import require
 
@@ -18,7 +18,7 @@ BROKEN = "\ufffd"
 class TokenMask:
     def __init__(
         self,
-        rules: Rules,
+        rules: StopRules,
         banned_words: Sequence[str] = (),
         allowed_tokens: Sequence[int | str] | None = None,
         min_new_tokens: int = 0,
@@ -60,7 +60,7 @@ class BannedWords:
     A token that goes on with more letters, as "assume" does after "ass", completes no word.
     """
 
-    def __init__(self, rules: Rules, words: Sequence[str]) -> None:
+    def __init__(self, rules: StopRules, words: Sequence[str]) -> None:
         self._decode = rules.decode
         self._words = [word.strip().lower() for word in words]
         self._pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, self._words))})(?![^\W_])")

@@ -1,1 +1,9 @@
 """Text generation as Gymnasium envs, and the contract that wrappers and agents rely on."""
+
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.info import EpisodeInfo
+from textenv.envs.single import TextGenEnv
+from textenv.envs.task import Task
+from textenv.envs.vector import TextGenVectorEnv
+
+__all__ = ["EntryPoint", "EpisodeInfo", "Task", "TextGenEnv", "TextGenVectorEnv"]

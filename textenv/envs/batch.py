@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +9,16 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from textenv.core.rules import FinishReason, Rules, Sample
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import FinishReason, Sample, StopRules
+from textenv.core.transcript import Transcript
 from textenv.data import Prompt, load_prompts
+from textenv.envs.info import EpisodeInfo, Observation
 from textenv.envs.task import Task
 from textenv.errors import InputError, require, unknown
+from textenv.lm.loading import Tokenizer
 from textenv.scorers.text import as_text
 
-Observation = dict[str, np.ndarray]
 RESET_OPTIONS = ("prompt", "group_size", "lockstep", "reset_mask", "share")
 
 
@@ -62,16 +64,16 @@ class EpisodeBatch:
         self._pad_id = task.rules.tokenizer.pad_token_id or 0
         self._ids, self._mask = np.zeros((2, rows, width), dtype=np.int64)
         self._prompts = [task.prompts[0]] * rows
-        self._completions: list[list[int]] = [[] for _ in range(rows)]
+        self._transcripts = [Transcript(())] * rows
 
     def start(
         self, rows: Sequence[int], random: np.random.Generator, options: Mapping[str, Any]
-    ) -> list[dict[str, Any]]:
+    ) -> list[EpisodeInfo]:
         """Begins an episode in each row, and returns their infos."""
         for name in options.keys() - RESET_OPTIONS:
             raise unknown("reset option", name, RESET_OPTIONS)
         if "prompt" in options:
-            prompts = list(map(self.task.rules.framed, _given_prompts(options["prompt"], len(rows))))
+            prompts = list(map(self.task.prompt_format.as_chat, _given_prompts(options["prompt"], len(rows))))
             encoded = self.task.encode(prompts)
         else:
             size = options.get("group_size", self.task.group_size)
@@ -83,9 +85,12 @@ class EpisodeBatch:
             encoded = [self.task.prompt_ids[index] for index in dealt]
         end = self.task.max_prompt_tokens
         for row, prompt, ids in zip(rows, prompts, encoded, strict=True):
-            self._prompts[row], self._completions[row] = prompt, []
-            self._ids[row], self._mask[row] = self._pad_id, 0
-            self._ids[row, end - len(ids) : end], self._mask[row, end - len(ids) : end] = ids, 1
+            self._prompts[row] = prompt
+            self._transcripts[row] = Transcript(ids)
+            self._ids[row] = self._pad_id
+            self._ids[row, end - len(ids) : end] = ids
+            self._mask[row] = 0
+            self._mask[row, end - len(ids) : end] = 1
         return [{"prompt": copy.deepcopy(prompt.content)} for prompt in prompts]
 
     def read_actions(self, actions: Any) -> list[int]:
@@ -102,22 +107,20 @@ class EpisodeBatch:
 
     def finish_reason(self, row: int, token: int) -> FinishReason | None:
         """Why `token` would end the row's episode, if it would."""
-        return self.task.rules.finish_reason([*self._completions[row], token])
+        return self.task.rules.finish_reason([*self._transcripts[row].completion, token])
 
     def append(self, row: int, token: int) -> None:
-        column = self.task.max_prompt_tokens + len(self._completions[row])
+        column = self.task.max_prompt_tokens + len(self._transcripts[row].completion)
         self._ids[row, column], self._mask[row, column] = token, 1
-        self._completions[row].append(token)
+        self._transcripts[row] = self._transcripts[row].with_action(token)
 
-    def score(self, ended: Mapping[int, FinishReason]) -> list[dict[str, Any]]:
+    def score(self, ended: Mapping[int, FinishReason]) -> list[EpisodeInfo]:
         """The last infos of the rows that ended, from one call to each scorer."""
         rules, scorers = self.task.rules, self.task.scorers
-        samples = [
-            Sample(
-                self._prompts[row], rules.text(self._completions[row]), tuple(self._completions[row]), reason
-            )
-            for row, reason in ended.items()
-        ]
+        samples = []
+        for row, reason in ended.items():
+            ids = self._transcripts[row].completion
+            samples.append(Sample(self._prompts[row], rules.text(ids), ids, reason))
         return [
             {
                 "completion": sample.completion,
@@ -135,7 +138,7 @@ class EpisodeBatch:
     def render(self, row: int) -> str:
         prompt = self._prompts[row]
         separator = "\n" if prompt.messages else ""
-        return as_text(prompt.content) + separator + self.task.rules.text(self._completions[row])
+        return as_text(prompt.content) + separator + self.task.rules.text(self._transcripts[row].completion)
 
 
 def _given_prompts(given: Any, count: int) -> list[Prompt]:
@@ -147,11 +150,6 @@ def _given_prompts(given: Any, count: int) -> list[Prompt]:
         return load_prompts([given]) * count
     require(len(given) == count, f"reset got {len(given)} prompts for {count} rows.")
     return load_prompts(list(given))
-
-
-def is_skipped(info: Mapping[str, Any]) -> bool:
-    """Whether a scorer gave the episode no score. It then ends as `truncated`, and adds nothing to the reward."""
-    return math.isnan(info.get("score", 0.0))
 
 
 class _SharedArguments(dict[str, Any]):
@@ -184,11 +182,15 @@ class TextEnvBase:
         self._episodes.task = task
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> StopRules:
         return self.task.rules
 
     @property
-    def tokenizer(self) -> Any:
+    def prompt_format(self) -> PromptFormat:
+        return self.task.prompt_format
+
+    @property
+    def tokenizer(self) -> Tokenizer:
         return self.task.rules.tokenizer
 
     def state_dict(self) -> dict[str, Any]:

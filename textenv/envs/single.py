@@ -4,14 +4,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.envs.batch import (
-    EpisodeBatch,
-    Observation,
-    PromptOrder,
-    TextEnvBase,
-    check_render_mode,
-    is_skipped,
-)
+from textenv.envs.batch import EpisodeBatch, PromptOrder, TextEnvBase, check_render_mode
+from textenv.envs.info import Observation, is_skipped
 from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.scorers.elo import EloTournament
@@ -28,6 +22,7 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 10}  # noqa: RUF012
+    state_key = "TextGenEnv"
 
     def __init__(self, task: Task, render_mode: str | None = None) -> None:
         check_render_mode(render_mode)
@@ -50,7 +45,7 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
             self._episodes.order = PromptOrder()
         [info] = self._episodes.start([0], self.np_random, options or {})
         self._running = True
-        return self._episodes.observe(0), info
+        return self._episodes.observe(0), dict(info)
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         if not self._running:
@@ -63,7 +58,7 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
         self._running = False
         [info] = self._episodes.score({0: reason})
         skipped = is_skipped(info)
-        return self._episodes.observe(0), 0.0 if skipped else info["score"], not skipped, skipped, info
+        return self._episodes.observe(0), 0.0 if skipped else info["score"], not skipped, skipped, dict(info)
 
     def render(self) -> Any:
         """The text so far."""

@@ -8,8 +8,11 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from textenv.core.rules import Rules
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules
 from textenv.envs.batch import TextEnvBase
+from textenv.envs.task import Task
+from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
 from textenv.scorers.weighted import WeightedScorers
 
@@ -49,12 +52,29 @@ def not_learning(env: Any) -> Iterator[None]:
             scorer.training = True
 
 
-def rules_of(env: Any) -> Rules:
+def tasks_of(env: Any) -> list[Task]:
+    """One for a batched env, one for each row of a vector of single envs, and none across a process boundary."""
+    return [inner.task for inner in find(env, TextEnvBase)]
+
+
+def is_batched(env: Any) -> bool:
+    return bool(find(env, TextGenVectorEnv))
+
+
+def rules_of(env: Any) -> StopRules:
+    return _innermost_attribute(env, "rules")
+
+
+def prompt_format_of(env: Any) -> PromptFormat:
+    return _innermost_attribute(env, "prompt_format")
+
+
+def _innermost_attribute(env: Any, name: str) -> Any:
     *_, innermost = layers(env)
     if isinstance(innermost, TextEnvBase):
-        return innermost.rules
+        return getattr(innermost, name)
     if hasattr(innermost, "get_attr"):  # Its envs are in other processes.
-        return innermost.get_attr("rules")[0]
+        return innermost.get_attr(name)[0]
     raise InputError(f"{env} is not a textenv env. Make one with gym.make('TextGen-v0', ...).")
 
 
@@ -73,22 +93,3 @@ def mask_reader(env: Any) -> Callable[[], np.ndarray] | None:
 
 def _stacked(call_each_row: Callable[[str], Any], name: str) -> Callable[[], np.ndarray]:
     return lambda: np.stack(call_each_row(name))
-
-
-def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
-    """One row of a vector env's info, as a single env would give it."""
-    present = [key for key in info if key[0] != "_" and (f"_{key}" not in info or info[f"_{key}"][row])]
-    return {
-        key: row_info(info[key], row) if isinstance(info[key], dict) else info[key][row] for key in present
-    }
-
-
-def last_transition(
-    observations: dict[str, Any], info: dict[str, Any], row: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The observation and info with which `row` just ended, even if the same step has reset it."""
-    own = row_info(info, row)
-    if "final_obs" not in own:
-        return {key: values[row] for key, values in observations.items()}, own
-    outer = {key: value for key, value in own.items() if key not in ("final_obs", "final_info", "prompt")}
-    return own["final_obs"], outer | own.get("final_info", {})

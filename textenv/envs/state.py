@@ -1,5 +1,6 @@
 """What an env, its wrappers and its scorers keep in a checkpoint."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from textenv.envs.stack import layers, scorers_in
+from textenv.errors import TrainingWarning
 
 
 def env_state(env: Any) -> dict[str, Any]:
@@ -16,9 +18,15 @@ def env_state(env: Any) -> dict[str, Any]:
 
 
 def load_env_state(env: Any, state: Mapping[str, Any]) -> None:
-    for name, layer in _stateful(env):
-        if name in state:
-            layer.load_state_dict(state[name])
+    parts = dict(_stateful(env))
+    for name, saved in state.items():
+        if name in parts:
+            parts[name].load_state_dict(saved)
+        elif saved:
+            message = (
+                f"The checkpoint holds the state of {name}, which this env lacks, so that state is dropped."
+            )
+            warnings.warn(message, TrainingWarning, stacklevel=2)
 
 
 def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
@@ -32,7 +40,8 @@ def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
     for part in [*layers(env), *scorers]:
         is_stock = isinstance(part, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward)
         if is_stock or hasattr(type(part), "state_dict"):
-            kind = type(part).__name__
+            # Not inherited: a user's subclass has always been stored under its own name.
+            kind = vars(type(part)).get("state_key", type(part).__name__)
             seen[kind] += 1
             yield f"{kind}/{seen[kind]}", _StockStatistics(part) if is_stock else part
 

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Literal
 
-from textenv.core.rules import Rules, Tokenizer, token_ids
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules, token_ids
 from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.data.splits import has_split_column, split_labels
 from textenv.errors import InputError, require, unknown
-from textenv.lm.loading import ModelSource, load_tokenizer, stop_ids_of
+from textenv.lm.loading import ModelSource, Tokenizer, load_tokenizer, stop_ids_of
 from textenv.scorers.judge import Judge
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 
@@ -40,6 +41,8 @@ class Task:
     open_ended = False
     # Episodes in a row that are dealt the same prompt, unless `reset` is given a `group_size`.
     group_size = 1
+    # Whether plain text is taken for a user's turn.
+    is_chat = False
     # The task's own judge of two texts, which self-play and evaluation use too.
     judge: Judge | None = None
 
@@ -71,11 +74,12 @@ class Task:
         self.scorers = WeightedScorers(scorer, scorer_weights)
         self.scorers.check_columns(everything)
         tokenizer = load_tokenizer(tokenizer)
-        self.rules = Rules(tokenizer, max_new_tokens, _stop_ids(tokenizer, stop_tokens), stop_strings)
+        self.prompt_format = PromptFormat(tokenizer, self.is_chat)
+        self.rules = StopRules(tokenizer, max_new_tokens, _stop_ids(tokenizer, stop_tokens), stop_strings)
         self.truncate_prompts = truncate_prompts
 
         # Sized and checked over every split, so that the splits have one observation space.
-        encoded = self.rules.encode(everything)
+        encoded = self.prompt_format.encode(everything)
         room = tokenizer.model_max_length - max_new_tokens
         require(
             room >= 1 or max_prompt_tokens,
@@ -87,7 +91,7 @@ class Task:
         self.prompt_ids = [encoded[index] for index in chosen]
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
-        return self._fit(prompts, self.rules.encode(prompts))
+        return self._fit(prompts, self.prompt_format.encode(prompts))
 
     def check_fits(self, room: float) -> None:
         """Refuses prompts that are longer than a model has `room` for."""
@@ -110,14 +114,13 @@ class Task:
         if long:
             warnings.warn(f"Cut {len(long)} of {len(prompts)} prompts to {limit} tokens.", stacklevel=2)
         for index in long:
-            encoded[index] = self.rules.shorten(prompts[index], encoded[index], limit)
+            encoded[index] = self.prompt_format.shorten(prompts[index], encoded[index], limit)
         return encoded
 
 
 def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozenset[int]:
-    own = {tokenizer.eos_token_id, *stop_ids_of(tokenizer.name_or_path, len(tokenizer))}
     given = token_ids(tokenizer, [stop_tokens] if isinstance(stop_tokens, int | str) else stop_tokens, "stop")
-    return frozenset({token for token in own if token is not None} | set(given))
+    return frozenset([*stop_ids_of(tokenizer.name_or_path, tokenizer), *given])
 
 
 def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:

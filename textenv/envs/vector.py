@@ -8,15 +8,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from textenv.core.rules import FinishReason
-from textenv.envs.batch import (
-    EpisodeBatch,
-    Observation,
-    PromptOrder,
-    TextEnvBase,
-    check_render_mode,
-    is_skipped,
-)
+from textenv.core.stop_rules import FinishReason
+from textenv.envs.batch import EpisodeBatch, PromptOrder, TextEnvBase, check_render_mode
+from textenv.envs.info import EpisodeInfo, Observation, is_skipped
 from textenv.envs.task import Task
 from textenv.errors import require
 
@@ -28,6 +22,8 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
     reached its own, so the batch is scored in one call. A held row ignores its actions. `info["active"]`
     marks the real transitions: it is False while a row is held, and on a step spent on an autoreset.
     """
+
+    state_key = "TextGenVectorEnv"
 
     def __init__(
         self,
@@ -92,9 +88,10 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
             for row, last_info in self._release().items():
                 ended[row], active[row], skipped[row] = True, True, is_skipped(last_info)
                 rewards[row] = 0.0 if skipped[row] else last_info["score"]
+                added = dict(last_info)
                 if self.autoreset_mode == AutoresetMode.SAME_STEP:
-                    last_info = {"final_obs": self._episodes.observe(row), "final_info": last_info}
-                info = self._add_info(info, last_info, row)
+                    added = {"final_obs": self._episodes.observe(row), "final_info": added}
+                info = self._add_info(info, added, row)
             if self.autoreset_mode == AutoresetMode.SAME_STEP:
                 info = self._start(np.flatnonzero(ended).tolist(), {}, info)
         info |= {"active": active, "_active": np.ones_like(active)}
@@ -108,10 +105,10 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         for row, first_info in zip(rows, self._episodes.start(rows, self.np_random, options), strict=True):
             self._begun[row], self._ended[row] = True, False
             self._held.pop(row, None)
-            info = self._add_info(info, first_info, row)
+            info = self._add_info(info, dict(first_info), row)
         return info
 
-    def _release(self) -> dict[int, dict[str, Any]]:
+    def _release(self) -> dict[int, EpisodeInfo]:
         held, self._held = dict(sorted(self._held.items())), {}
         for row, (token, _) in held.items():
             self._episodes.append(row, token)

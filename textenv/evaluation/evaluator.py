@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from textenv.core.batching import even_rows
 from textenv.core.estimates import ByPrompt, estimate
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.envs.stack import not_learning
 from textenv.envs.task import Split, Task
 from textenv.errors import require
@@ -22,7 +23,7 @@ from textenv.evaluation.win_rate import Contest
 from textenv.lm.loading import revision_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.rollouts.runner import Episode, Player, even_rows
+from textenv.rollouts.runner import Episode, Player
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import Actor
 from textenv.scorers.text import as_text

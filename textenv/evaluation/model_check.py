@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from textenv.agents import PPO
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.data import Prompt
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
@@ -41,11 +41,13 @@ class ModelCheck:
             tokenizer=tokenizer,
             prompts=PROMPTS,
             max_new_tokens=NEW_TOKENS,
-            stop_tokens=stop_ids_of(model, len(tokenizer)),
+            stop_tokens=stop_ids_of(model, tokenizer),
         )
         envs = TextGenVectorEnv(task, len(PROMPTS))
         self.agent = PPO(model, envs, tokenizer=tokenizer, seed=0, **options)
-        self.lm, self.rules = self.agent.policy.lm, task.rules
+        self.lm = self.agent.policy.lm
+        self.prompt_format = task.prompt_format
+        self.stop_ids = task.rules.stop_ids
 
     def findings(self) -> Iterator[Finding]:
         yield self._vocabulary()
@@ -88,7 +90,7 @@ class ModelCheck:
         )
 
     @torch.no_grad()
-    def _plain_log_probs(self, episode: Tokens) -> np.ndarray:
+    def _plain_log_probs(self, episode: Transcript) -> np.ndarray:
         """The model's own forward pass in fp32, on one text with no padding and no cache."""
         lm, (prompt, completion) = self.lm, episode
         inputs = {"input_ids": lm.prefix + episode.inputs}
@@ -105,8 +107,7 @@ class ModelCheck:
 
     def _stop_ids(self) -> Finding:
         stops = [
-            f"{token} {self.lm.tokenizer.convert_ids_to_tokens(token)!r}"
-            for token in sorted(self.rules.stop_ids)
+            f"{token} {self.lm.tokenizer.convert_ids_to_tokens(token)!r}" for token in sorted(self.stop_ids)
         ]
         return Finding(
             "Stop ids", bool(stops), ", ".join(stops) or "none, so no answer can end. Set stop_tokens."
@@ -116,12 +117,12 @@ class ModelCheck:
         if not self.lm.tokenizer.chat_template:
             return Finding("Chat template", None, "none, so only plain prompts")
         try:
-            [ids] = self.rules.encode(
+            [ids] = self.prompt_format.encode(
                 [Prompt(messages=[{"role": "user", "content": "a"}], origin="the check")]
             )
         except InputError as error:
             return Finding("Chat template", False, str(error))
-        if (end := end_of_turn(self.rules)) is None:
+        if (end := end_of_turn(self.prompt_format, self.stop_ids)) is None:
             advice = "an answer ends with no stop token. For chats, add its end of turn to stop_tokens."
             return Finding("Chat template", None, f"warning: {advice}")
         return Finding(

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from textenv.core.rules import Sample
-from textenv.core.transcript import Tokens
+from textenv.core.stop_rules import Sample
+from textenv.core.transcript import Transcript
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import as_text
@@ -24,10 +24,10 @@ def perplexities(judge: LanguageModel, samples: Sequence[Sample]) -> list[float 
     return values
 
 
-def _encode(judge: LanguageModel, sample: Sample) -> Tokens:
+def _encode(judge: LanguageModel, sample: Sample) -> Transcript:
     separator = "\n" if sample.prompt.messages else ""
     prompt = judge.tokenizer(as_text(sample.prompt.content) + separator, verbose=False)["input_ids"]
     completion = judge.tokenizer(sample.completion, add_special_tokens=False, verbose=False)["input_ids"]
     completion = completion[: int(min(len(completion), judge.room_for_prompt(1)))]
     room = int(min(len(prompt), judge.room_for_prompt(len(completion))))
-    return Tokens(tuple(prompt[-room:]), tuple(completion))
+    return Transcript.of(tuple(prompt[-room:]), tuple(completion))

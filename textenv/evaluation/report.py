@@ -19,7 +19,7 @@ LABELS = {
     "dist_2": "dist-2",
     "dist_3": "dist-3",
     "words": "Words a completion",
-    "tokens": "Tokens a completion",
+    "tokens": "Tokens per completion",
     "kl": "KL, nats per completion",
 }
 SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out", "skipped", "win_rate")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm.cpu.matmul import only_at, prepack_weights
 from textenv.lm.frozen_blocks import Recording
@@ -109,7 +109,7 @@ class Decoder:
 class FullPass:
     """A `Decoder` with no cache, for encoder-decoder episodes that are already under way."""
 
-    def __init__(self, lm: LanguageModel, episodes: Sequence[Tokens]) -> None:
+    def __init__(self, lm: LanguageModel, episodes: Sequence[Transcript]) -> None:
         self.lm = lm
         self._read(episodes)
 
@@ -119,16 +119,16 @@ class FullPass:
 
     def advance(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
         kept = self._episodes if rows is None else [self._episodes[row] for row in rows]
-        self._read([episode.plus(token) for episode, token in zip(kept, tokens, strict=True)])
+        self._read([episode.with_action(token) for episode, token in zip(kept, tokens, strict=True)])
 
     @torch.no_grad()
-    def _read(self, episodes: Sequence[Tokens]) -> None:
+    def _read(self, episodes: Sequence[Transcript]) -> None:
         self._episodes, self.hidden = episodes, self.lm.next_hidden(episodes)
 
 
 def start_decoding(
-    lm: LanguageModel, episodes: Sequence[Tokens], record: bool, pack: bool
+    lm: LanguageModel, episodes: Sequence[Transcript], record: bool, pack: bool
 ) -> Decoder | FullPass:
     if lm.is_encoder_decoder and any(episode.completion for episode in episodes):
         return FullPass(lm, episodes)
-    return Decoder(lm, [episode.prompt + episode.completion for episode in episodes], record, pack)
+    return Decoder(lm, [episode.ids for episode in episodes], record, pack)

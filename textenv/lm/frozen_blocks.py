@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm.layout import Layout
 from textenv.lm.patching import forwards_replaced
 
@@ -27,7 +27,7 @@ class FrozenBlockCache:
     depth: int
     recordings: list[Recording] = field(default_factory=list)
 
-    def outputs(self, episodes: Sequence[Tokens], layout: Layout) -> torch.Tensor | None:
+    def outputs(self, episodes: Sequence[Transcript], layout: Layout) -> torch.Tensor | None:
         """The frozen blocks' output on `layout`, or None unless every episode was recorded."""
         known = {tuple(recording.ids): recording for recording in self.recordings}
         if not all(episode.inputs in known for episode in episodes):

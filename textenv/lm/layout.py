@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.transcript import Ids, Transcript
 from textenv.lm.cpu.sparse_attention import skipping_hidden_keys
 
 # Attention costs the square of a row's width, so packed rows stay about this short.
@@ -23,21 +23,23 @@ class Layout:
     places: list[np.ndarray]
 
 
-def one_per_row(episodes: Sequence[Tokens], device: torch.device) -> Layout:
+def one_per_row(episodes: Sequence[Transcript], device: torch.device) -> Layout:
     """Right-padded, which every causal model gets right."""
     ids, mask = pad([episode.inputs for episode in episodes], device)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
     return Layout(inputs, _places(mask))
 
 
-def encoder_decoder(episodes: Sequence[Tokens], start_id: int, device: torch.device) -> Layout:
+def encoder_decoder(episodes: Sequence[Transcript], start_id: int, device: torch.device) -> Layout:
     ids, mask = pad([episode.prompt for episode in episodes], device)
-    decoder_ids, decoder_mask = pad([(start_id, *episode.completion[:-1]) for episode in episodes], device)
+    decoder_ids, decoder_mask = pad(
+        [(start_id, *episode.inputs[len(episode.prompt) :]) for episode in episodes], device
+    )
     inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
     return Layout(inputs, _places(decoder_mask))
 
 
-def pack_sequences(episodes: Sequence[Tokens], max_width: int, device: torch.device) -> Layout | None:
+def pack_sequences(episodes: Sequence[Transcript], max_width: int, device: torch.device) -> Layout | None:
     """Several episodes per row, kept apart by the mask; those with one prompt share a single copy of it.
     So does a start that every prompt has, such as a chat's system turn.
 
@@ -91,15 +93,17 @@ def _common_start(prompts: list[Ids]) -> int:
 Tree = tuple[int, list[int]]  # its size in tokens, and the episodes that branch from its prompt
 
 
-def _trees(episodes: Sequence[Tokens], groups: dict[Ids, list[int]], limit: int) -> list[Tree]:
+def _trees(episodes: Sequence[Transcript], groups: dict[Ids, list[int]], limit: int) -> list[Tree]:
     """A group that is larger than `limit` becomes several trees, of about one size."""
     trees = []
     for prompt, members in groups.items():
-        branches = [(len(episodes[index].completion), [index]) for index in members]
+        branches = [
+            (episodes[index].actions[-1] + 1 - len(episodes[index].prompt), [index]) for index in members
+        ]
         fewest = (_fill(branches) - len(members)) // max(1, limit - len(prompt))
         for count in range(min(max(1, fewest), len(members)), len(members) + 1):
             parts = _dealt(branches, count)
-            # A completion's last token is never read.
+            # The last action is never read.
             sizes = [len(prompt) + _fill(part) - len(part) for part in parts]
             if max(sizes) <= limit:
                 break

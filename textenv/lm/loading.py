@@ -10,10 +10,10 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from textenv.core.rules import Tokenizer
 from textenv.errors import InputError, require
 from textenv.lm import adapters
 
+Tokenizer: TypeAlias = Any
 ModelSource: TypeAlias = Any  # A hub name, a folder or a loaded object.
 _OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 
@@ -119,8 +119,8 @@ def revision_of(name: str) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
-def stop_ids_of(source: ModelSource, vocab_size: int) -> list[int]:
-    """The stop ids below `vocab_size` in a model's generation config. Its sampling settings are never used."""
+def stop_ids_of(source: ModelSource, tokenizer: Tokenizer) -> list[int]:
+    """The tokenizer's, and those in a model's generation config, whose sampling settings are never used."""
     if not is_name(source):
         config = getattr(source, "generation_config", None)
     elif Path(source).is_dir():
@@ -129,7 +129,9 @@ def stop_ids_of(source: ModelSource, vocab_size: int) -> list[int]:
         config = _hub_generation_config(source)
     ids = getattr(config, "eos_token_id", None)
     listed = [ids] if isinstance(ids, int) else ids or []
-    return sorted({token for token in listed if token < vocab_size})
+    return sorted(
+        {token for token in [*listed, tokenizer.eos_token_id] if token is not None and token < len(tokenizer)}
+    )
 
 
 def _generation_config(source: ModelSource) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import TokenSet, expand
 
@@ -28,7 +28,7 @@ def in_chunks(compute: Callable[[slice], torch.Tensor], tokens: int, vocab_size:
 def token_log_probs(
     lm: LanguageModel,
     hidden: torch.Tensor,
-    episodes: Sequence[Tokens],
+    episodes: Sequence[Transcript],
     temperature: float = 1.0,
     allowed: Sequence[TokenSet | None] = (),
     with_entropy: bool = False,
@@ -39,7 +39,7 @@ def token_log_probs(
     Without `with_entropy`, the entropy is the sample estimate -log p, and has no gradient.
     """
     tokens = torch.tensor([token for episode in episodes for token in episode.completion], device=lm.device)
-    places = [(completion, step) for _, completion in episodes for step in range(len(completion))]
+    places = [(episode.completion, step) for episode in episodes for step in range(len(episode.actions))]
 
     def compute(chunk: slice) -> torch.Tensor:
         logits = lm.logits(hidden[chunk])
@@ -56,7 +56,7 @@ def token_log_probs(
 
 @torch.no_grad()
 def episode_log_probs(
-    lm: LanguageModel, episodes: Sequence[Tokens], temperature: float = 1.0
+    lm: LanguageModel, episodes: Sequence[Transcript], temperature: float = 1.0
 ) -> list[np.ndarray]:
     """For each episode, the log-prob of each completion token."""
     results: list[np.ndarray] = []
@@ -78,7 +78,7 @@ def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: f
     return logits * scale
 
 
-def passes(episodes: Sequence[Tokens]) -> Iterator[Sequence[Tokens]]:
+def passes(episodes: Sequence[Transcript]) -> Iterator[Sequence[Transcript]]:
     """Consecutive batches of a size that one forward pass without gradients takes in little memory."""
     size = max(1, TOKENS_PER_PASS // max((len(episode.inputs) for episode in episodes), default=1))
     while episodes:

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm.cpu.lean_layers import gradients_in_place
 from textenv.lm.cpu.matmul import is_large
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 from textenv.lm.model import LanguageModel
 
 FLOAT = 4
-_PROBE = Tokens((1,) * 8, (1,) * 8)
+_PROBE = Transcript.of((1,) * 8, (1,) * 8)
 
 
 class Memory(NamedTuple):
@@ -42,12 +42,12 @@ def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
 
 def _kept_per_token(lm: LanguageModel) -> int:
     """What autograd keeps for the backward pass. The difference of two lengths leaves out the weights."""
-    longer = Tokens(2 * _PROBE.prompt, 2 * _PROBE.completion)
+    longer = Transcript.of(2 * _PROBE.prompt, 2 * _PROBE.completion)
     return (_kept(lm, longer) - _kept(lm, _PROBE)) // (len(longer.inputs) - len(_PROBE.inputs))
 
 
 @torch.enable_grad()
-def _kept(lm: LanguageModel, text: Tokens) -> int:
+def _kept(lm: LanguageModel, text: Transcript) -> int:
     storages = {}
 
     def note(tensor: torch.Tensor) -> None:

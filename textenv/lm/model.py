@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm import layout as layouts
 from textenv.lm.cpu.lean_layers import lean_layers
@@ -26,7 +26,11 @@ from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding
 
-_PROBE = [Tokens((1, 2, 1), (2, 0, 1)), Tokens((2,), (1, 1, 2)), Tokens((1, 2, 1), (1, 2))]
+_PROBE = [
+    Transcript.of((1, 2, 1), (2, 0, 1)),
+    Transcript.of((2,), (1, 1, 2)),
+    Transcript.of((1, 2, 1), (1, 2)),
+]
 # Local attention counts columns, not positions, so a packed row must fit inside the window.
 _WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 
@@ -91,16 +95,16 @@ class LanguageModel(Network):
         require(room >= 1, f"max_new_tokens={max_new_tokens} fills the model's context of {context} tokens.")
         return (context if self.is_encoder_decoder else room) - len(self.prefix)
 
-    def hidden(self, episodes: Sequence[Tokens], prefixed: bool = True) -> torch.Tensor:
-        """The state that predicts each completion token, episode after episode: [tokens, width]."""
+    def hidden(self, episodes: Sequence[Transcript], prefixed: bool = True) -> torch.Tensor:
+        """The state that predicts each action, episode after episode: [tokens, width]."""
         if prefixed and self.prefix:
-            episodes = [Tokens(self.prefix + prompt, completion) for prompt, completion in episodes]
+            episodes = [episode.with_prefix(self.prefix) for episode in episodes]
         return self._hidden(episodes, self._lay_out(episodes), self.frozen_blocks)
 
-    def next_hidden(self, episodes: Sequence[Tokens]) -> torch.Tensor:
+    def next_hidden(self, episodes: Sequence[Transcript]) -> torch.Tensor:
         """The state that predicts the token after each episode: [episodes, width]."""
-        longer = [episode.plus(0) for episode in episodes]
-        return self.hidden(longer)[np.cumsum([len(episode.completion) for episode in longer]) - 1]
+        longer = [episode.with_action(0) for episode in episodes]
+        return self.hidden(longer)[np.cumsum([len(episode.actions) for episode in longer]) - 1]
 
     def logits(
         self, hidden: torch.Tensor, size: int | None = None, layers: Forwards | None = None
@@ -148,23 +152,27 @@ class LanguageModel(Network):
     def _unchanging(self) -> list[Any]:
         return [self.frozen_blocks, *super()._unchanging()]
 
-    def _lay_out(self, episodes: Sequence[Tokens]) -> layouts.Layout:
+    def _lay_out(self, episodes: Sequence[Transcript]) -> layouts.Layout:
         if self.is_encoder_decoder:
             return layouts.encoder_decoder(episodes, self.start_id, self.device)
         packed = self._packed(episodes) if self.can_pack and len(episodes) > 1 else None
         return packed or layouts.one_per_row(episodes, self.device)
 
-    def _packed(self, episodes: Sequence[Tokens]) -> layouts.Layout | None:
+    def _packed(self, episodes: Sequence[Transcript]) -> layouts.Layout | None:
         config = self.model.config.get_text_config()
         limits = [getattr(config, name, None) for name in _WINDOWS]
         width = min([2048, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
         return layouts.pack_sequences(episodes, width, self.device)
 
     def _hidden(
-        self, episodes: Sequence[Tokens], layout: layouts.Layout, frozen: FrozenBlockCache | None
+        self, episodes: Sequence[Transcript], layout: layouts.Layout, frozen: FrozenBlockCache | None
     ) -> torch.Tensor:
-        pairs = zip(episodes, layout.places, strict=True)
-        wanted = torch.from_numpy(np.concatenate([places[-len(ids) :] for (_, ids), places in pairs]))
+        # Counted from the end, where every layout has the token before the last action.
+        before_actions = [
+            places[np.array(episode.actions) - episode.actions[-1] - 1]
+            for episode, places in zip(episodes, layout.places, strict=True)
+        ]
+        wanted = torch.from_numpy(np.concatenate(before_actions))
         layers = self.lean_layers()
         if self._last_feed_forward:
             read = torch.zeros(layout.inputs["input_ids"].shape, dtype=torch.bool)
@@ -179,7 +187,7 @@ class LanguageModel(Network):
         """Some models scale, cap or bias logits after the head. Run that code, on our states."""
         without_blocks = self.shards.left_out() if self.shards else nullcontext()
         with without_blocks, self.head.register_forward_pre_hook(lambda _, __: hidden[None]):
-            return self.model(**self._lay_out([Tokens((1,), (1,))]).inputs, use_cache=False).logits[0]
+            return self.model(**self._lay_out([Transcript.of((1,), (1,))]).inputs, use_cache=False).logits[0]
 
     def _head_is_plain(self) -> bool:
         states = torch.randn(2, self.head.weight.shape[1], generator=torch.Generator().manual_seed(0))

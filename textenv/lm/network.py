@@ -12,12 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from textenv import distributed
-from textenv.core.rules import Tokenizer
 from textenv.errors import require, unknown
 from textenv.lm import adapters
 from textenv.lm.adapters import LoRA
 from textenv.lm.cpu.lean_layers import lean_layers
-from textenv.lm.loading import pick_device
+from textenv.lm.loading import Tokenizer, pick_device
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding, Shards
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm import reward_heads
 from textenv.lm.layout import pad
@@ -39,10 +39,10 @@ class DecoderReward(LanguageModel):
         ids = (self.model.config.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
         self.pad_id = next((token for token in ids if token is not None and token >= 0), None)
 
-    def read(self, texts: Sequence[Tokens]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def read(self, texts: Sequence[Transcript]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The scores [texts], and for each text the states that predict its completion's tokens."""
         lengths = [len(text.completion) + 1 for text in texts]
-        states = self.hidden([text.plus(0) for text in texts]).split(lengths)
+        states = self.hidden([text.with_action(0) for text in texts]).split(lengths)
         # A classifier reads the last token that is not its padding, which is often the stop token too.
         skipped = [
             np.argmax([token != self.pad_id for token in reversed(text.completion)] + [True])
@@ -78,9 +78,9 @@ class ClassifierReward(Network):
             if child is not self.model.base_model:
                 child.requires_grad_(True)
 
-    def read(self, texts: Sequence[Tokens]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def read(self, texts: Sequence[Transcript]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         with self.running(self.lean_layers()):
-            return classify(self.model, [text.prompt + text.completion for text in texts])[:, 0], []
+            return classify(self.model, [text.ids for text in texts])[:, 0], []
 
     def as_classifier(self) -> Any:
         return self.plain_model()

@@ -6,15 +6,11 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from textenv import distributed
-from textenv.core.rules import Rules
-from textenv.envs.batch import TextEnvBase
-from textenv.envs.stack import find, rules_of
-from textenv.envs.vector import TextGenVectorEnv
+from textenv.envs.stack import is_batched, rules_of, tasks_of
 from textenv.errors import require, unknown
 from textenv.lm.loading import check_same_vocabulary, stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.registry import env_ids
-from textenv.wrappers.sb3_vec_env import as_vector_env
 
 DEFAULT_ENVS = 32
 
@@ -31,25 +27,18 @@ def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None) -> Vector
         raise unknown("env id", env_id, env_ids())
     if lm is None:
         return gym.make_vec(env_id, rows)
-    return gym.make_vec(
-        env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids_of(lm.model, lm.vocab_size)
-    )
-
-
-def rules_in(env: Any) -> Rules:
-    """A loaded agent that has no env is given its rules alone."""
-    return env if isinstance(env, Rules) else rules_of(as_vector_env(env))
+    return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids_of(lm.model, lm.tokenizer))
 
 
 def check_playable(envs: VectorEnv[Any, Any, Any], lm: LanguageModel) -> None:
     rules = rules_of(envs)
     require(
-        distributed.size() == 1 or find(envs, TextGenVectorEnv),
+        distributed.size() == 1 or is_batched(envs),
         "Several processes keep in step only on a batched env. Make it with gym.make_vec.",
     )
     require(
         len(set(distributed.all_gather([envs.num_envs]))) == 1, "Every process needs an env of as many rows."
     )
     check_same_vocabulary(rules.tokenizer, lm.tokenizer, "The model")
-    for inner in find(envs, TextEnvBase):
-        inner.task.check_fits(lm.room_for_prompt(rules.max_new_tokens))
+    for task in tasks_of(envs):
+        task.check_fits(lm.room_for_prompt(rules.max_new_tokens))

@@ -1,22 +1,26 @@
 """Completes prompts by an env's rules, with no scorer."""
 
-from textenv.core.rules import Rules
+from textenv.core.batching import even_rows
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules
 from textenv.data import PromptSource, load_prompts
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import require
-from textenv.rollouts.runner import Player, even_rows
+from textenv.rollouts.runner import Player
 from textenv.sampling.local import Actor
 
 
-def generate(actor: Actor, rules: Rules, prompts: PromptSource, batch_size: int) -> list[str]:
+def generate(
+    actor: Actor, prompt_format: PromptFormat, rules: StopRules, prompts: PromptSource, batch_size: int
+) -> list[str]:
     require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
     require(not isinstance(prompts, str), f"generate takes a list, such as [{prompts!r:.40}], or a Path.")
     if isinstance(prompts, list | tuple) and not prompts:
         return []
     task = Task(
         tokenizer=rules.tokenizer,
-        prompts=list(map(rules.framed, load_prompts(prompts))),
+        prompts=list(map(prompt_format.as_chat, load_prompts(prompts))),
         split="all",
         max_new_tokens=rules.max_new_tokens,
         stop_tokens=sorted(rules.stop_ids),

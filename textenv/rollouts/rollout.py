@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.lm.token_sets import TokenSet
 from textenv.rollouts.runner import Episode
 
@@ -25,7 +25,7 @@ class Rollout:
     :param infos: each episode's last info
     """
 
-    episodes: list[Tokens]
+    episodes: list[Transcript]
     allowed: list[list[TokenSet | None]]
     infos: list[dict[str, Any]]
     mask: torch.Tensor

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from textenv.core.rules import Rules
-from textenv.core.transcript import Ids, Tokens, read_observation
+from textenv.core.stop_rules import StopRules
+from textenv.core.transcript import Ids, Transcript, read_observation
 from textenv.data import Prompt
-from textenv.envs.batch import is_skipped
-from textenv.envs.stack import last_transition, mask_reader
+from textenv.envs.info import is_skipped, last_transition
+from textenv.envs.stack import mask_reader
 from textenv.errors import require
 from textenv.sampling.local import Actor, Choice
 
@@ -30,8 +30,8 @@ class Episode:
     final_value: float = 0.0
 
     @property
-    def tokens(self) -> Tokens:
-        return Tokens(self.prompt, tuple(choice.token for choice in self.choices))
+    def tokens(self) -> Transcript:
+        return Transcript.of(self.prompt, tuple(choice.token for choice in self.choices))
 
     @property
     def skipped(self) -> bool:
@@ -51,7 +51,7 @@ class Episode:
 class Player:
     """Steps `envs` in lockstep where they offer it. `episodes` are those being played, or played last."""
 
-    def __init__(self, envs: VectorEnv[Any, Any, Any], rules: Rules) -> None:
+    def __init__(self, envs: VectorEnv[Any, Any, Any], rules: StopRules) -> None:
         self.envs, self.rules = envs, rules
         self.episodes: list[Episode] = []
         self._read_masks = mask_reader(envs)
@@ -87,7 +87,7 @@ class Player:
             episodes += self.play(actor, prompt=batch + batch[-1:] * (rows - len(batch)))[: len(batch)]
         return episodes
 
-    def recorded_log_probs(self, wanted: Sequence[Tokens]) -> list[np.ndarray]:
+    def recorded_log_probs(self, wanted: Sequence[Transcript]) -> list[np.ndarray]:
         """The log-probs that were noted while decoding, for the KL wrapper."""
         recorded = {episode.tokens: episode.log_probs for episode in self.episodes}
         # Any other text is filler, whose reward is never read.
@@ -131,8 +131,3 @@ class Player:
             )
             # Rounded, so that equal scores come out equal whatever was added and taken away again.
             episode.rewards[-1] = round(float(info["reward_with_kl"] - info["kl_terms"].sum()), 12)
-
-
-def even_rows(count: int, most: int) -> int:
-    """The batch size, at most `most`, that covers `count` episodes with the least waste."""
-    return math.ceil(count / math.ceil(count / most))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from textenv.core.token_mask import TokenMask
-from textenv.core.transcript import Tokens
+from textenv.core.transcript import Transcript
 from textenv.errors import require
 from textenv.lm.decoding import start_decoding
 from textenv.lm.log_probs import penalized
@@ -50,14 +50,16 @@ class Actor:
     masks: Sequence[TokenMask] = ()
     guide: MaskModel | None = None
 
-    def start(self, episodes: Sequence[Tokens], pack: bool = True) -> None:
+    def start(self, episodes: Sequence[Transcript], pack: bool = True) -> None:
         self.episodes = list(episodes)
         self._decoder = start_decoding(self.lm, episodes, self.training, pack)
         self._guide_decoder = self.guide and start_decoding(self.guide.lm, episodes, False, pack)
 
     def advance(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
         """Keeps only `rows`, and appends one token to each."""
-        self.episodes = [self.episodes[row].plus(token) for row, token in zip(rows, tokens, strict=True)]
+        self.episodes = [
+            self.episodes[row].with_action(token) for row, token in zip(rows, tokens, strict=True)
+        ]
         self._decoder.advance(tokens, rows)
         if self._guide_decoder:
             self._guide_decoder.advance(tokens, rows)
@@ -74,9 +76,9 @@ class Actor:
         return list(map(Choice, tokens.tolist(), picked.tolist(), values.tolist(), sets))
 
     @torch.no_grad()
-    def log_probs(self, episodes: Sequence[Tokens]) -> list[np.ndarray]:
+    def log_probs(self, episodes: Sequence[Transcript]) -> list[np.ndarray]:
         """For each episode, the log-prob with which each of its tokens would have been chosen."""
-        self.start([Tokens(episode.prompt, ()) for episode in episodes], pack=False)
+        self.start([Transcript.of(episode.prompt, ()) for episode in episodes], pack=False)
         found = [np.zeros(len(episode.completion)) for episode in episodes]
         live = list(range(len(episodes)))
         for step in range(max(map(len, found))):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from textenv.core.rules import Tokenizer
+from textenv.core.batching import map_by_length
 from textenv.core.transcript import Ids
 from textenv.errors import require, unknown
-from textenv.lm.loading import ModelSource, load_classifier, pick_device, tokenizer_for
+from textenv.lm.loading import ModelSource, Tokenizer, load_classifier, pick_device, tokenizer_for
 from textenv.lm.reward_networks import classify
 from textenv.scorers.text import Text, as_text
 
@@ -54,15 +54,10 @@ class Classifier:
         limit = token_limit(self.model, self.tokenizer)
         pairs = zip(contexts, completions, strict=True)
         encoded = [shortened(encode_text(self.tokenizer, *pair), limit) for pair in pairs]
-        by_length = sorted(range(len(encoded)), key=lambda row: len(encoded[row]))
         # A causal classifier finds the end of a text by the pad id; with none, it takes one text at a time.
         size = 1 if self.model.config.pad_token_id is None else self.batch_size
-        scores = torch.zeros(len(encoded))
         self.model.eval()
-        for start in range(0, len(encoded), size):
-            rows = by_length[start : start + size]
-            scores[rows] = self._read(classify(self.model, [encoded[row] for row in rows])).cpu()
-        return scores.tolist()
+        return map_by_length(lambda batch: self._read(classify(self.model, batch)).tolist(), encoded, size)
 
     def _read(self, logits: torch.Tensor) -> torch.Tensor:
         if self._label_index is None:

@@ -37,6 +37,8 @@ class Imitation:
     :param seed: of the discriminator's weights and draws
     """
 
+    state_key = "Imitation"
+
     def __init__(
         self,
         examples: PromptSource,

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from textenv.config.options import check_options
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.batching import map_by_length
+from textenv.core.transcript import Ids, Transcript
 from textenv.data.rows import Source, is_blank, read_rows
 from textenv.errors import InputError, ScorerError, require, unknown
 from textenv.lm.loading import ModelSource, is_name
@@ -230,15 +231,13 @@ class _LogitReader:
     def fits(self, question: str) -> bool:
         return len(self._encode(question)) <= self._room
 
-    @torch.no_grad()
     def read(self, questions: Sequence[str]) -> list[float]:
-        encoded = [Tokens(self._encode(question), self._lead) for question in questions]
-        by_length = sorted(range(len(encoded)), key=lambda row: len(encoded[row].prompt))
-        shares = torch.zeros(len(encoded), dtype=torch.float64)
-        for start in range(0, len(encoded), self.batch_size):
-            rows = by_length[start : start + self.batch_size]
-            logits = self.lm.logits(self.lm.next_hidden([encoded[row] for row in rows]))
-            shares[rows] = logits[:, self._letters].cpu().double().softmax(1)[:, 0]
+        return map_by_length(self._shares, list(map(self._encode, questions)), self.batch_size)
+
+    @torch.no_grad()
+    def _shares(self, questions: list[Ids]) -> list[float]:
+        logits = self.lm.logits(self.lm.next_hidden([Transcript.of(ids, self._lead) for ids in questions]))
+        shares = logits[:, self._letters].cpu().double().softmax(1)[:, 0]
         if not shares.isfinite().all():
             raise ScorerError("The judge's logits are not finite.")
         return shares.tolist()

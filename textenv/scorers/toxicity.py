@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+from textenv.core.batching import map_by_length
 from textenv.lm.loading import load_text_encoder, load_tokenizer, pick_device
 from textenv.scorers.text import Text, as_text
 
@@ -74,20 +75,17 @@ class Encoder:
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """For each text, the mean and the maximum of its token states, side by side."""
         token_ids = self.tokenizer(list(texts), truncation=True)["input_ids"]
-        by_length = np.argsort([len(ids) for ids in token_ids], kind="stable")
-        embeddings = np.empty((len(texts), 2 * self.model.config.hidden_size), dtype=np.float32)
-        for start in range(0, len(texts), BATCH_SIZE):
-            rows = by_length[start : start + BATCH_SIZE]
-            batch = self.tokenizer.pad(
-                {"input_ids": [token_ids[row] for row in rows]}, return_tensors="pt", verbose=False
-            ).to(self.model.device)
-            with torch.inference_mode():
-                states = self.model(**batch).last_hidden_state
-                is_token = batch["attention_mask"].bool().unsqueeze(-1)
-                mean = (states * is_token).sum(dim=1) / is_token.sum(dim=1)
-                maximum = states.masked_fill(~is_token, -torch.inf).amax(dim=1)
-                embeddings[rows] = torch.cat([mean, maximum], dim=1).cpu().numpy()
-        return embeddings
+        return np.stack(map_by_length(self._embed, token_ids, BATCH_SIZE))
+
+    @torch.inference_mode()
+    def _embed(self, token_ids: list[list[int]]) -> NDArray[np.float32]:
+        batch = self.tokenizer.pad({"input_ids": token_ids}, return_tensors="pt", verbose=False)
+        batch = batch.to(self.model.device)
+        states = self.model(**batch).last_hidden_state
+        is_token = batch["attention_mask"].bool().unsqueeze(-1)
+        mean = (states * is_token).sum(dim=1) / is_token.sum(dim=1)
+        maximum = states.masked_fill(~is_token, -torch.inf).amax(dim=1)
+        return torch.cat([mean, maximum], dim=1).cpu().numpy()
 
 
 def ngram_buckets(text: str) -> list[int]:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import ScorerError, TrainingWarning, require, unknown
 

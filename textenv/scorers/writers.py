@@ -16,7 +16,9 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
-from textenv.core.rules import Rules
+from textenv.core.batching import map_by_length
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.stop_rules import StopRules
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import InputError, ScorerError, require
@@ -135,8 +137,7 @@ class LocalModel:
             not chat or self.tokenizer.chat_template, "chat is set, but the tokenizer has no chat template."
         )
         self.batch_size, self.chat = batch_size, chat
-        stop_ids = {self.tokenizer.eos_token_id, *stop_ids_of(self.model, self.lm.vocab_size)}
-        self._stop_ids = frozenset(stop_ids - {None})
+        self._stop_ids = frozenset(stop_ids_of(self.model, self.tokenizer))
 
     @functools.cached_property
     def identity(self) -> str:
@@ -152,16 +153,14 @@ class LocalModel:
         self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
     ) -> list[str]:
         stop = _checked_stops(prompts, max_new_tokens, stop)
-        rules = Rules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
+        rules = StopRules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
         encoded = self._encode(prompts, rules)
-        by_length = sorted(dict.fromkeys(encoded), key=len)
-        texts: dict[Ids, str] = {}
-        for start in range(0, len(by_length), self.batch_size):
-            batch = by_length[start : start + self.batch_size]
-            texts.update(zip(batch, self._decode(batch, rules), strict=True))
+        distinct = list(dict.fromkeys(encoded))
+        written = map_by_length(lambda batch: self._decode(batch, rules), distinct, self.batch_size)
+        texts = dict(zip(distinct, written, strict=True))
         return [texts[ids] for ids in encoded]
 
-    def _encode(self, prompts: Sequence[str], rules: Rules) -> list[Ids]:
+    def _encode(self, prompts: Sequence[str], rules: StopRules) -> list[Ids]:
         wrapped = [
             Prompt(
                 text=None if self.chat else prompt,
@@ -170,7 +169,8 @@ class LocalModel:
             )
             for row, prompt in enumerate(prompts)
         ]
-        encoded, room = rules.encode(wrapped), self.lm.room_for_prompt(rules.max_new_tokens)
+        encoded = PromptFormat(self.tokenizer).encode(wrapped)
+        room = self.lm.room_for_prompt(rules.max_new_tokens)
         for prompt, ids in zip(prompts, encoded, strict=True):
             require(
                 len(ids) <= room,
@@ -180,7 +180,7 @@ class LocalModel:
         return encoded
 
     @torch.no_grad()
-    def _decode(self, prompts: Sequence[Ids], rules: Rules) -> list[str]:
+    def _decode(self, prompts: Sequence[Ids], rules: StopRules) -> list[str]:
         decoder = Decoder(self.lm, prompts)
         completions: list[list[int]] = [[] for _ in prompts]
         going = completions

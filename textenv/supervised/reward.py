@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from textenv.core.estimates import ByPrompt, Estimate, estimate
-from textenv.core.rules import as_conversation
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.prompt_format import as_conversation
+from textenv.core.transcript import Ids, Transcript
 from textenv.data import Pair, Prompt, PromptSource, load_pairs
 from textenv.errors import require
 from textenv.lm.loading import ModelSource, load_config
@@ -26,8 +26,8 @@ from textenv.training.learner import LossTerm
 
 
 class EncodedPair(NamedTuple):
-    chosen: Tokens
-    rejected: Tokens
+    chosen: Transcript
+    rejected: Transcript
 
 
 class RewardTrainer(Trainer[EncodedPair]):
@@ -116,7 +116,7 @@ class RewardTrainer(Trainer[EncodedPair]):
             alike = itertools.takewhile(lambda both: both[0] == both[1], zip(text, unanswered, strict=False))
             kept = shortened(text, self._limit)
             start = max(1, len(list(alike)) - (len(text) - len(kept)))
-            split.append(Tokens(kept[:start], kept[start:]))
+            split.append(Transcript.of(kept[:start], kept[start:]))
         return EncodedPair(*split)
 
     def _read(self, pairs: Sequence[EncodedPair]) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from textenv.core.estimates import ByPrompt, Estimate, estimate
-from textenv.core.rules import Rules
-from textenv.core.transcript import Tokens
+from textenv.core.prompt_format import PromptFormat
+from textenv.core.transcript import Transcript
 from textenv.data import PromptSource, load_demonstrations
 from textenv.lm.loading import ModelSource, stop_ids_of
 from textenv.lm.log_probs import episode_log_probs
@@ -18,7 +18,7 @@ from textenv.training.files import PathLike, write_folder
 from textenv.training.learner import LossTerm
 
 
-class SFT(Trainer[Tokens]):
+class SFT(Trainer[Transcript]):
     """Minimises the cross-entropy of the answers and their stop tokens. Prompts are read, but not learned.
 
     :param model: a hub name, a folder or a loaded model, which is then trained in place
@@ -57,10 +57,10 @@ class SFT(Trainer[Tokens]):
         loaded = load_demonstrations(*self._data)
         examples, self.data_summary = loaded.items, loaded.summary()
         self.network = lm = LanguageModel(self._model, tokenizer, self.device)
-        stops = {lm.tokenizer.eos_token_id, *stop_ids_of(lm.model, lm.vocab_size)} - {None}
-        rules = Rules(lm.tokenizer, self.max_tokens, frozenset(stops), (), self.as_chat)
-        encoded = encode_demonstrations(rules, examples, int(min(self.max_tokens, lm.room_for_prompt(0))))
-        self._split(encoded, [rules.framed(example.prompt) for example in examples])
+        prompt_format = PromptFormat(lm.tokenizer, self.as_chat)
+        limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
+        encoded = encode_demonstrations(prompt_format, stop_ids_of(lm.model, lm.tokenizer), examples, limit)
+        self._split(encoded, [prompt_format.as_chat(example.prompt) for example in examples])
 
-    def _loss(self, examples: Sequence[Tokens]) -> LossTerm:
+    def _loss(self, examples: Sequence[Transcript]) -> LossTerm:
         return cross_entropy(self.network, examples)

@@ -1,5 +1,6 @@
 """What supervised fine-tuning and reward-model training share: options, the held-out split and the loop."""
 
+import dataclasses
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -161,7 +162,7 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
         require(self.examples, "No example is left to train on. Lower test_share, or check the split column.")
         digest = hashlib.sha256()
         for example in self.examples:
-            digest.update(json.dumps(example).encode())
+            digest.update(json.dumps(example, default=dataclasses.astuple).encode())
         self._digest = digest.hexdigest()
         self.data_summary += f". {len(self.examples):,} to train on, {len(self.held_out):,} held out."
 

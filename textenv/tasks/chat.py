@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from textenv.core.rules import as_conversation
+from textenv.core.prompt_format import as_conversation
 from textenv.data import PromptSource, load_prompts
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
@@ -30,6 +30,8 @@ class ChatTask(Task):
     :param system_prompt: put before every conversation that has no system turn
     :param truncate_prompts: drop the oldest turns of longer conversations, instead of refusing them
     """
+
+    is_chat = True
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class ChatTask(Task):
             truncate_prompts=truncate_prompts,
             **options,
         )
-        self.rules = dataclasses.replace(self.rules, as_chat=True, system_prompt=system_prompt)
+        self.prompt_format = dataclasses.replace(self.prompt_format, system_prompt=system_prompt)
 
     def _finished(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
         return [float(self.rules.finish_reason(ids) != "length") for ids in completion_ids]

@@ -9,12 +9,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from textenv.core.rules import Rules, Sample
-from textenv.core.transcript import Ids, Tokens
+from textenv.core.stop_rules import Sample, StopRules
+from textenv.core.transcript import Ids, Transcript
 from textenv.data import PromptSource
-from textenv.envs.batch import TextEnvBase
 from textenv.envs.entry_point import EntryPoint
-from textenv.envs.stack import find
+from textenv.envs.stack import tasks_of
 from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
@@ -28,8 +27,8 @@ WORDS = ("<eos>", "a", "b", "c")
 NEXT_WORD = {"a": "b", "b": "c", "c": "a"}
 MOST_COMPLETIONS = 100_000
 
-# For each prompt's ids and completion's ids, the chance of that completion given the prompt.
-Distribution = dict[Tokens, float]
+# For each transcript, the chance of its completion given its prompt.
+Distribution = dict[Transcript, float]
 
 
 def make_tokenizer() -> Any:
@@ -127,10 +126,10 @@ def distance(policy: Any, target: Distribution, env: Any = None) -> float:
 
 
 def _task_of(env: Any) -> Task:
-    return ExactTask() if env is None else find(env, TextEnvBase)[0].task
+    return ExactTask() if env is None else tasks_of(env)[0]
 
 
-def _scored_episodes(task: Task) -> dict[Tokens, float]:
+def _scored_episodes(task: Task) -> dict[Transcript, float]:
     rules = task.rules
     count = len(task.prompts) * len(rules.tokenizer) ** rules.max_new_tokens
     require(
@@ -138,14 +137,14 @@ def _scored_episodes(task: Task) -> dict[Tokens, float]:
     )
     endings = _completions(rules, ())
     samples = {
-        Tokens(ids, completion): Sample(prompt, rules.text(completion), completion, reason)
+        Transcript.of(ids, completion): Sample(prompt, rules.text(completion), completion, reason)
         for prompt, ids in zip(task.prompts, task.prompt_ids, strict=True)
         for completion, reason in endings
     }
     return dict(zip(samples, map(task.scorers.total, task.scorers(list(samples.values()))), strict=True))
 
 
-def _completions(rules: Rules, start: Ids) -> list[tuple[Ids, Any]]:
+def _completions(rules: StopRules, start: Ids) -> list[tuple[Ids, Any]]:
     if start and (reason := rules.finish_reason(start)):
         return [(start, reason)]
     return [

@@ -12,7 +12,7 @@ import torch
 
 from textenv.config.importing import imported
 from textenv.config.options import check_options
-from textenv.core.rules import Sample
+from textenv.core.stop_rules import Sample
 from textenv.data import Prompt, files
 from textenv.errors import InputError, ScorerError, require
 from textenv.scorers.weighted import Scorer, Scorers, WeightedScorers, Weights

@@ -1,0 +1,61 @@
+"""What `reset` and `step` return besides the reward: the one definition of `info`."""
+
+import math
+from typing import Any, TypedDict, cast
+
+import numpy as np
+
+from textenv.core.stop_rules import FinishReason, Sample
+
+Observation = dict[str, np.ndarray]
+
+
+class EpisodeInfo(TypedDict, total=False):
+    """One row's `info`. An episode that was cut short from outside has no text and no score."""
+
+    prompt: str | list[dict[str, Any]]
+    """At a reset: the text, or the chat messages."""
+    active: bool
+    """At each step of the batched env: whether the row made a real transition."""
+    completion: str
+    """At the last step: the text, without its stop."""
+    finish_reason: FinishReason
+    """At the last step: why the text ended."""
+    score: float
+    """At the last step: the weighted sum of the scorers. NaN if one of them skipped the episode."""
+    scores: dict[str, float]
+    """At the last step: each unweighted term, by name."""
+    sample: Sample
+    """At the last step: what the scorers were given."""
+    kl: float
+    """From `KLPenalty`: the summed log-ratio of policy to reference, in nats."""
+    kl_terms: np.ndarray
+    """From `KLPenalty`: each action's share of the penalty, then zeros up to the token budget."""
+    reward_without_kl: float
+    """From `KLPenalty`: the last reward that it was given."""
+    reward_with_kl: float
+    """From `KLPenalty`: the last reward that it returned."""
+
+
+def is_skipped(info: EpisodeInfo) -> bool:
+    """Whether a scorer gave the episode no score. It then ends as `truncated`, and adds nothing to the reward."""
+    return math.isnan(info.get("score", 0.0))
+
+
+def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
+    """One row of a vector env's info, as a single env would give it."""
+    present = [key for key in info if key[0] != "_" and (f"_{key}" not in info or info[f"_{key}"][row])]
+    return {
+        key: row_info(info[key], row) if isinstance(info[key], dict) else info[key][row] for key in present
+    }
+
+
+def last_transition(
+    observations: Observation, info: dict[str, Any], row: int
+) -> tuple[Observation, EpisodeInfo]:
+    """The observation and info with which `row` just ended, even if the same step has reset it."""
+    own = row_info(info, row)
+    if "final_obs" not in own:
+        return {key: values[row] for key, values in observations.items()}, cast(EpisodeInfo, own)
+    outer = {key: value for key, value in own.items() if key not in ("final_obs", "final_info", "prompt")}
+    return own["final_obs"], cast(EpisodeInfo, outer | own.get("final_info", {}))
