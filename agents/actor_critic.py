@@ -1,11 +1,13 @@
 """Policy gradients with a learned value function and generalised advantage estimation."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.critic import Critic, ReturnAverages, ValueHead, keep_values, load_critic
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
@@ -14,7 +16,7 @@ from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import passes
 from textenv.rollouts.rollout import Rollout
-from textenv.rollouts.runner import Episode
+from textenv.rollouts.trajectory import Trajectory
 from textenv.training import state
 from textenv.training.learner import LossTerm
 
@@ -115,20 +117,20 @@ class ActorCritic(PolicyGradient):
         return groups
 
     @torch.no_grad()
-    def _add_values(self, episodes: Sequence[Episode]) -> None:
+    def _annotate(self, episodes: Sequence[Trajectory]) -> None:
         """Values, in the units of the reward. A shared head has given its own already, while decoding."""
-        policy, units = self.policy, self._averages.units
-        values = [choice.value for episode in episodes for choice in episode.choices]
-        if policy.critic is not None:
-            batches = passes([episode.tokens for episode in episodes])
-            values = torch.cat([policy.values(batch) for batch in batches]).tolist()
-        scaled = (units.mean + units.std * value for value in values)
+        if not all(episode.values for episode in episodes):
+            own = [episode.transcript for episode in distributed.own_share(episodes)]
+            found = [value for batch in passes(own) for value in self.policy.values(batch).tolist()]
+            values = iter(distributed.all_gather(found))
+            for episode in episodes:
+                episode.values = list(itertools.islice(values, len(episode)))
+        scale = self._averages.units
         for episode in episodes:
-            episode.choices = [choice._replace(value=next(scaled)) for choice in episode.choices]
+            episode.values = [scale.mean + scale.std * value for value in episode.values]
             if episode.cut_short:
-                episode.final_value = (
-                    units.mean + units.std * policy.values([episode.tokens.with_action(0)])[-1].item()
-                )
+                after_the_end = self.policy.values([episode.transcript.with_action(0)])[-1].item()
+                episode.final_value = scale.mean + scale.std * after_the_end
 
     def _prepare(self, batch: Rollout) -> Rollout:
         advantages = batch.advantages

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,30 +18,31 @@ from stable_baselines3.common.utils import configure_logger
 
 from textenv import distributed
 from textenv.agents import saving
-from textenv.agents.collecting import Collector
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.data import PromptSource
-from textenv.envs.stack import rules_of, tasks_of
-from textenv.envs.state import env_state, load_env_state
+from textenv.envs.stack import AnyVectorEnv, rules_of, tasks_of
 from textenv.errors import require, require_count
 from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.loading import ModelSource, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.rollouts import generation
-from textenv.rollouts.envs import make_envs, own_rows
+from textenv.rollouts.envs import check_playable, make_envs, own_rows
 from textenv.rollouts.health import HealthCheck
-from textenv.rollouts.metrics import ProgressBar
+from textenv.rollouts.metrics import ProgressBar, record_episodes
 from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.source import RolloutSource, rollout_size
+from textenv.rollouts.trajectory import Trajectory
+from textenv.sampling import LocalSampler
 from textenv.sampling.distribution import Sampling
 from textenv.training import state
 from textenv.training.files import PathLike, write_folder
 from textenv.training.learner import Learner, LossTerm
 from textenv.training.options import TrainingOptions
-from textenv.wrappers.sb3_vec_env import as_vector_env
+from textenv.wrappers.sb3_vec_env import SB3VecEnv, as_vector_env
 
 
-class Agent(TrainingOptions, Collector):
+class Agent(TrainingOptions, BaseAlgorithm):
     """Trains a language model on whole episodes. A timestep is a generated token.
 
     :param model: a hub name, a folder or a loaded model, which is then trained in place
@@ -53,6 +54,8 @@ class Agent(TrainingOptions, Collector):
     :param sampling: how tokens are drawn
     :param verbose: 1 prints the metrics after each rollout
     """
+
+    policy: TextPolicy  # type: ignore[assignment]
 
     NO_ADAPTER = "Only a run that trains nothing but a LoRA can export an adapter. Export it merged."
 
@@ -80,8 +83,6 @@ class Agent(TrainingOptions, Collector):
         # JSON values that callbacks keep with the agent.
         self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
-        self.player = None
-        self.saved_env_state = {}
         self._token_means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self._logger = Logger(None, [])
 
@@ -92,6 +93,8 @@ class Agent(TrainingOptions, Collector):
             env = make_envs(self.env_id, own_rows(n_envs), lm)
         self.policy = TextPolicy(lm, self.sampling)
         self._generator = torch.Generator(self.device)
+        self._own_sampler = self.policy.sampler()
+        self.source = RolloutSource(self._own_sampler, lm)
         self.set_random_seed(self.seed)
         self._setup_model()
         self.learner = Learner(self.policy, self, self._parameter_groups())
@@ -100,6 +103,11 @@ class Agent(TrainingOptions, Collector):
             require(
                 n_envs in (None, self.all_rows), f"n_envs={n_envs}, but the env has {self.all_rows} rows."
             )
+
+    @property
+    def all_rows(self) -> int:
+        """The rows of the env, over all processes."""
+        return self.n_envs * distributed.size()
 
     @abstractmethod
     def train(self, rollout: Rollout) -> None:
@@ -117,7 +125,7 @@ class Agent(TrainingOptions, Collector):
     ) -> Self:
         """Runs whole rollouts until `total_timesteps` tokens are generated. Callbacks step once a rollout."""
         require(total_timesteps >= 1, f"total_timesteps must be at least 1, not {total_timesteps}.")
-        player = self._player()
+        health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = self.n_rollouts = 0
         self._num_timesteps_at_start, self.start_time = self.num_timesteps, time.time_ns()
@@ -130,7 +138,6 @@ class Agent(TrainingOptions, Collector):
         callback = self._init_callback(callback)
         if progress_bar and distributed.rank() == 0:
             callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
-        health = HealthCheck(any(task.open_ended for task in tasks_of(player.envs)))
 
         callback.on_training_start(locals(), globals())
         iteration = 0
@@ -138,7 +145,7 @@ class Agent(TrainingOptions, Collector):
             iteration += 1
             self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
             callback.on_rollout_start()
-            episodes = self._play_rollout()
+            episodes = self._collect()
             rollout = Rollout.of(episodes, self.device)
             health.observe(episodes)
             callback.update_locals(locals())
@@ -153,6 +160,16 @@ class Agent(TrainingOptions, Collector):
         health.finish()
         callback.on_training_end()
         return self
+
+    def collect_rollout(self) -> Rollout:
+        """Plays one rollout with the current policy, without learning from it."""
+        return Rollout.of(self._collect(), self.device)
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Every rollout begins with a reset, so `force_reset` is always in effect."""
+        self.env_id = env if isinstance(env, str) else None
+        rows = own_rows(None) if self.env is None else self.n_envs
+        self._attach(make_envs(self.env_id, rows, self.policy.lm) if self.env_id else env)
 
     def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: LossTerm) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
@@ -206,15 +223,15 @@ class Agent(TrainingOptions, Collector):
     ) -> list[str]:
         """One completion for each prompt. `sampling` overrides fields of the agent's `Sampling`."""
         check_options(Sampling, sampling)
-        actor = self.policy.actor(
+        sampler = self.policy.sampler(
             sampling=dataclasses.replace(self.sampling, **sampling), deterministic=deterministic
         )
         if seed is not None:
-            actor.generator = torch.Generator(self.device).manual_seed(seed)
+            sampler.generator = torch.Generator(self.device).manual_seed(seed)
         rules = self.policy.rules
         if max_new_tokens is not None:
             rules = dataclasses.replace(rules, max_new_tokens=max_new_tokens)
-        return generation.generate(actor, self.policy.prompt_format, rules, prompts, batch_size)
+        return generation.generate(sampler, self.policy.prompt_format, rules, prompts, batch_size)
 
     def export(self, path: PathLike, adapter: bool = False) -> None:
         """Writes the trained model and its tokenizer to a new folder that plain transformers loads.
@@ -249,19 +266,18 @@ class Agent(TrainingOptions, Collector):
         self._generator.manual_seed(rollouts)
         self.policy.generator.manual_seed(predictions)
         self.random = np.random.default_rng(batches)
-        self._env_seed = None if seed is None and distributed.size() == 1 else env
+        self.source.seed = None if seed is None and distributed.size() == 1 else env
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         """JSON values and tensors that training has changed. An algorithm with more of them adds its own."""
         values, tensors = self.learner.training_state()
+        values |= self.source.state_dict()
         values |= {
             "num_timesteps": self.num_timesteps,
             "episodes": self._episode_num,
             "n_rollouts": self.n_rollouts,
             "notes": self.notes,
             "random": self.random.bit_generator.state,
-            "env_seed": self._env_seed,
-            "env": env_state(self.player.envs) if self.player else self.saved_env_state,
         }
         streams = {"rollouts": self._generator.get_state(), "predictions": self.policy.generator.get_state()}
         return values, tensors | state.under(f"random/{self.device.type}", streams)
@@ -271,7 +287,6 @@ class Agent(TrainingOptions, Collector):
         self.policy.updates = self.learner.updates
         self.num_timesteps = values["num_timesteps"]
         self._episode_num = values["episodes"]
-        self._env_seed = values["env_seed"]
         self.n_rollouts = values.get("n_rollouts", 0)
         self.notes = values.get("notes", {})
         self.random.bit_generator.state = values["random"]
@@ -279,10 +294,52 @@ class Agent(TrainingOptions, Collector):
         if streams := state.from_under(f"random/{self.device.type}", tensors):
             self._generator.set_state(streams["rollouts"])
             self.policy.generator.set_state(streams["predictions"])
-        if self.player:
-            load_env_state(self.player.envs, values["env"])
-        else:
-            self.saved_env_state = values["env"]
+        self.source.load_state_dict(values)
+
+    def _attach(self, env: Any) -> None:
+        envs = as_vector_env(env)
+        for network in self.policy.networks:
+            check_playable(envs, network)
+        rollout_size(envs, self.n_episodes, self._group_size)
+        self.source.envs = envs = self._wrap_envs(envs)
+        self.env = SB3VecEnv(envs)
+        self.n_envs = envs.num_envs
+        self.observation_space = self.env.observation_space
+        self.action_space = self.env.action_space
+        self.policy.adopt(envs)
+
+    def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
+        return envs
+
+    @property
+    def _group_size(self) -> int | None:
+        return None
+
+    def _collect(self) -> list[Trajectory]:
+        # Each time, since another agent may have played this env, and a callback may have changed a setting.
+        self.policy.bind(self.source.envs)
+        if self.source.sampler is self._own_sampler:
+            self.source.sampler = self._own_sampler = self._local_sampler()
+        self.source.publish(self.policy.updates)
+        episodes = self.source.next(self.n_episodes, self._group_size)
+        self._annotate(episodes)
+        self.num_timesteps += sum(map(len, episodes))
+        self._episode_num += len(episodes)
+        record_episodes(self.logger, episodes)
+        return episodes
+
+    def _local_sampler(self) -> LocalSampler:
+        generator = self._generator
+        if distributed.size() > 1:
+            # Each process draws other tokens, from a stream that all of them keep alike, and that one saves.
+            seeds = torch.randint(2**62, [distributed.size()], generator=generator, device=self.device)
+            generator = torch.Generator(self.device).manual_seed(int(seeds[distributed.rank()]))
+        head = self.policy.value_head if self.policy.critic is None else None
+        # The masks come from the env, step by step.
+        return self.policy.sampler(generator=generator, record=True, value_head=head, masks=())
+
+    def _annotate(self, episodes: Sequence[Trajectory]) -> None:
+        """Adds what an algorithm measures on new episodes, such as a critic's values."""
 
     def _setup_model(self) -> None:
         self._make_trainable(self.policy.lm, self._adapter_seed)

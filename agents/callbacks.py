@@ -11,10 +11,10 @@ from stable_baselines3.common.logger import KVWriter
 from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
-from textenv.envs.stack import find, not_learning, rules_of, scorers_in, tasks_of
+from textenv.envs.stack import find, not_learning, scorers_in, tasks_of
 from textenv.errors import InputError, require
 from textenv.rollouts.envs import check_playable
-from textenv.rollouts.runner import Player
+from textenv.rollouts.runner import EpisodeRunner
 from textenv.scorers.elo import EloTournament
 from textenv.training.checkpoint import CheckpointFolder
 from textenv.training.files import PathLike
@@ -96,11 +96,11 @@ class Validation(BaseCallback):
 
     def score(self) -> float:
         policy = self.model.policy
-        actor = policy.actor(generator=torch.Generator(policy.lm.device).manual_seed(distributed.rank()))
+        sampler = policy.sampler(generator=torch.Generator(policy.lm.device).manual_seed(distributed.rank()))
         own = distributed.own_share(self.prompts)
         with distributed.single_process(), not_learning(self.envs):
             policy.bind(self.envs)
-            episodes = Player(self.envs, rules_of(self.envs)).play_prompts(actor, own)
+            episodes = EpisodeRunner(self.envs).play_prompts(sampler, own)
         scores = distributed.all_gather([episode.info.get("score", np.nan) for episode in episodes])
         require(not np.isnan(scores).all(), "No validation episode was scored.")
         return float(np.nanmean(scores))

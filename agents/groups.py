@@ -1,20 +1,14 @@
 """Policy gradients without a critic: episodes on the same prompt are each other's baseline."""
 
-import math
 from typing import Any
 
 import torch
-from gymnasium.vector import VectorEnv
 
-from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
-from textenv.envs.stack import is_batched
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
-from textenv.rollouts.runner import Episode, Player
-from textenv.sampling.local import Actor
 
 
 class GroupPolicyGradient(PolicyGradient):
@@ -60,30 +54,6 @@ class GroupPolicyGradient(PolicyGradient):
         groups = self.random.permutation(len(rollout) // self.group_size).tolist()
         return [group * self.group_size + member for group in groups for member in range(self.group_size)]
 
-    def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
-        smallest = self._smallest_rollout(envs)
-        require(
-            (self.n_episodes or 0) % smallest == 0,
-            f"n_episodes={self.n_episodes} must be a multiple of {smallest} to fill groups of {self.group_size}.",
-        )
-        return super()._wrap_envs(envs)
-
-    def _smallest_rollout(self, envs: VectorEnv[Any, Any, Any]) -> int:
-        batched, rows = is_batched(envs), envs.num_envs * distributed.size()
-        return math.lcm(rows, self.group_size) if batched else rows * self.group_size
-
-    def _play(self, player: Player, actor: Actor) -> list[Episode]:
-        size, rows = self.group_size, self.n_envs
-        episodes = self._play_rows(
-            player, actor, self.n_episodes or self._smallest_rollout(player.envs), group_size=size
-        )
-        if not is_batched(player.envs):  # Each row deals its own prompts, one after another.
-            episodes = [episode for row in range(rows) for episode in episodes[row::rows]]
-        require(
-            all(
-                episode.prompt == episodes[index - index % size].prompt
-                for index, episode in enumerate(episodes)
-            ),
-            "The env did not repeat its prompts. Its wrappers must pass the options of `reset` on.",
-        )
-        return episodes
+    @property
+    def _group_size(self) -> int:
+        return self.group_size

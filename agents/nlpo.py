@@ -58,7 +58,7 @@ class NLPO(PPO):
         super()._setup_model()
         self.mask_model = self.policy.lm.frozen_copy()
         if self.top_p < 1:
-            self.policy.guide = MaskModel(self.mask_model, self.top_p, self.min_tokens_to_keep)
+            self.policy.mask_model = MaskModel(self.mask_model, self.top_p, self.min_tokens_to_keep)
 
     def _mask_weights(self) -> state.Tensors:
         return {name: self.mask_model.get_parameter(name) for name in state.trained_weights(self.policy.lm)}

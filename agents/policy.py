@@ -12,18 +12,19 @@ from textenv.agents.critic import ValueHead
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
-from textenv.core.transcript import Transcript, as_transcripts, read_observation
-from textenv.envs.stack import find, layers
+from textenv.core.transcript import Ids, Transcript, as_transcripts, read_observation
+from textenv.envs.stack import AnyVectorEnv, find, layers, prompt_format_of, rules_of
 from textenv.errors import require
 from textenv.lm.loading import stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.sampling.distribution import Sampling
-from textenv.sampling.local import Actor, MaskModel
-from textenv.wrappers.kl_penalty import KLPenaltyBase, LogProbs
+from textenv.sampling.local import LocalSampler, LocalStream, MaskModel
+from textenv.wrappers.action_mask import ActionMaskBase
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 
 class PredictState(NamedTuple):
-    actor: Actor
+    stream: LocalStream
     updates: int
 
 
@@ -41,7 +42,7 @@ class TextPolicy(nn.Module):
         # The value head reads this network, or with none, the model.
         self.critic: LanguageModel | None = None
         self.masks: list[TokenMask] = []
-        self.guide: MaskModel | None = None
+        self.mask_model: MaskModel | None = None
         self.observation_width: int | None = None
         self.updates = 0
         # Its own stream, so that evaluating during a run does not change the run.
@@ -79,24 +80,38 @@ class TextPolicy(nn.Module):
             self._reference.append(self.lm.frozen_copy())
         return self._reference[0]
 
-    def bind(self, env: Any, log_probs: LogProbs | None = None) -> None:
+    def adopt(self, envs: AnyVectorEnv) -> None:
+        """Takes on the training env's format, stop rules and masks, for `predict` and `generate`."""
+        self.prompt_format = prompt_format_of(envs)
+        self.rules = rules_of(envs)
+        masks = [wrapper.token_mask for wrapper in find(envs, ActionMaskBase)]
+        self.masks = list({str(mask.settings): mask for mask in masks}.values())
+        self.observation_width = envs.single_observation_space["input_ids"].shape[0]  # type: ignore[index]
+        self.bind(envs)
+
+    def bind(self, env: Any) -> None:
         """Makes each `KLPenalty` in `env` measure this policy, and gives it to each wrapper with a `bind_policy`."""
         for layer in layers(env):
             if hasattr(type(layer), "bind_policy"):
                 layer.bind_policy(self)
         for wrapper in find(env, KLPenaltyBase):
             default = None if wrapper.reference else self.reference()
-            wrapper.bind(log_probs or self.log_probs, self.sampling.temperature, default)
+            wrapper.bind(self.log_probs, self.sampling.temperature, default)
 
     def log_probs(self, episodes: Sequence[Transcript]) -> list[np.ndarray]:
         """For each episode, the log-prob of each completion token under the distribution that is sampled."""
-        return self.actor().log_probs(as_transcripts(episodes))
+        return self.sampler(prepack=False).log_probs(as_transcripts(episodes))
 
-    def actor(self, **changes: Any) -> Actor:
-        actor = Actor(
-            self.lm, self.sampling, self.rules.stop_ids, self.generator, masks=self.masks, guide=self.guide
+    def sampler(self, **changes: Any) -> LocalSampler:
+        sampler = LocalSampler(
+            self.lm,
+            self.sampling,
+            self.rules.stop_ids,
+            self.generator,
+            masks=self.masks,
+            mask_model=self.mask_model,
         )
-        return dataclasses.replace(actor, **changes)
+        return dataclasses.replace(sampler, **changes)
 
     def predict(
         self,
@@ -115,20 +130,24 @@ class TextPolicy(nn.Module):
             "to tell prompt from completion.",
         )
         episodes = read_observation(observation, self.rules.max_new_tokens)
-        if state is not None and state.updates == self.updates and _extends(episodes, state.actor.episodes):
-            actor = state.actor
-            actor.advance([episode.completion[-1] for episode in episodes], range(len(episodes)))
+        is_current = state is not None and state.updates == self.updates
+        if state and is_current and (new_ids := _new_ids(state.stream.transcripts, episodes)):
+            stream = state.stream
+            stream.advance(range(len(episodes)), new_ids)
         else:
-            actor = self.actor()
-            actor.start(episodes, pack=False)
-        actor.deterministic = deterministic
-        tokens = np.array([choice.token for choice in actor.choose(action_masks)])
-        return tokens.reshape(batch), PredictState(actor, self.updates)
+            stream = self.sampler(prepack=False).start(episodes)
+        stream.sampler.deterministic = deterministic
+        return stream.choose(action_masks).tokens.reshape(batch), PredictState(stream, self.updates)
 
     def set_training_mode(self, mode: bool) -> None:
         """Part of SB3's interface. Dropout is always off, so both modes are the same."""
 
 
-def _extends(episodes: Sequence[Transcript], earlier: Sequence[Transcript]) -> bool:
-    shorter = [Transcript.of(prompt, completion[:-1]) for prompt, completion in episodes if completion]
-    return len(shorter) == len(episodes) and shorter == earlier
+def _new_ids(earlier: Sequence[Transcript], now: Sequence[Transcript]) -> list[Ids] | None:
+    """What each row has gained, if every one is exactly one step further on."""
+    if len(earlier) != len(now):
+        return None
+    for old, new in zip(earlier, now, strict=True):
+        if new.ids[: len(old.ids)] != old.ids or new.actions != (*old.actions, len(old.ids)):
+            return None
+    return [new.ids[len(old.ids) :] for old, new in zip(earlier, now, strict=True)]

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium.vector import VectorEnv
 
 from textenv import distributed
 from textenv.agents import losses
@@ -12,7 +11,7 @@ from textenv.agents.agent import Agent
 from textenv.agents.pretraining import PretrainMix
 from textenv.config.options import as_group
 from textenv.core.transcript import Transcript
-from textenv.envs.stack import find
+from textenv.envs.stack import AnyVectorEnv, find
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
@@ -70,7 +69,6 @@ class PolicyGradient(Agent):
         )
         self.ent_target, self.pretrain = ent_target, as_group(PretrainMix, pretrain)
         self._pretrain_examples: list[Transcript] = []
-        self._updates_when_played = 0
         self.n_epochs, self.ent_coef, self.kl_coef, self.kl_target = n_epochs, ent_coef, kl_coef, kl_target
         super().__init__(model, env, **options)
 
@@ -98,7 +96,6 @@ class PolicyGradient(Agent):
         shapes = (rollout.mask.shape, (len(rollout), 1))
         require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
         rollout = rollout.replace(advantages=advantages * rollout.mask, returns=self._returns(rollout))
-        self._updates_when_played = self.policy.updates
         for _ in range(self.n_epochs):
             order = self._shuffled(rollout)
             for start in range(0, len(order), self.batch_size):
@@ -153,7 +150,7 @@ class PolicyGradient(Agent):
         require(loss.shape == batch.mask.shape, "loss() must return one value per token: [episodes, tokens].")
         self.record_tokens("train/approx_kl", now.ratio - 1 - now.ratio.log(), batch.mask)
         self.record_tokens("train/entropy_loss", -now.entropy, batch.mask)
-        if self.policy.updates == self._updates_when_played:  # The same weights, so any gap is arithmetic.
+        if self.policy.updates == batch.version:  # The same weights, so any gap is arithmetic.
             self.record_tokens("train/rollout_gap", now.ratio.log().abs(), batch.mask)
         return loss - entropy_bonus * (now.entropy - (self.ent_target or 0.0))
 
@@ -187,10 +184,10 @@ class PolicyGradient(Agent):
             )
 
     def _record_update(self, rollout: Rollout) -> None:
-        if wrappers := find(self._player().envs, KLPenaltyBase):
+        if wrappers := find(self.source.envs, KLPenaltyBase):
             self.logger.record("train/kl_coef", sum(wrapper.coef for wrapper in wrappers) / len(wrappers))
 
-    def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
+    def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
         if find(envs, KLPenaltyBase):
             require(
                 not self.kl_coef and self.kl_target is None,

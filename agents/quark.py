@@ -1,27 +1,28 @@
 """Quark (Lu et al., 2022): rank what was explored, learn each quantile under its own token, ask for the best."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 
 from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.agent import Agent
 from textenv.agents.quark_pool import Pool
 from textenv.core.transcript import Transcript, as_transcripts
-from textenv.envs.stack import find
+from textenv.envs.stack import AnyVectorEnv, find
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
-from textenv.lm.log_probs import episode_log_probs, in_chunks
+from textenv.lm.log_probs import in_chunks, log_ratios
 from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens
 from textenv.rollouts.rollout import Rollout
-from textenv.rollouts.runner import Episode, Player
-from textenv.sampling.local import Actor
+from textenv.rollouts.source import rollout_size
+from textenv.rollouts.trajectory import Trajectory
+from textenv.sampling.local import LocalSampler
 from textenv.training import state
 from textenv.wrappers.kl_penalty import KLPenaltyBase, adapt
 
@@ -177,30 +178,33 @@ class Quark(Agent):
     def _keep_only_new_rows(self, matrix: Any) -> None:
         matrix.grad[: self.policy.lm.vocab_size] = 0
 
-    def _wrap_envs(self, envs: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
+    def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
         require(
             not find(envs, KLPenaltyBase),
             "KL would be applied twice: Quark has its own. Remove the KLPenalty.",
         )
-        explored = self.n_episodes or envs.num_envs * distributed.size()
+        explored = rollout_size(envs, self.n_episodes)
         require(
             explored >= self.n_quantiles,
             f"A rollout has {explored} episodes, fewer than n_quantiles={self.n_quantiles}. Raise n_episodes.",
         )
         return envs
 
-    def _play(self, player: Player, actor: Actor) -> list[Episode]:
-        reference = self.policy.reference()
+    def _collect(self) -> list[Trajectory]:
         # The best token means nothing until it has been trained, so the first round explores without it.
-        actor.lm, actor.training = self.policy.lm if self.policy.updates else reference, False
-        episodes = super()._play(player, actor)
+        self.source.lm = self.policy.lm if self.policy.updates else self.policy.reference()
+        return super()._collect()
+
+    def _local_sampler(self) -> LocalSampler:
+        return dataclasses.replace(super()._local_sampler(), record=False)
+
+    def _annotate(self, episodes: Sequence[Trajectory]) -> None:
         measured = episodes[:EPISODES_FOR_KL]
-        theirs = episode_log_probs(
-            reference, [episode.tokens for episode in measured], self.sampling.temperature
-        )
-        for episode, log_probs in zip(measured, theirs, strict=True):
-            episode.info["kl"] = float((episode.log_probs - log_probs).sum())
-        return episodes
+        sampled = [episode.log_probs for episode in measured]
+        transcripts = [episode.transcript for episode in measured]
+        ratios = log_ratios(sampled, self.policy.reference(), transcripts, self.sampling.temperature)
+        for episode, each in zip(measured, ratios, strict=True):
+            episode.info["kl"] = float(each.sum())
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
         super()._write_export(lm, folder)

@@ -89,7 +89,7 @@ def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any
             f"{path} was trained with no KL term to its starting weights, so it does not hold them. "
             "Load it with kl_coef=0, or with an env in KLPenalty(env, reference=...).",
         )
-        if agent.player is None:
+        if env is None:
             stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
             agent.policy.rules = rules = StopRules(tokenizer, values["max_new_tokens"], *stops)
             agent.policy.prompt_format = PromptFormat(tokenizer, *values.get("chat", ()))

@@ -9,10 +9,11 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from textenv.agents.policy import TextPolicy
-from textenv.core.transcript import Ids, Transcript, read_observation
-from textenv.envs.stack import find, rules_of, tasks_of
+from textenv.core.transcript import Ids, read_observation
+from textenv.envs.stack import AnyVectorEnv, find, rules_of, tasks_of
 from textenv.errors import InputError, require, unknown
 from textenv.lm.model import LanguageModel
+from textenv.sampling.protocol import complete
 from textenv.scorers.judge import Judge, JudgeSource, as_judge, outcome
 from textenv.training import state
 from textenv.wrappers.final_reward import FinalReward, FinalStep, VectorFinalRewardWrapper
@@ -36,7 +37,7 @@ class SelfPlay(VectorFinalRewardWrapper):
 
     def __init__(
         self,
-        env: VectorEnv[Any, Any, Any],
+        env: AnyVectorEnv,
         judge: JudgeSource | None = None,
         opponent: Literal["latest", "random", "first"] = "latest",
         snapshot_every: int = 10,
@@ -148,17 +149,7 @@ class SelfPlay(VectorFinalRewardWrapper):
             self._snapshots[step],
         )
         generator = torch.Generator(rival.device).manual_seed(int(self._random.integers(2**63)))
-        actor = policy.actor(lm=rival, generator=generator)
-        actor.start([Transcript.of(prompt, ()) for prompt in prompts])
-        completions: list[list[int]] = [[] for _ in prompts]
-        live = completions
-        while live:
-            for ids, choice in zip(live, actor.choose(), strict=True):
-                ids.append(choice.token)
-            kept = [row for row, ids in enumerate(live) if not self._rules.finish_reason(ids)]
-            if live := [live[row] for row in kept]:
-                actor.advance([ids[-1] for ids in live], kept)
-        return [self._rules.text(ids) for ids in completions]
+        return complete(policy.sampler(lm=rival, generator=generator), prompts, self._rules)
 
     def _add(self, step: FinalStep, result: float) -> FinalReward:
         terms = step.info.get("scores", {}) | {"self_play": result, "self_play_win": outcome(result)}

@@ -1,14 +1,16 @@
 """Tiny random models and a word-level tokenizer, built in memory."""
 
 import gymnasium as gym
+import numpy as np
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import textenv  # noqa: F401
 from textenv.agents import PPO
+from textenv.core import Transcript
 from textenv.lm.token_sets import expand
-from textenv.sampling.local import Choice
+from textenv.sampling import Choices
 
 WORDS = ["<eos>", "<bos>", "<unk>", "<turn>", "user", "assistant", "system", *"abcdefghi"]
 EOS, BOS, UNK, TURN, USER, ASSISTANT, SYSTEM, A, B, C, D = range(11)
@@ -129,24 +131,37 @@ def play(single_env, tokens, **reset):
     return [single_env.step(token) for token in tokens][-1]
 
 
+class ScriptedSampler:
+    """Chooses `scripts[prompt ids]`, token by token, with the log-probs of the model's own forward pass."""
+
+    def __init__(self, scripts):
+        self.scripts = scripts
+        self.versions = []
+
+    def load_weights(self, lm, version):
+        self.model = lm.model
+        self.versions.append(version)
+
+    def start(self, transcripts):
+        self.transcripts = list(transcripts)
+        return self
+
+    @torch.no_grad()
+    def choose(self, masks):
+        tokens = [self.scripts[each.prompt][len(each.actions)] for each in self.transcripts]
+        longer = map(Transcript.with_action, self.transcripts, tokens)
+        log_probs = [plain_log_probs(self.model, each)[-1].item() for each in longer]
+        return Choices(np.array(tokens), np.array(log_probs))
+
+    def advance(self, rows, new_ids):
+        pairs = zip(rows, new_ids, strict=True)
+        self.transcripts = [
+            self.transcripts[row].with_action(ids[0]).with_reply(ids[1:]) for row, ids in pairs
+        ]
+
+
 def scripted(learner, scripts):
-    """Makes `learner` choose `scripts[prompt ids]`, token by token, with the log-probs of its own policy."""
-    plain_actor = learner.policy.actor
-
-    def actor(**changes):
-        built = plain_actor(**changes)
-        choose = built.choose
-
-        def follow(allowed=None):
-            log_probs = built._decoder.logits().log_softmax(1)
-            tokens = [scripts[episode.prompt][len(episode.completion)] for episode in built.episodes]
-            rows = zip(tokens, log_probs, choose(allowed), strict=True)
-            return [Choice(token, row[token].item(), own.value, None) for token, row, own in rows]
-
-        built.choose = follow
-        return built
-
-    learner.policy.actor = actor
+    learner.source.sampler = ScriptedSampler(scripts)
     return learner
 
 
@@ -156,14 +171,13 @@ def weights(learner):
 
 def plain_log_probs(built, episode, temperature=1.0):
     """One unbatched, teacher-forced pass through the model's own forward."""
-    prompt, completion = episode
+    prompt, actions = episode.prompt, torch.tensor(episode.actions)
     if built.config.is_encoder_decoder:
-        logits = built(
-            torch.tensor([prompt]), decoder_input_ids=torch.tensor([(BOS, *completion[:-1])])
-        ).logits[0]
+        decoder_ids = torch.tensor([(BOS, *episode.ids[len(prompt) :])])
+        logits = built(torch.tensor([prompt]), decoder_input_ids=decoder_ids).logits[0, actions - len(prompt)]
     else:
-        logits = built(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(1)[range(len(completion)), list(completion)]
+        logits = built(torch.tensor([episode.ids])).logits[0, actions - 1]
+    return (logits / temperature).log_softmax(1)[range(len(actions)), list(episode.completion)]
 
 
 def gradient(agent, rollout):
@@ -178,3 +192,36 @@ def gradient(agent, rollout):
 
 def expanded(token_set, size):
     return expand([token_set], size)[0].nonzero()[:, 0].tolist()
+
+
+class Replying(gym.Wrapper):
+    """A single env that writes `replies[token]` after each such action, and so has several turns."""
+
+    def __init__(self, env, replies, width=48):
+        super().__init__(env)
+        self.replies = replies
+        self.width = width
+        ids = gym.spaces.Box(0, env.action_space.n - 1, (width,), np.int64)
+        marks = gym.spaces.Box(0, 1, (width,), np.int64)
+        self.observation_space = gym.spaces.Dict(input_ids=ids, attention_mask=marks, is_action=marks)
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = self.env.reset(seed=seed, options=options)
+        self.ids = observation["input_ids"][observation["attention_mask"] == 1].tolist()
+        self.is_action = [0] * len(self.ids)
+        return self.observe(), info
+
+    def step(self, action):
+        _, *rest = self.env.step(action)
+        reply = self.replies.get(int(action), ())
+        self.ids += [action, *reply]
+        self.is_action += [1] + [0] * len(reply)
+        return self.observe(), *rest
+
+    def observe(self):
+        rows = {"input_ids": self.ids, "attention_mask": [1] * len(self.ids), "is_action": self.is_action}
+        return {key: np.pad(row, (0, self.width - len(row))) for key, row in rows.items()}
+
+
+def replying_envs(replies, num_envs=4, wrap=lambda env: env, **changes):
+    return gym.vector.SyncVectorEnv([lambda: wrap(Replying(env(**changes), replies))] * num_envs)

@@ -14,6 +14,7 @@ from typing import Any
 MOVED_MODULES = {
     "agents.actor": "sampling.local",
     "agents.checkpoint": "training.checkpoint",
+    "agents.collecting": "rollouts.source",
     "agents.demonstrations": "training.demonstrations",
     "agents.envs": "rollouts.envs",
     "agents.generation": "rollouts.generation",
@@ -72,7 +73,7 @@ class MovedModules:
     """An import finder. An old path gives a view of the new module, whose classes are the very same."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if not _new_path(name):
+        if not (name.startswith("textenv.") and _new_path(name)):
             return None
         return importlib.util.spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
 
@@ -91,7 +92,8 @@ class MovedModules:
 
 
 def install() -> None:
-    sys.meta_path.append(MovedModules())
+    # First, so that files left by an older install are never found instead.
+    sys.meta_path.insert(0, MovedModules())
 
 
 def moved_file(name: str) -> str:

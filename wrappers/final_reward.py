@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from textenv.envs.info import EpisodeInfo, Observation, is_skipped, last_transition
+from textenv.envs.stack import AnyVectorEnv
 from textenv.errors import require
 
 
@@ -53,7 +54,7 @@ class FinalRewardWrapper(FinalRewardBase, gym.Wrapper[Any, Any, Any, Any]):
 class VectorFinalRewardWrapper(FinalRewardBase, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
     """Changes the last rewards of a vector env. `settle` gets all the episodes that end in one step."""
 
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: AnyVectorEnv) -> None:
         name = type(self).__name__
         require(isinstance(env, gym.vector.VectorEnv), f"For a single env, use textenv.wrappers.{name}.")
         super().__init__(env)

@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from textenv import distributed
 from textenv.core.transcript import Transcript, read_observation
+from textenv.envs.info import EpisodeInfo
 from textenv.envs.stack import find, rules_of
 from textenv.errors import InputError, require
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
-from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
 
 LogProbs = Callable[[Sequence[Transcript]], Sequence[np.ndarray]]
+
+
+class Binding(NamedTuple):
+    log_probs: LogProbs
+    reference: LanguageModel
+    temperature: float
 
 
 def adapt(coef: float, error: float, share_of_horizon: float) -> float:
@@ -59,7 +67,9 @@ class KLPenaltyBase(FinalRewardBase):
             check_same_vocabulary(rules.tokenizer, loaded.tokenizer, "The reference")
             # A copy of a loaded model, because the same object may be the one that is trained.
             self.reference = loaded if is_name(reference) else loaded.frozen_copy(share=False)
-        self._bound: tuple[LogProbs, LanguageModel, float] | None = None
+        self._bound: Binding | None = None
+        # While an agent plays: each row's log-probs as sampled, or None where its episode is over and unread.
+        self.sampled: Sequence[Sequence[float] | None] | None = None
 
     def bind(
         self, log_probs: LogProbs, temperature: float = 1.0, default_reference: LanguageModel | None = None
@@ -72,34 +82,38 @@ class KLPenaltyBase(FinalRewardBase):
         reference = self.reference or default_reference
         if reference is None:
             raise InputError("Give KLPenalty a `reference` model to compare this policy with.")
-        self._bound = log_probs, reference, temperature
+        self._bound = Binding(log_probs, reference, temperature)
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
-        if self._bound is None:
-            raise InputError(
-                "KLPenalty has no policy to measure. Train on this env with a textenv agent, or call "
-                "agent.policy.bind(env), or wrapper.bind(log_probs) with your own function."
-            )
-        log_probs, reference, temperature = self._bound
-        episodes = [read_observation(step.observation, self._max_new_tokens)[0] for step in endings]
-        pairs = zip(log_probs(episodes), episode_log_probs(reference, episodes, temperature), strict=True)
-        settlements = []
-        for step, (ours, theirs) in zip(endings, pairs, strict=True):
-            require(
-                len(ours) == len(theirs), f"Got {len(ours)} log-probs for {len(theirs)} completion tokens."
-            )
-            log_ratios = np.zeros(self._max_new_tokens)
-            log_ratios[: len(ours)] = np.asarray(ours, dtype=np.float64) - theirs
-            terms = -self.coef * log_ratios
-            reward = float(step.reward + terms.sum())
-            added = {"kl": float(log_ratios.sum()), "kl_terms": terms, "reward_with_kl": reward}
-            settlements.append(FinalReward(reward, added))
-        if self.target is not None:
-            measured = distributed.all_gather([added["kl"] for _, added in settlements])
-            self.coef = adapt(
-                self.coef, float(np.mean(measured)) / self.target - 1, len(measured) / self.horizon
-            )
-        return settlements
+        steps = [step for step in endings if self._is_read(step)]
+        transcripts = [read_observation(step.observation, self._max_new_tokens)[0] for step in steps]
+        log_probs: Sequence[Any]
+        if self.sampled is None:
+            log_probs = self._binding().log_probs(transcripts)
+        else:
+            log_probs = [self.sampled[step.row] for step in steps]
+        infos = self.penalize(transcripts, log_probs, [step.reward for step in steps])
+        changed = (FinalReward(info["reward_with_kl"], info) for info in infos)
+        return [next(changed) if self._is_read(step) else FinalReward(step.reward, {}) for step in endings]
+
+    def penalize(
+        self, transcripts: Sequence[Transcript], log_probs: Sequence[ArrayLike], last_rewards: Sequence[float]
+    ) -> list[EpisodeInfo]:
+        """The penalty of finished episodes, as keys for their infos. It also adapts `coef`."""
+        _, reference, temperature = self._binding()
+        infos = []
+        for ratios, reward in zip(
+            log_ratios(log_probs, reference, transcripts, temperature), last_rewards, strict=True
+        ):
+            terms = np.zeros(self._max_new_tokens)
+            terms[: len(ratios)] = -self.coef * ratios
+            info = EpisodeInfo(kl=float(ratios.sum()), kl_terms=terms, reward_without_kl=float(reward))
+            info["reward_with_kl"] = float(reward + terms.sum())
+            infos.append(info)
+        if self.target is not None and (measured := distributed.all_gather([info["kl"] for info in infos])):
+            error = float(np.mean(measured)) / self.target - 1
+            self.coef = adapt(self.coef, error, len(measured) / self.horizon)
+        return infos
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.target is None else {"coef": self.coef}
@@ -107,3 +121,14 @@ class KLPenaltyBase(FinalRewardBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.target is not None:
             self.coef = state.get("coef", self.coef)
+
+    def _is_read(self, step: FinalStep) -> bool:
+        return self.sampled is None or self.sampled[step.row] is not None
+
+    def _binding(self) -> Binding:
+        if self._bound is None:
+            raise InputError(
+                "KLPenalty has no policy to measure. Train on this env with a textenv agent, or call "
+                "agent.policy.bind(env), or wrapper.bind(log_probs) with your own function."
+            )
+        return self._bound

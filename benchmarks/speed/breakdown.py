@@ -78,9 +78,9 @@ def main() -> None:
     clock.watch(agent, "train", "forward and backward")
     clock.watch(agent.optimizer, "step", "Adam")
     clock.watch(Classifier, "__call__", "scorer")
-    clock.watch(kl_penalty, "episode_log_probs", "reference")
+    clock.watch(kl_penalty, "log_ratios", "reference")
     for method in ("reset", "step"):
-        clock.watch(agent.player and agent.player.envs, method, "env and wrappers")
+        clock.watch(envs, method, "env and wrappers")
     rounds = []
     for envs.prompts in work.batches:
         clock.seconds = Counter()

@@ -73,7 +73,7 @@ def test_a_run_validates_on_training_prompts_that_it_sets_aside_and_exports_the_
         callbacks=[stock],
     )
     builder = Builder(config.parse(Parser("test", None), job, []))
-    parts = [builder.agent().player.envs.unwrapped.task, builder.callbacks(None)[-1], builder.evaluator()]
+    parts = [builder.agent().source.envs.unwrapped.task, builder.callbacks(None)[-1], builder.evaluator()]
     texts = [[prompt.text for prompt in part.prompts] for part in parts]
     assert list(map(len, texts)) == [13, 5, 2] and len({text for part in texts for text in part}) == 20
 

@@ -99,9 +99,9 @@ def test_the_cache_grows_and_drops_rows_and_changes_nothing(family, monkeypatch)
 
 
 def test_a_new_token_does_not_copy_the_cache():
-    decoder, places = Decoder(wrapped(tiny.model()), [(A, B)]), []
+    decoder, places = Decoder(wrapped(tiny.model()), [Transcript((A, B))]), []
     for _ in range(3):
-        decoder.advance([A])
+        decoder.advance([0], [(A,)])
         places.append(decoder._cache.layers[0].keys)
     assert len({keys.data_ptr() for keys in places}) == 1
 

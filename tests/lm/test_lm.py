@@ -13,10 +13,10 @@ from textenv import InputError
 from textenv.core.transcript import Transcript
 from textenv.lm import log_probs
 from textenv.lm.cpu import matmul
-from textenv.lm.decoding import Decoder
 from textenv.lm.log_probs import episode_log_probs, token_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import compress, expand
+from textenv.sampling import LocalSampler
 from textenv.sampling.distribution import Sampling, draw, nucleus
 
 EPISODES = [
@@ -33,16 +33,7 @@ def wrapped(model, vocabulary=tiny.WORDS):
 
 def decoded_log_probs(lm, episodes):
     """Through the cache, with rows leaving the batch as they end."""
-    decoder, live = Decoder(lm, [episode.prompt for episode in episodes]), list(range(len(episodes)))
-    found = [[] for _ in episodes]
-    for step in range(max(len(episode.completion) for episode in episodes)):
-        for row, logits in zip(live, decoder.logits().log_softmax(1), strict=True):
-            found[row].append(logits[episodes[row].completion[step]].item())
-        kept = [index for index, row in enumerate(live) if len(episodes[row].completion) > step + 1]
-        live = [live[index] for index in kept]
-        if live:
-            decoder.advance([episodes[row].completion[step] for row in live], kept)
-    return found
+    return [row.tolist() for row in LocalSampler(lm, Sampling(), ()).log_probs(episodes)]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 from stable_baselines3.common.callbacks import BaseCallback
 
 from textenv import distributed
@@ -18,6 +17,7 @@ from textenv.cli.resuming import MACHINE_OPTIONS
 from textenv.config.options import as_group, options_of
 from textenv.core.batching import even_rows
 from textenv.envs.entry_point import task_class
+from textenv.envs.stack import AnyVectorEnv
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import require
@@ -106,7 +106,7 @@ class Builder:
         options: dict[str, Any] = self._options | {"split": split}
         return task_class(self.config["env"]["id"])(**options)
 
-    def _envs(self, task: Task, rows: int, training: bool = False) -> VectorEnv[Any, Any, Any]:
+    def _envs(self, task: Task, rows: int, training: bool = False) -> AnyVectorEnv:
         envs: Any = TextGenVectorEnv(task, rows)
         for spec in self.config["wrappers"]:
             wrapped = names.built(spec, envs)

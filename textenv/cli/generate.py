@@ -18,7 +18,7 @@ from textenv.errors import require
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.generation import generate
 from textenv.sampling.distribution import Sampling
-from textenv.sampling.local import Actor
+from textenv.sampling.local import LocalSampler
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -64,10 +64,10 @@ def run(arguments: Sequence[str]) -> None:
     ]
     generator = torch.Generator(lm.device)
     generator.manual_seed(generator.seed() if options["seed"] is None else options["seed"])
-    actor = Actor(lm, sampling, rules.stop_ids, generator, options["deterministic"], masks=masks)
+    sampler = LocalSampler(lm, sampling, rules.stop_ids, generator, options["deterministic"], masks=masks)
 
     for prompt, completion in zip(
-        prompts, generate(actor, prompt_format, rules, prompts, batch_size=64), strict=True
+        prompts, generate(sampler, prompt_format, rules, prompts, batch_size=64), strict=True
     ):
         print(
             json.dumps({"prompt": prompt.content, "completion": completion})

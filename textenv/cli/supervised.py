@@ -19,7 +19,7 @@ from textenv.evaluation.report import as_text_table
 from textenv.training.checkpoint import CheckpointFolder
 
 FORMAT_VERSION = 1
-_KINDS = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None}
+_KINDS: dict[str, Any] = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None}
 _KINDS |= {"seed": int, "learning_rate": float}
 CHANGEABLE = ("n_epochs", "export", "checkpoints", *MACHINE_OPTIONS)
 

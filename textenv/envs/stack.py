@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from textenv.core.prompt_format import PromptFormat
@@ -17,6 +17,7 @@ from textenv.errors import InputError
 from textenv.scorers.weighted import WeightedScorers
 
 Layer = TypeVar("Layer")
+AnyVectorEnv: TypeAlias = VectorEnv[Any, Any, Any]
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -30,6 +31,16 @@ def layers(env: Any) -> Iterator[Any]:
 
 def find(env: Any, kind: type[Layer]) -> list[Layer]:
     return [layer for layer in layers(env) if isinstance(layer, kind)]
+
+
+def find_with_rows(env: Any, kind: type[Layer]) -> list[tuple[Layer, slice]]:
+    """Each such layer of a vector env, and the rows that it serves."""
+    found = {id(layer): (layer, slice(None)) for layer in find(env, kind)}
+    for outer in layers(env):
+        if isinstance(singles := vars(outer).get("envs"), list):
+            for row, single in enumerate(singles):
+                found |= {id(layer): (layer, slice(row, row + 1)) for layer in find(single, kind)}
+    return list(found.values())
 
 
 def scorers_in(env: Any) -> list[Any]:

@@ -9,23 +9,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 
-from textenv.core.batching import even_rows
+from textenv.core.batching import batched, even_rows
 from textenv.core.estimates import ByPrompt, estimate
 from textenv.core.stop_rules import Sample
-from textenv.envs.stack import not_learning
+from textenv.envs.info import EpisodeInfo
+from textenv.envs.stack import AnyVectorEnv, not_learning
 from textenv.envs.task import Split, Task
 from textenv.errors import require
 from textenv.evaluation import metrics
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.win_rate import Contest
 from textenv.lm.loading import revision_of
-from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
-from textenv.rollouts.runner import Episode, Player
+from textenv.rollouts.runner import EpisodeRunner
+from textenv.rollouts.trajectory import Trajectory
 from textenv.sampling.distribution import Sampling
-from textenv.sampling.local import Actor
+from textenv.sampling.local import LocalSampler
 from textenv.scorers.text import as_text
 from textenv.scorers.weighted import WeightedScorers
 
@@ -73,7 +74,7 @@ class Evaluator:
     def __init__(
         self,
         task: Task,
-        make_envs: Callable[[int], VectorEnv[Any, Any, Any]],
+        make_envs: Callable[[int], AnyVectorEnv],
         settings: EvalSettings,
         seed: int = 0,
         device: str = "auto",
@@ -122,18 +123,18 @@ class Evaluator:
 
     def sample(
         self, lm: LanguageModel, count: int, sampling: Sampling, stream: int = 0
-    ) -> list[list[Episode]]:
+    ) -> list[list[Trajectory]]:
         """`count` episodes for each prompt."""
         repeated = [prompt for prompt in self.prompts for _ in range(count)]
         envs = self._make_envs(even_rows(len(repeated), self.settings.batch_size))
         self._contest = Contest.taken_from(envs)
-        player = Player(envs, self.task.rules)
         generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
+        sampler = LocalSampler(lm, sampling, self.task.rules.stop_ids, generator)
         with not_learning(envs):
-            episodes = player.play_prompts(Actor(lm, sampling, self.task.rules.stop_ids, generator), repeated)
-        return _grouped(episodes, count)
+            episodes = EpisodeRunner(envs).play_prompts(sampler, repeated)
+        return batched(episodes, count)
 
-    def _opponents(self, before: LanguageModel, groups: list[list[Episode]]) -> list[list[Episode]]:
+    def _opponents(self, before: LanguageModel, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
         """Both models draw with the same random numbers, so a sample never meets the one in its own place."""
         if self.settings.samples_per_prompt == 1:
             return self.sample(before, 1, self.settings.sampling, stream=1)
@@ -148,8 +149,8 @@ class Evaluator:
             "relative_terms": list(dict.fromkeys(self._contest.relative_terms)),
         }
 
-    def measure(self, groups: Sequence[Sequence[Episode]]) -> dict[str, ByPrompt]:
-        def each(read: Callable[[dict[str, Any]], Any]) -> list[list[Any]]:
+    def measure(self, groups: Sequence[Sequence[Trajectory]]) -> dict[str, ByPrompt]:
+        def each(read: Callable[[EpisodeInfo], Any]) -> list[list[Any]]:
             return [[read(episode.info) for episode in group] for group in groups]
 
         scores = each(lambda info: info.get("scores", {}))
@@ -165,13 +166,13 @@ class Evaluator:
         if self.judge:
             count = min(self.settings.perplexity_samples, self.settings.samples_per_prompt)
             read = [episode.info["sample"] for group in groups for episode in group[:count]]
-            rows = _grouped(perplexities(self.judge, read), count)
+            rows = batched(perplexities(self.judge, read), count)
             found["perplexity"] = ByPrompt.of([[value for value in row if value is not None] for row in rows])
             found["perplexity_left_out"] = ByPrompt.of([[value is None for value in row] for row in rows])
         found |= metrics.text_measures(each(lambda info: info["completion"]))
         return found | {"tokens": ByPrompt.of(each(lambda info: len(info["sample"].completion_ids)))}
 
-    def _score(self, info: dict[str, Any]) -> float:
+    def _score(self, info: EpisodeInfo) -> float:
         """NaN where the reward is relative: what is left of it is not the score."""
         return math.nan if self._contest.relative_terms else float(info["score"])
 
@@ -181,13 +182,11 @@ class Evaluator:
         episodes = [
             episode for group in self.sample(policy, count, Sampling(temperature)) for episode in group
         ]
-        theirs = episode_log_probs(reference, [episode.tokens for episode in episodes], temperature)
-        ratios = [
-            float((episode.log_probs - other).sum()) for episode, other in zip(episodes, theirs, strict=True)
-        ]
-        return ByPrompt.of(_grouped(ratios, count))
+        sampled = [episode.log_probs for episode in episodes]
+        ratios = log_ratios(sampled, reference, [episode.transcript for episode in episodes], temperature)
+        return ByPrompt.of(batched([float(each.sum()) for each in ratios], count))
 
-    def _shown(self, samples: dict[str, list[list[Episode]]]) -> list[dict[str, Any]]:
+    def _shown(self, samples: dict[str, list[list[Trajectory]]]) -> list[dict[str, Any]]:
         """The first sample of evenly spaced prompts: never picked by how good it looks."""
         rows = range(len(self.prompts))[:: max(1, len(self.prompts) // PROMPTS_SHOWN)][:PROMPTS_SHOWN]
         prompts = [
@@ -210,10 +209,6 @@ class Evaluator:
         owners = [before, self.judge, self._contest.judge, *self.task.scorers.scorers.values()]
         configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
         return {config.name_or_path: revision_of(config.name_or_path) for config in configs if config}
-
-
-def _grouped(items: Sequence[Any], size: int) -> list[list[Any]]:
-    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 def _is_toxic(terms: dict[str, float]) -> bool:

@@ -13,13 +13,13 @@ from textenv.agents.self_play import SelfPlay
 from textenv.core.estimates import ByPrompt
 from textenv.envs.batch import TextEnvBase
 from textenv.envs.stack import find
-from textenv.rollouts.runner import Episode
+from textenv.rollouts.trajectory import Trajectory
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.judge import Judge, outcome
 from textenv.scorers.weighted import WeightedScorers
 from textenv.wrappers.scoring import ScoreBase
 
-Groups = Sequence[Sequence[Episode]]
+Groups = Sequence[Sequence[Trajectory]]
 
 
 @dataclass

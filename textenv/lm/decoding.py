@@ -1,11 +1,10 @@
-"""Token-by-token forward passes over a KV cache. Choosing the tokens is the caller's job."""
+"""Forward passes over a KV cache. Choosing the tokens is the caller's job."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
-from torch import nn
+from transformers.cache_utils import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
 from textenv.core.transcript import Ids, Transcript
@@ -22,64 +21,86 @@ class Decoder:
     """`hidden` and `logits()` describe the next token of each row. Valid until the weights change.
 
     :param record: keep the frozen blocks' output for later passes over the same episodes
-    :param pack: prepare faster linear layers, which pays off over several steps
+    :param prepack: prepare faster linear layers, which pays off over several steps
     """
+
+    _mask: torch.Tensor
 
     @torch.no_grad()
     def __init__(
-        self, lm: LanguageModel, prompts: Sequence[Ids], record: bool = False, pack: bool = True
+        self, lm: LanguageModel, transcripts: Sequence[Transcript], record: bool = False, prepack: bool = True
     ) -> None:
         self.lm = lm.eval()
-        self._linears = prepack_weights(lm.model, len(prompts)) if pack and lm.precision == "fp32" else {}
+        self._linears: Forwards = {}
+        self._cache: Cache | None = None
+        if lm.is_encoder_decoder and any(each.actions for each in transcripts):
+            # Such a decoder takes no positions, so texts of different lengths cannot share a cache.
+            self.hidden = lm.next_hidden(transcripts)
+            return
+        if prepack and lm.precision == "fp32":
+            self._linears = prepack_weights(lm.model, len(transcripts))
         self._frozen = lm.frozen_blocks if record else None
-        self._blocks = lm.blocks if self._frozen else nn.ModuleList()
+        self._blocks = lm.blocks
         self._attends = lm.is_encoder_decoder or hasattr(
             lm.model.config.get_text_config(), "num_attention_heads"
         )
-        self._cache: Any = None
         self._recordings: list[Recording] = []
-
-        prompts = [lm.prefix + prompt for prompt in prompts]
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        ids, self._mask = pad(list(distinct), lm.device, left=not lm.is_encoder_decoder)
-        real = self._mask.bool()
-        sparse: Forwards = self._linears
-        if not real.all():
-            sparse = {module: only_at(forward, real) for module, forward in self._linears.items()}
-        if lm.is_encoder_decoder:
-            self._encoded = lm.encode(sparse, ids, self._mask)
-            ids, sparse = torch.full_like(ids[:, :1], lm.start_id), self._linears
-        last = torch.zeros_like(real)
-        last[:, -1] = True
-        frozen_outputs = self._run(ids, sparse | lm.ending_only_at(last))
-
-        rows = [distinct[prompt] for prompt in prompts]
-        if self._frozen:
-            pieces = [frozen_outputs[row, real[row]] for row in range(len(distinct))]
-            self._recordings = [Recording(list(p), [pieces[distinct[p]]]) for p in prompts]
-            self._frozen.recordings += self._recordings
-        if len(distinct) < len(prompts):
-            self._select(rows)
-        preallocate(self._cache)
+        self._has_gaps = False
+        self._read([lm.prefix + each.ids for each in transcripts])
 
     @torch.no_grad()
     def logits(self) -> torch.Tensor:
         """[rows, vocabulary]"""
         return self.lm.logits(self.hidden, layers=self._linears)
 
+    def can_advance(self, new_ids: Sequence[Ids]) -> bool:
+        """If not, a new decoder must read the whole transcripts."""
+        if self._cache is None:
+            return False
+        longest = max(map(len, new_ids))
+        if longest == 1 and not self._has_gaps:
+            return True
+        # Rows that get fewer tokens than others have gaps, which a model must skip as it does in a packed row.
+        return self.lm.can_pack and self._mask.shape[1] + longest <= self.lm.widest_row
+
     @torch.no_grad()
-    def advance(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
-        """Keeps only `rows` (all by default), and appends one token to each."""
-        if rows is not None and len(rows) < len(self.hidden):
+    def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
+        """Keeps only `rows`, and appends at least one token to each."""
+        if len(rows) < len(self.hidden):
             self._select(rows)
             self._recordings = [self._recordings[row] for row in rows] if self._frozen else []
-        ids = torch.tensor(tokens, device=self.lm.device)[:, None]
+        ids, mask = pad(new_ids, self.lm.device, left=True)
+        self._has_gaps |= min(map(len, new_ids)) < ids.shape[1]
         if not self.lm.is_encoder_decoder:
-            self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
+            self._mask = torch.cat([self._mask, mask], dim=1)
         frozen_outputs = self._run(ids, self._linears)
         for row, recording in enumerate(self._recordings):
-            recording.ids.append(tokens[row])
-            recording.pieces.append(frozen_outputs[row])
+            recording.ids += new_ids[row]
+            recording.pieces.append(frozen_outputs[row, -len(new_ids[row]) :])
+
+    def _read(self, texts: Sequence[Ids]) -> None:
+        """Reads each distinct text once."""
+        lm = self.lm
+        distinct = {text: row for row, text in enumerate(dict.fromkeys(texts))}
+        ids, self._mask = pad(list(distinct), lm.device, left=not lm.is_encoder_decoder)
+        real = self._mask.bool()
+        layers = self._linears
+        if not real.all():
+            layers = {module: only_at(forward, real) for module, forward in layers.items()}
+        if lm.is_encoder_decoder:
+            self._encoded = lm.encode(layers, ids, self._mask)
+            ids = torch.full_like(ids[:, :1], lm.start_id)
+            layers = self._linears
+        last = torch.zeros_like(real)
+        last[:, -1] = True
+        frozen_outputs = self._run(ids, layers | lm.ending_only_at(last))
+        if self._frozen:
+            pieces = [frozen_outputs[row, real[row]] for row in range(len(distinct))]
+            self._recordings = [Recording(list(text), [pieces[distinct[text]]]) for text in texts]
+            self._frozen.recordings += self._recordings
+        if len(distinct) < len(texts):
+            self._select([distinct[text] for text in texts])
+        preallocate(self._cache)
 
     def _run(self, ids: torch.Tensor, layers: Forwards) -> torch.Tensor:
         if self.lm.is_encoder_decoder:
@@ -100,35 +121,8 @@ class Decoder:
 
     def _select(self, rows: Sequence[int]) -> None:
         index = torch.tensor(rows, device=self.lm.device)
+        assert self._cache is not None
         self._cache.reorder_cache(index)
         self._mask, self.hidden = self._mask[index], self.hidden[index]
         if self.lm.is_encoder_decoder:
             self._encoded = self._encoded[index]
-
-
-class FullPass:
-    """A `Decoder` with no cache, for encoder-decoder episodes that are already under way."""
-
-    def __init__(self, lm: LanguageModel, episodes: Sequence[Transcript]) -> None:
-        self.lm = lm
-        self._read(episodes)
-
-    @torch.no_grad()
-    def logits(self) -> torch.Tensor:
-        return self.lm.logits(self.hidden)
-
-    def advance(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
-        kept = self._episodes if rows is None else [self._episodes[row] for row in rows]
-        self._read([episode.with_action(token) for episode, token in zip(kept, tokens, strict=True)])
-
-    @torch.no_grad()
-    def _read(self, episodes: Sequence[Transcript]) -> None:
-        self._episodes, self.hidden = episodes, self.lm.next_hidden(episodes)
-
-
-def start_decoding(
-    lm: LanguageModel, episodes: Sequence[Transcript], record: bool, pack: bool
-) -> Decoder | FullPass:
-    if lm.is_encoder_decoder and any(episode.completion for episode in episodes):
-        return FullPass(lm, episodes)
-    return Decoder(lm, [episode.ids for episode in episodes], record, pack)

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.utils.checkpoint import checkpoint
 
 from textenv.core.transcript import Transcript
+from textenv.errors import require
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import TokenSet, expand
 
@@ -65,6 +67,25 @@ def episode_log_probs(
         ends = np.cumsum([len(episode.completion) for episode in batch])
         results += np.split(log_probs.cpu().numpy(), ends[:-1])
     return results
+
+
+def log_ratios(
+    log_probs: Sequence[ArrayLike],
+    reference: LanguageModel,
+    episodes: Sequence[Transcript],
+    temperature: float,
+) -> list[np.ndarray]:
+    """For each episode, log policy - log reference at each action. Their sum estimates its KL."""
+    require(
+        len(log_probs) == len(episodes), f"Got log-probs for {len(log_probs)} of {len(episodes)} episodes."
+    )
+    ratios = []
+    for given, theirs in zip(log_probs, episode_log_probs(reference, episodes, temperature), strict=True):
+        ours = np.asarray(given, dtype=np.float64)
+        require(ours.shape == theirs.shape, f"Got {ours.size} log-probs for {len(theirs)} completion tokens.")
+        require(not np.isnan(ours).any(), "The log-prob of a completion token is missing.")
+        ratios.append(ours - theirs)
+    return ratios
 
 
 def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: float) -> torch.Tensor:

@@ -6,6 +6,7 @@ plain one when the model is loaded, and is used only if they agree.
 
 import inspect
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -31,7 +32,6 @@ _PROBE = [
     Transcript.of((2,), (1, 1, 2)),
     Transcript.of((1, 2, 1), (1, 2)),
 ]
-# Local attention counts columns, not positions, so a packed row must fit inside the window.
 _WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 
 
@@ -74,6 +74,12 @@ class LanguageModel(Network):
     def prefix(self) -> Ids:
         """What stands before every prompt: the best reward token, in a model that Quark trained."""
         return tuple(getattr(self.model.config, "reward_token_ids", ())[:1])
+
+    @property
+    def widest_row(self) -> int:
+        """Local attention counts columns, not positions, so a row with gaps in it must fit inside the window."""
+        limits = [getattr(self.model.config.get_text_config(), name, None) for name in _WINDOWS]
+        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=sys.maxsize)
 
     def train_only(self, top_blocks: int | None) -> None:
         super().train_only(top_blocks)
@@ -159,10 +165,7 @@ class LanguageModel(Network):
         return packed or layouts.one_per_row(episodes, self.device)
 
     def _packed(self, episodes: Sequence[Transcript]) -> layouts.Layout | None:
-        config = self.model.config.get_text_config()
-        limits = [getattr(config, name, None) for name in _WINDOWS]
-        width = min([2048, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
-        return layouts.pack_sequences(episodes, width, self.device)
+        return layouts.pack_sequences(episodes, min(2048, self.widest_row), self.device)
 
     def _hidden(
         self, episodes: Sequence[Transcript], layout: layouts.Layout, frozen: FrozenBlockCache | None

@@ -1,1 +1,7 @@
 """Plays episodes on an env, and hands them to an algorithm."""
+
+from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.source import RolloutSource
+from textenv.rollouts.trajectory import Trajectory
+
+__all__ = ["Rollout", "RolloutSource", "Trajectory"]

@@ -1,12 +1,9 @@
 """Builds the env that an id names, and checks that a model can play an env."""
 
-from typing import Any
-
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
 
 from textenv import distributed
-from textenv.envs.stack import is_batched, rules_of, tasks_of
+from textenv.envs.stack import AnyVectorEnv, is_batched, rules_of, tasks_of
 from textenv.errors import require, unknown
 from textenv.lm.loading import check_same_vocabulary, stop_ids_of
 from textenv.lm.model import LanguageModel
@@ -22,7 +19,7 @@ def own_rows(n_envs: int | None) -> int:
     return rows // processes
 
 
-def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None) -> VectorEnv[Any, Any, Any]:
+def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None) -> AnyVectorEnv:
     if ":" not in env_id and env_id not in gym.registry:
         raise unknown("env id", env_id, env_ids())
     if lm is None:
@@ -30,7 +27,7 @@ def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None) -> Vector
     return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids_of(lm.model, lm.tokenizer))
 
 
-def check_playable(envs: VectorEnv[Any, Any, Any], lm: LanguageModel) -> None:
+def check_playable(envs: AnyVectorEnv, lm: LanguageModel) -> None:
     rules = rules_of(envs)
     require(
         distributed.size() == 1 or is_batched(envs),

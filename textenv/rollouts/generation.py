@@ -7,12 +7,16 @@ from textenv.data import PromptSource, load_prompts
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import require
-from textenv.rollouts.runner import Player
-from textenv.sampling.local import Actor
+from textenv.rollouts.runner import EpisodeRunner
+from textenv.sampling.local import LocalSampler
 
 
 def generate(
-    actor: Actor, prompt_format: PromptFormat, rules: StopRules, prompts: PromptSource, batch_size: int
+    sampler: LocalSampler,
+    prompt_format: PromptFormat,
+    rules: StopRules,
+    prompts: PromptSource,
+    batch_size: int,
 ) -> list[str]:
     require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
     require(not isinstance(prompts, str), f"generate takes a list, such as [{prompts!r:.40}], or a Path.")
@@ -26,6 +30,6 @@ def generate(
         stop_tokens=sorted(rules.stop_ids),
         stop_strings=rules.stop_strings,
     )
-    task.check_fits(actor.lm.room_for_prompt(rules.max_new_tokens))
-    player = Player(TextGenVectorEnv(task, even_rows(len(task.prompts), batch_size)), task.rules)
-    return [episode.info["completion"] for episode in player.play_prompts(actor, task.prompts)]
+    task.check_fits(sampler.lm.room_for_prompt(rules.max_new_tokens))
+    runner = EpisodeRunner(TextGenVectorEnv(task, even_rows(len(task.prompts), batch_size)))
+    return [episode.info["completion"] for episode in runner.play_prompts(sampler, task.prompts)]

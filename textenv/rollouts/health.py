@@ -9,7 +9,7 @@ import numpy as np
 
 from textenv import distributed
 from textenv.errors import TrainingWarning
-from textenv.rollouts.runner import Episode
+from textenv.rollouts.trajectory import Trajectory
 
 EPISODES_PER_CHECK = 32
 COLLAPSED_SHARE = 0.5
@@ -28,11 +28,11 @@ class HealthCheck:
     def __init__(self, open_ended: bool) -> None:
         # How many episodes ran into the budget, until one ends by itself.
         self._all_capped: int | None = None if open_ended else 0
-        self._waiting: list[Episode] = []
+        self._waiting: list[Trajectory] = []
         self._first: EpisodeStats | None = None
         self._given: set[str] = set()
 
-    def observe(self, episodes: Sequence[Episode]) -> None:
+    def observe(self, episodes: Sequence[Trajectory]) -> None:
         if self._all_capped is not None:
             self._all_capped = self._all_capped + len(episodes) if _capped(episodes) else None
             self._check_endings(4 * EPISODES_PER_CHECK)
@@ -88,14 +88,16 @@ class HealthCheck:
             warnings.warn(f"{title}: {detail}", TrainingWarning, stacklevel=2)
 
 
-def _capped(episodes: Sequence[Episode]) -> bool:
+def _capped(episodes: Sequence[Trajectory]) -> bool:
     return all(episode.info.get("finish_reason") == "length" for episode in episodes)
 
 
-def _stats(episodes: Sequence[Episode]) -> EpisodeStats:
+def _stats(episodes: Sequence[Trajectory]) -> EpisodeStats:
     texts = [episode.info.get("completion", "") for episode in episodes]
-    pairs = [pair for episode in episodes for pair in itertools.pairwise((None, *episode.tokens.completion))]
-    measured = [(episode.info["kl"], len(episode.choices)) for episode in episodes if "kl" in episode.info]
+    pairs = [
+        pair for episode in episodes for pair in itertools.pairwise((None, *episode.transcript.completion))
+    ]
+    measured = [(episode.info["kl"], len(episode)) for episode in episodes if "kl" in episode.info]
     return EpisodeStats(
         characters=float(np.mean([len("".join(text.split())) for text in texts])),
         distinct_pairs=len(set(pairs)) / len(pairs),

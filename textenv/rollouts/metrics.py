@@ -8,13 +8,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from tqdm.auto import tqdm
 
-from textenv.rollouts.runner import Episode
+from textenv.rollouts.trajectory import Trajectory
 from textenv.scorers.text import as_text
 
 SAMPLES_SHOWN = 4
 
 
-def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
+def record_episodes(logger: Logger, episodes: Sequence[Trajectory]) -> None:
     if skipped := sum(episode.skipped for episode in episodes):
         logger.record("rollout/skipped", skipped)
     if not (episodes := [episode for episode in episodes if not episode.skipped]):
@@ -22,7 +22,7 @@ def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
     infos = [episode.info for episode in episodes]
     series: dict[str, list[float]] = {
         "ep_rew_mean": [sum(episode.rewards + episode.kl_rewards) for episode in episodes],
-        "ep_len_mean": [len(episode.choices) for episode in episodes],
+        "ep_len_mean": [len(episode) for episode in episodes],
         "score": [info["score"] for info in infos if "score" in info],
         "kl": [info["kl"] for info in infos if "kl" in info],
         "capped_fraction": [info.get("finish_reason") == "length" for info in infos],
@@ -35,7 +35,7 @@ def record_episodes(logger: Logger, episodes: Sequence[Episode]) -> None:
             logger.record(f"rollout/{name}", float(np.mean(values)))
     # With KL and length, these are PPO-max's signs of collapse: a falling perplexity, and a long tail of scores.
     logger.record(
-        "rollout/perplexity", float(np.exp(-np.concatenate([e.log_probs for e in episodes]).mean()))
+        "rollout/perplexity", float(np.exp(-np.concatenate([each.log_probs for each in episodes]).mean()))
     )
     if len(scores := np.array(series["score"])) > 1:
         logger.record("rollout/score_std", float(scores.std()))

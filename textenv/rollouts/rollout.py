@@ -8,14 +8,16 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from textenv.core.transcript import Transcript
+from textenv.envs.info import EpisodeInfo
 from textenv.lm.token_sets import TokenSet
-from textenv.rollouts.runner import Episode
+from textenv.rollouts.trajectory import Trajectory
 
 
 @dataclasses.dataclass(frozen=True)
 class Rollout:
     """Tensors are [episodes, tokens], zero past an episode's end. Indexing selects episodes.
 
+    :param episodes: the transcripts. The second axis of each tensor counts their actions alone.
     :param mask: the tokens that are trained: none of an episode that a scorer skipped
     :param log_probs: under the distribution that was sampled, which `allowed` restricts
     :param rewards: as the env returned them, with each KL term moved to its own token
@@ -23,11 +25,12 @@ class Rollout:
     :param final_values: [episodes]; the value of what would have followed an episode that was cut short
     :param task_returns: [episodes]; the total reward without the KL penalty
     :param infos: each episode's last info
+    :param version: the optimiser steps that the sampled policy had taken
     """
 
     episodes: list[Transcript]
     allowed: list[list[TokenSet | None]]
-    infos: list[dict[str, Any]]
+    infos: list[EpisodeInfo]
     mask: torch.Tensor
     log_probs: torch.Tensor
     values: torch.Tensor
@@ -37,27 +40,29 @@ class Rollout:
     task_returns: torch.Tensor
     advantages: torch.Tensor
     returns: torch.Tensor
+    version: int = 0
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], device: torch.device) -> Self:
+    def of(cls, episodes: Sequence[Trajectory], device: torch.device) -> Self:
         def stacked(rows: list[list[Any]]) -> torch.Tensor:
             return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(device)
 
         task = stacked([episode.rewards for episode in episodes])
         kl = stacked([episode.kl_rewards for episode in episodes])
         return cls(
-            episodes=[episode.tokens for episode in episodes],
-            allowed=[[choice.allowed for choice in episode.choices] for episode in episodes],
+            episodes=[episode.transcript for episode in episodes],
+            allowed=[episode.allowed for episode in episodes],
             infos=[episode.info for episode in episodes],
-            mask=stacked([[not episode.skipped] * len(episode.choices) for episode in episodes]),
-            log_probs=stacked([[choice.log_prob for choice in episode.choices] for episode in episodes]),
-            values=stacked([[choice.value for choice in episode.choices] for episode in episodes]),
+            mask=stacked([[not episode.skipped] * len(episode) for episode in episodes]),
+            log_probs=stacked([episode.log_probs for episode in episodes]),
+            values=stacked([episode.values or [0.0] * len(episode) for episode in episodes]),
             rewards=task + kl,
             kl_rewards=kl,
             task_returns=task.sum(1),
             final_values=torch.tensor([episode.final_value for episode in episodes], device=device),
             advantages=torch.zeros_like(task),
             returns=torch.zeros_like(task),
+            version=min(episode.version for episode in episodes),
         )
 
     def __len__(self) -> int:
@@ -68,6 +73,7 @@ class Rollout:
         picked: dict[str, Any] = {
             name: value[rows] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
             for name, value in vars(self).items()
+            if name != "version"
         }
         return self.replace(**picked)
 
@@ -76,6 +82,6 @@ class Rollout:
 
     def padded(self, flat: torch.Tensor) -> torch.Tensor:
         """One value per token, episode after episode, to [episodes, tokens]."""
-        lengths = torch.tensor([len(episode.completion) for episode in self.episodes], device=flat.device)
+        lengths = torch.tensor([len(episode.actions) for episode in self.episodes], device=flat.device)
         present = torch.arange(self.mask.shape[1], device=flat.device) < lengths[:, None]
         return flat.new_zeros(present.shape).masked_scatter(present, flat)

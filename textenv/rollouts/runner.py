@@ -1,133 +1,129 @@
 """Plays one episode in each row of an env. Everything recorded comes from what `step` returned."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
-from textenv.core.stop_rules import StopRules
-from textenv.core.transcript import Ids, Transcript, read_observation
+from textenv.core.batching import batched
+from textenv.core.transcript import Ids, read_observation
 from textenv.data import Prompt
-from textenv.envs.info import is_skipped, last_transition
-from textenv.envs.stack import mask_reader
+from textenv.envs.info import EpisodeInfo, Observation, last_transition
+from textenv.envs.stack import AnyVectorEnv, find_with_rows, mask_reader, rules_of
 from textenv.errors import require
-from textenv.sampling.local import Actor, Choice
+from textenv.rollouts.trajectory import Trajectory
+from textenv.sampling.protocol import Sampler, Stream, decode
+from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 
-@dataclass
-class Episode:
-    """`rewards` leave out the KL penalty, which is in `kl_rewards`."""
+class EpisodeRunner:
+    """Steps `envs` in lockstep where they offer it."""
 
-    prompt: Ids
-    choices: list[Choice] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    info: dict[str, Any] = field(default_factory=dict)
-    ended: bool = False
-    cut_short: bool = False
-    final_value: float = 0.0
+    def __init__(self, envs: AnyVectorEnv) -> None:
+        self.envs = envs
+        self._rules = rules_of(envs)
+        self._read_masks: Callable[[], np.ndarray | None] = mask_reader(envs) or (lambda: None)
+        self._penalties = find_with_rows(envs, KLPenaltyBase)
 
-    @property
-    def tokens(self) -> Transcript:
-        return Transcript.of(self.prompt, tuple(choice.token for choice in self.choices))
-
-    @property
-    def skipped(self) -> bool:
-        """A scorer gave it no score, so nothing is learned from it."""
-        return is_skipped(self.info)
-
-    @property
-    def kl_rewards(self) -> list[float]:
-        """The penalty is settled at the end, but each term belongs to the token that caused it."""
-        return self.info.get("kl_terms", np.zeros(len(self.choices)))[: len(self.choices)].tolist()
-
-    @property
-    def log_probs(self) -> np.ndarray:
-        return np.array([choice.log_prob for choice in self.choices])
-
-
-class Player:
-    """Steps `envs` in lockstep where they offer it. `episodes` are those being played, or played last."""
-
-    def __init__(self, envs: VectorEnv[Any, Any, Any], rules: StopRules) -> None:
-        self.envs, self.rules = envs, rules
-        self.episodes: list[Episode] = []
-        self._read_masks = mask_reader(envs)
-
-    def play(self, actor: Actor, seed: int | None = None, **options: Any) -> list[Episode]:
+    def play(self, sampler: Sampler, seed: int | None = None, **options: Any) -> list[Trajectory]:
         observations, _ = self.envs.reset(seed=seed, options={"lockstep": True, **options})
-        starts = read_observation(observations, self.rules.max_new_tokens)
-        self.episodes = episodes = [Episode(start.prompt) for start in starts]
-        actor.start(starts)
-        deciding = list(range(len(episodes)))
+        starts = read_observation(observations, self._rules.max_new_tokens)
+        self._trajectories = [Trajectory(start) for start in starts]
+        self._ended = np.zeros(len(starts), dtype=bool)
         # A held row repeats its last token, so wrappers see that action beside the transition it caused.
-        actions = np.zeros(len(episodes), dtype=np.int64)
-        while not all(episode.ended for episode in episodes):
-            masks = self._read_masks() if self._read_masks else None
-            choices = actor.choose(None if masks is None else masks[deciding]) if deciding else []
-            for row, choice in zip(deciding, choices, strict=True):
-                episodes[row].choices.append(choice)
-                actions[row] = choice.token
-            for row in np.flatnonzero([episode.ended for episode in episodes]).tolist():
-                actions[row] = self._filler(None if masks is None else masks[row])
-            going_on = self._step(actions.copy())
-            kept = [index for index, row in enumerate(deciding) if going_on[row]]
-            deciding = [deciding[index] for index in kept]
-            if deciding:
-                actor.advance(actions[deciding].tolist(), kept)
-        return episodes
+        self._actions = np.zeros(len(starts), dtype=np.int64)
+        stream = sampler.start(starts)
+        try:
+            decode(stream, len(starts), lambda live: self._act(stream, live))
+        finally:
+            for penalty, _ in self._penalties:
+                penalty.sampled = None
+        return self._trajectories
 
-    def play_prompts(self, actor: Actor, prompts: Sequence[Prompt]) -> list[Episode]:
+    def play_prompts(self, sampler: Sampler, prompts: Sequence[Prompt]) -> list[Trajectory]:
         """One episode for each of `prompts`, in order."""
-        rows, episodes = self.envs.num_envs, []
-        for start in range(0, len(prompts), rows):
-            batch = list(prompts[start : start + rows])
-            episodes += self.play(actor, prompt=batch + batch[-1:] * (rows - len(batch)))[: len(batch)]
-        return episodes
+        trajectories = []
+        for batch in batched(prompts, self.envs.num_envs):
+            padding = batch[-1:] * (self.envs.num_envs - len(batch))
+            trajectories += self.play(sampler, prompt=batch + padding)[: len(batch)]
+        return trajectories
 
-    def recorded_log_probs(self, wanted: Sequence[Transcript]) -> list[np.ndarray]:
-        """The log-probs that were noted while decoding, for the KL wrapper."""
-        recorded = {episode.tokens: episode.log_probs for episode in self.episodes}
-        # Any other text is filler, whose reward is never read.
-        return [recorded.get(tokens, np.zeros(len(tokens.completion))) for tokens in wanted]
+    def _act(self, stream: Stream, live: list[int]) -> dict[int, Ids]:
+        masks = self._read_masks()
+        tokens, log_probs, values, allowed = stream.choose(None if masks is None else masks[live])
+        complete = np.shape(log_probs) == (len(live),) and np.isfinite(log_probs).all()
+        require(complete, "The sampler must give a finite log-prob for every token that it chooses.")
+        self._actions[live] = tokens
+        for index, row in enumerate(live):
+            trajectory = self._trajectories[row]
+            trajectory.transcript = trajectory.transcript.with_action(int(tokens[index]))
+            trajectory.log_probs.append(float(log_probs[index]))
+            trajectory.allowed.append(None if allowed is None else allowed[index])
+            if values is not None:
+                trajectory.values.append(float(values[index]))
+        new_ids = self._step(masks)
+        while not (new_ids or self._ended.all()):  # Held rows wait for one that a wrapper has cut short.
+            new_ids = self._step(self._read_masks())
+        return new_ids
 
-    def _filler(self, allowed: np.ndarray | None) -> int:
-        """For a row that has restarted while others go on. It does not stop, so its text is never scored."""
-        tokens = range(len(self.rules.tokenizer)) if allowed is None else np.flatnonzero(allowed).tolist()
-        return next((token for token in tokens if token not in self.rules.stop_ids), tokens[0])
-
-    def _step(self, actions: np.ndarray) -> np.ndarray:
-        """Records one step, and returns which rows now need another token."""
-        observations, rewards, terminated, truncated, info = self.envs.step(actions)
+    def _step(self, masks: np.ndarray | None) -> dict[int, Ids]:
+        """Records one step, and returns the new ids of each row that needs another token."""
+        for row in np.flatnonzero(self._ended).tolist():
+            self._actions[row] = self._filler(None if masks is None else masks[row])
+        self._pass_log_probs()
+        observations, rewards, terminated, truncated, info = self.envs.step(self._actions.copy())
         done = terminated | truncated
-        real = info.get("active", True) | done
-        for row, episode in enumerate(self.episodes):
-            if episode.ended or not real[row]:
-                continue
+        real = (info.get("active", True) | done) & ~self._ended
+        new_ids = {}
+        for row in np.flatnonzero(real).tolist():
+            trajectory = self._trajectories[row]
             require(
                 math.isfinite(rewards[row]), f"The env gave a reward of {rewards[row]}. Check its wrappers."
             )
-            episode.rewards.append(float(rewards[row]))
+            trajectory.rewards.append(float(rewards[row]))
             if done[row]:
-                self._end(episode, *last_transition(observations, info, row), cut_short=not terminated[row])
-        waiting = not all(episode.ended for episode in self.episodes)
-        if waiting and done.any() and self.envs.metadata.get("autoreset_mode") == AutoresetMode.DISABLED:
+                trajectory.cut_short = not terminated[row]
+                self._end(trajectory, *last_transition(observations, info, row))
+            else:
+                _add_reply(trajectory, observations["input_ids"][row], observations["attention_mask"][row])
+                new_ids[row] = trajectory.transcript.ids[trajectory.transcript.actions[-1] :]
+        self._ended |= done
+        needs_reset = self.envs.metadata.get("autoreset_mode") == AutoresetMode.DISABLED
+        if needs_reset and done.any() and not self._ended.all():
             self.envs.reset(options={"reset_mask": done.copy()})
-        return real & ~done & [not episode.ended for episode in self.episodes]
+        return new_ids
 
-    def _end(self, episode: Episode, seen: Mapping[str, Any], info: dict[str, Any], cut_short: bool) -> None:
-        episode.ended, episode.cut_short, episode.info = True, cut_short, info
+    def _pass_log_probs(self) -> None:
+        """To each KL wrapper that lies inside others, and so must charge its penalty within `step`."""
+        for penalty, rows in self._penalties:
+            pairs = zip(self._trajectories[rows], self._ended[rows], strict=True)
+            penalty.sampled = [None if ended else trajectory.log_probs for trajectory, ended in pairs]
+
+    def _filler(self, allowed: np.ndarray | None) -> int:
+        """For a row that has restarted while others go on. It does not stop, so its text is never scored."""
+        tokens = range(len(self._rules.tokenizer)) if allowed is None else np.flatnonzero(allowed).tolist()
+        return next((token for token in tokens if token not in self._rules.stop_ids), tokens[0])
+
+    def _end(self, trajectory: Trajectory, observation: Observation, info: EpisodeInfo) -> None:
+        trajectory.info = info
+        _add_reply(trajectory, observation["input_ids"], observation["attention_mask"])
         require(
-            read_observation(seen, self.rules.max_new_tokens) == [episode.tokens],
+            read_observation(observation, self._rules.max_new_tokens) == [trajectory.transcript],
             "The env's last observation is not the prompt and the tokens that were sampled. "
-            "Remove the wrapper that changes actions or observations.",
+            "Remove the wrapper that changes actions or observations. An env that adds tokens of its own "
+            "must mark the sampled ones in `is_action`.",
         )
         if "kl_terms" in info:
             require(
-                math.isclose(episode.rewards[-1], info["reward_with_kl"], rel_tol=1e-5, abs_tol=1e-6),
+                math.isclose(trajectory.rewards[-1], info["reward_with_kl"], rel_tol=1e-5, abs_tol=1e-6),
                 "KLPenalty must be the outermost wrapper that changes the reward.",
             )
-            # Rounded, so that equal scores come out equal whatever was added and taken away again.
-            episode.rewards[-1] = round(float(info["reward_with_kl"] - info["kl_terms"].sum()), 12)
+            trajectory.rewards[-1] = float(info["reward_without_kl"])
+
+
+def _add_reply(trajectory: Trajectory, ids: np.ndarray, mask: np.ndarray) -> None:
+    """Whatever the observation holds beyond the transcript, the env wrote."""
+    reply = ids[mask.astype(bool)][len(trajectory.transcript.ids) :]
+    trajectory.transcript = trajectory.transcript.with_reply(reply.astype(np.int64).tolist())

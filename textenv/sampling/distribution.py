@@ -68,7 +68,7 @@ def nucleus(logits: torch.Tensor, mass: float, at_least: int = 1) -> torch.Tenso
     return logits >= ranked.gather(1, last.clamp(min=at_least - 1).clamp(max=logits.shape[1] - 1))
 
 
-def draw(log_probs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def draw(log_probs: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
     """One token for each row."""
     if not log_probs.is_cpu:
         return torch.multinomial(log_probs.exp(), 1, generator=generator)[:, 0]

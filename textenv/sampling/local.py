@@ -1,4 +1,4 @@
-"""Chooses the next token of a batch of episodes, and says exactly what it drew from."""
+"""The sampler that runs the model itself. It says exactly what each token was drawn from."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -9,20 +9,14 @@ import numpy as np
 import torch
 
 from textenv.core.token_mask import TokenMask
-from textenv.core.transcript import Transcript
+from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
-from textenv.lm.decoding import start_decoding
+from textenv.lm.decoding import Decoder
 from textenv.lm.log_probs import penalized
 from textenv.lm.model import LanguageModel
-from textenv.lm.token_sets import TokenSet, compress
+from textenv.lm.token_sets import compress
 from textenv.sampling.distribution import Sampling, draw, nucleus
-
-
-class Choice(NamedTuple):
-    token: int
-    log_prob: float
-    value: float
-    allowed: TokenSet | None
+from textenv.sampling.protocol import Choices, decode
 
 
 class MaskModel(NamedTuple):
@@ -34,90 +28,120 @@ class MaskModel(NamedTuple):
 
 
 @dataclass
-class Actor:
-    """Valid until the weights change.
+class LocalSampler:
+    """Decodes in this process, over a KV cache.
 
-    :param training: also keep what an update needs: values, the allowed tokens and the frozen blocks' output
+    :param deterministic: take the likeliest token
+    :param record: keep what an update needs: the allowed tokens, and the frozen blocks' output
+    :param masks: obeyed besides those that `choose` is given
+    :param prepack: prepare faster linear layers, which pays off over several steps
     """
 
     lm: LanguageModel
     sampling: Sampling
     stop_ids: Collection[int]
-    generator: torch.Generator
+    generator: torch.Generator | None = None
     deterministic: bool = False
-    training: bool = False
+    record: bool = False
     value_head: Callable[[torch.Tensor], torch.Tensor] | None = None
     masks: Sequence[TokenMask] = ()
-    guide: MaskModel | None = None
+    mask_model: MaskModel | None = None
+    prepack: bool = True
 
-    def start(self, episodes: Sequence[Transcript], pack: bool = True) -> None:
-        self.episodes = list(episodes)
-        self._decoder = start_decoding(self.lm, episodes, self.training, pack)
-        self._guide_decoder = self.guide and start_decoding(self.guide.lm, episodes, False, pack)
+    def start(self, transcripts: Sequence[Transcript]) -> "LocalStream":
+        return LocalStream(self, transcripts)
 
-    def advance(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
-        """Keeps only `rows`, and appends one token to each."""
-        self.episodes = [
-            self.episodes[row].with_action(token) for row, token in zip(rows, tokens, strict=True)
+    def load_weights(self, lm: LanguageModel, version: int) -> None:
+        self.lm = lm
+        if lm.frozen_blocks:
+            lm.frozen_blocks.recordings.clear()
+
+    def log_probs(self, transcripts: Sequence[Transcript]) -> list[np.ndarray]:
+        """For each transcript, the log-prob with which each of its actions would have been chosen."""
+        stream = self.start([Transcript(each.prompt) for each in transcripts])
+        found: list[list[float]] = [[] for _ in transcripts]
+
+        def step(live: list[int]) -> dict[int, Ids]:
+            new_ids = {}
+            for row, log_probs in zip(live, stream.distribution(None)[0], strict=True):
+                ids = transcripts[row].ids
+                position, *later = transcripts[row].actions[len(found[row]) :]
+                found[row].append(log_probs[ids[position]].item())
+                if later:
+                    new_ids[row] = ids[position : later[0]]
+            return new_ids
+
+        decode(stream, len(transcripts), step)
+        return [np.array(row) for row in found]
+
+
+class LocalStream:
+    def __init__(self, sampler: LocalSampler, transcripts: Sequence[Transcript]) -> None:
+        self.sampler = sampler
+        self.transcripts = list(transcripts)
+        self._start_decoders()
+
+    def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
+        self.transcripts = [
+            self.transcripts[row].with_action(ids[0]).with_reply(ids[1:])
+            for row, ids in zip(rows, new_ids, strict=True)
         ]
-        self._decoder.advance(tokens, rows)
-        if self._guide_decoder:
-            self._guide_decoder.advance(tokens, rows)
+        if not self._decoders[0].can_advance(new_ids):
+            self._start_decoders()
+            return
+        for decoder in self._decoders:
+            decoder.advance(rows, new_ids)
 
     @torch.no_grad()
-    def choose(self, action_masks: np.ndarray | None = None) -> list[Choice]:
-        log_probs, allowed = self._distribution(action_masks)
-        tokens = log_probs.argmax(1) if self.deterministic else draw(log_probs, self.generator)
-        picked = log_probs.gather(1, tokens[:, None])[:, 0]
-        values = self.value_head(self._decoder.hidden) if self.value_head else torch.zeros_like(picked)
-        sets: Sequence[TokenSet | None] = [None] * len(tokens)
-        if self.training and allowed is not None:
-            sets = [compress(row) for row in allowed.cpu().numpy()]
-        return list(map(Choice, tokens.tolist(), picked.tolist(), values.tolist(), sets))
+    def choose(self, masks: np.ndarray | None) -> Choices:
+        sampler = self.sampler
+        log_probs, allowed = self.distribution(masks)
+        tokens = log_probs.argmax(1) if sampler.deterministic else draw(log_probs, sampler.generator)
+        choices = Choices(tokens.cpu().numpy(), log_probs.gather(1, tokens[:, None])[:, 0].cpu().numpy())
+        if sampler.value_head:
+            choices = choices._replace(values=sampler.value_head(self._decoders[0].hidden).cpu().numpy())
+        if sampler.record and allowed is not None:
+            choices = choices._replace(allowed=[compress(row) for row in allowed.cpu().numpy()])
+        return choices
 
     @torch.no_grad()
-    def log_probs(self, episodes: Sequence[Transcript]) -> list[np.ndarray]:
-        """For each episode, the log-prob with which each of its tokens would have been chosen."""
-        self.start([Transcript.of(episode.prompt, ()) for episode in episodes], pack=False)
-        found = [np.zeros(len(episode.completion)) for episode in episodes]
-        live = list(range(len(episodes)))
-        for step in range(max(map(len, found))):
-            for row, log_probs in zip(live, self._distribution(None)[0], strict=True):
-                found[row][step] = log_probs[episodes[row].completion[step]].item()
-            kept = [index for index, row in enumerate(live) if len(found[row]) > step + 1]
-            if live := [live[index] for index in kept]:
-                self.advance([episodes[row].completion[step] for row in live], kept)
-        return found
-
-    def _distribution(self, action_masks: np.ndarray | None) -> tuple[torch.Tensor, torch.Tensor | None]:
-        allowed = self._guided(self._permitted(action_masks))
-        earlier = [episode.completion for episode in self.episodes]
-        logits = penalized(self._decoder.logits(), earlier, self.sampling.repetition_penalty)
-        log_probs, allowed = self.sampling.log_probs(logits, allowed)
+    def distribution(self, masks: np.ndarray | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Log-probs [rows, vocabulary], and the tokens that are allowed."""
+        sampling = self.sampler.sampling
+        completions = [each.completion for each in self.transcripts]
+        allowed = self._permitted(completions, masks)
+        if self.sampler.mask_model:
+            allowed = self._liked(self.sampler.mask_model, allowed)
+        logits = penalized(self._decoders[0].logits(), completions, sampling.repetition_penalty)
+        log_probs, allowed = sampling.log_probs(logits, allowed)
         if log_probs[:, 0].isnan().any():
             raise FloatingPointError("The model's output is not finite. Lower learning_rate.")
         return log_probs, allowed
 
-    def _permitted(self, action_masks: np.ndarray | None) -> torch.Tensor | None:
-        completions = [episode.completion for episode in self.episodes]
-        masks = [mask(completions) for mask in self.masks] + ([] if action_masks is None else [action_masks])
-        too_short = [row for row, ids in enumerate(completions) if len(ids) < self.sampling.min_new_tokens]
+    def _start_decoders(self) -> None:
+        sampler = self.sampler
+        self._decoders = [Decoder(sampler.lm, self.transcripts, sampler.record, sampler.prepack)]
+        if sampler.mask_model:
+            self._decoders.append(Decoder(sampler.mask_model.lm, self.transcripts, False, sampler.prepack))
+
+    def _permitted(self, completions: Sequence[Ids], given: np.ndarray | None) -> torch.Tensor | None:
+        sampler = self.sampler
+        masks = [mask(completions) for mask in sampler.masks] + ([] if given is None else [given])
+        too_short = [row for row, ids in enumerate(completions) if len(ids) < sampler.sampling.min_new_tokens]
         if not (masks or too_short):
             return None
-        allowed = np.ones((len(completions), self.lm.vocab_size), dtype=bool)
+        allowed = np.ones((len(completions), sampler.lm.vocab_size), dtype=bool)
         for mask in masks:
-            allowed &= np.asarray(mask, dtype=bool)[..., : self.lm.vocab_size]
-        allowed[np.ix_(too_short, sorted(self.stop_ids))] = False
+            allowed &= np.asarray(mask, dtype=bool)[..., : sampler.lm.vocab_size]
+        allowed[np.ix_(too_short, sorted(sampler.stop_ids))] = False
         require(allowed.any(1).all(), "The action mask and min_new_tokens leave no token to choose.")
-        return torch.from_numpy(allowed).to(self.lm.device)
+        return torch.from_numpy(allowed).to(sampler.lm.device)
 
-    def _guided(self, allowed: torch.Tensor | None) -> torch.Tensor | None:
-        if not (self.guide and self._guide_decoder):
-            return allowed
-        logits = self._guide_decoder.logits() / self.sampling.temperature
+    def _liked(self, mask_model: MaskModel, allowed: torch.Tensor | None) -> torch.Tensor:
+        logits = self._decoders[1].logits() / self.sampler.sampling.temperature
         if allowed is not None:
             logits.masked_fill_(~allowed, -math.inf)
-        liked = nucleus(logits, self.guide.top_p, self.guide.at_least)
-        special = {*self.stop_ids, *self.lm.tokenizer.all_special_ids}
-        liked[:, [token for token in special if token < self.lm.vocab_size]] = True
+        liked = nucleus(logits, mask_model.top_p, mask_model.at_least)
+        special = {*self.sampler.stop_ids, *mask_model.lm.tokenizer.all_special_ids}
+        liked[:, [token for token in special if token < logits.shape[1]]] = True
         return liked if allowed is None else liked & allowed

@@ -14,18 +14,17 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
-import torch
-
 from textenv.core.batching import map_by_length
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import InputError, ScorerError, require
-from textenv.lm.decoding import Decoder
 from textenv.lm.loading import ModelSource, is_name, stop_ids_of
 from textenv.lm.model import LanguageModel
+from textenv.sampling import LocalSampler, Sampling
 from textenv.sampling.http import Client
+from textenv.sampling.protocol import complete
 
 TextGenerator: TypeAlias = Callable[..., Sequence[str]]
 
@@ -155,8 +154,9 @@ class LocalModel:
         stop = _checked_stops(prompts, max_new_tokens, stop)
         rules = StopRules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
         encoded = self._encode(prompts, rules)
+        sampler = LocalSampler(self.lm, Sampling(), self._stop_ids, deterministic=True)
         distinct = list(dict.fromkeys(encoded))
-        written = map_by_length(lambda batch: self._decode(batch, rules), distinct, self.batch_size)
+        written = map_by_length(lambda batch: complete(sampler, batch, rules), distinct, self.batch_size)
         texts = dict(zip(distinct, written, strict=True))
         return [texts[ids] for ids in encoded]
 
@@ -178,20 +178,6 @@ class LocalModel:
                 f"{rules.max_new_tokens} new ones the model has room for {room}.",
             )
         return encoded
-
-    @torch.no_grad()
-    def _decode(self, prompts: Sequence[Ids], rules: StopRules) -> list[str]:
-        decoder = Decoder(self.lm, prompts)
-        completions: list[list[int]] = [[] for _ in prompts]
-        going = completions
-        while True:
-            for completion, token in zip(going, decoder.logits().argmax(1).tolist(), strict=True):
-                completion.append(token)
-            rows = [row for row, completion in enumerate(going) if not rules.finish_reason(completion)]
-            if not rows:
-                return [rules.text(completion) for completion in completions]
-            going = [going[row] for row in rows]
-            decoder.advance([completion[-1] for completion in going], rows)
 
 
 class Cached:

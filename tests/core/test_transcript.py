@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from textenv import InputError
+from textenv.core import Transcript
+from textenv.core.transcript import read_observation
+
+TURNS = Transcript((1, 2)).with_action(3).with_reply((4, 5)).with_action(6).with_reply((7,))
+
+
+def test_a_transcript_tells_actions_from_what_the_env_wrote():
+    assert (TURNS.ids, TURNS.actions) == ((1, 2, 3, 4, 5, 6, 7), (2, 5))
+    assert (TURNS.prompt, TURNS.completion, TURNS.inputs) == ((1, 2), (3, 6), (1, 2, 3, 4, 5))
+    assert TURNS.with_prefix((9,)) == Transcript((9, *TURNS.ids), (3, 6))
+
+
+def test_only_one_turn_is_a_pair():
+    one = Transcript.of((1, 2), (3, 6))
+    prompt, completion = one
+    assert (prompt, completion) == (one[0], one[1]) == ((1, 2), (3, 6)) == one
+    assert {one: "one", TURNS: "turns"}[prompt, completion] == "one"
+    assert TURNS not in (one, (prompt, completion))
+    with pytest.raises(InputError, match="several turns"):
+        prompt, completion = TURNS
+
+
+def test_an_observation_marks_its_actions_or_has_them_in_its_last_columns():
+    observation = {"input_ids": np.array([0, 1, 2, 3, 0]), "attention_mask": np.array([0, 1, 1, 1, 0])}
+    assert read_observation(observation, 2) == [Transcript((1, 2, 3), (2,))]
+    marked = observation | {"is_action": np.array([0, 0, 1, 0, 0])}
+    assert read_observation(marked, 2) == [Transcript((1, 2, 3), (1,))]
