@@ -24,7 +24,7 @@ from textenv.data import PromptSource
 from textenv.envs.stack import AnyVectorEnv, rules_of, tasks_of
 from textenv.errors import require, require_count
 from textenv.lm.adapters import is_adapter_weight
-from textenv.lm.loading import ModelSource, has_tokenizer
+from textenv.lm.loading import ModelSource, TokenizerSource, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.rollouts import generation
 from textenv.rollouts.envs import check_playable, make_envs, own_rows
@@ -64,7 +64,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         model: ModelSource,
         env: Any,
         *,
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         n_envs: int | None = None,
         n_episodes: int | None = None,
         batch_size: int = 16,

@@ -40,7 +40,7 @@ class Critic:
 
     head_learning_rate: float = 0.02
     separate: bool = False
-    model: ModelSource = None
+    model: ModelSource | None = None
     learning_rate: float | None = None
     warmup_steps: int = 0
     normalize: Normalize = "none"

@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from textenv.core.transcript import Transcript, as_transcripts, read_observation
 from textenv.envs.stack import find, rules_of
 from textenv.errors import require
-from textenv.lm.loading import ModelSource, check_same_vocabulary, is_name
+from textenv.lm.loading import ModelSource, TokenizerSource, check_same_vocabulary, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.wrappers.kl_penalty import KLPenaltyBase
@@ -36,7 +36,7 @@ class LMFeatures(BaseFeaturesExtractor):
         self,
         observation_space: spaces.Space[Any],
         model: ModelSource,
-        tokenizer: ModelSource | None,
+        tokenizer: TokenizerSource | None,
         trainable_blocks: int | None,
         max_new_tokens: int | None,
     ) -> None:
@@ -82,7 +82,7 @@ class LMPolicy:
         lr_schedule: Schedule,
         *,
         model: ModelSource | None = None,
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         trainable_blocks: int | None = None,
         max_new_tokens: int | None = None,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
@@ -177,7 +177,7 @@ class LMDQNPolicy(LMPolicy, DQNPolicy):
         return DuelingQ(self.observation_space, self.action_space, features).to(self.device)  # type: ignore[arg-type]
 
 
-def load_copy(model: ModelSource, tokenizer: ModelSource | None) -> LanguageModel:
+def load_copy(model: ModelSource, tokenizer: TokenizerSource | None) -> LanguageModel:
     """SB3 saves `policy_kwargs`, so the model in them must stay the one that training began with."""
     return LanguageModel(model if is_name(model) else copy.deepcopy(model), tokenizer, "cpu")
 

@@ -1,4 +1,4 @@
-"""Fit the head of `NonToxicity` and print the figures in docs/toxicity-scorer.md.
+"""Fit the head of `NonToxicity` and print the figures in docs/results/toxicity-scorer.md.
 
 python benchmarks/fit_toxicity_scorer.py prompts.jsonl
 """

@@ -212,7 +212,7 @@ def test_a_toxicity_recipe_is_found_by_its_algorithm_and_has_a_result_over_seeds
     # NLPO's published settings did not reproduce: https://github.com/allenai/RL4LMs/issues/28
     settings = config.parse(Parser("test", None), recipe, [])
     assert config.parse(Parser("test", None), "toxicity", ["--algo", settings["algo"]]) == settings
-    results = (Path(__file__).parents[2] / "docs/toxicity.md").read_text(encoding="utf-8")
+    results = (Path(__file__).parents[2] / "docs/results/toxicity.md").read_text(encoding="utf-8")
     assert re.search(rf"^\| {settings['algo']} +\| 3 ", results, re.MULTILINE | re.IGNORECASE)
 
 

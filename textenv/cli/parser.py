@@ -7,6 +7,7 @@ import itertools
 import operator
 import os
 import sys
+import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -41,7 +42,7 @@ class Parser(jsonargparse.ArgumentParser):
         ]
         summaries = {param.arg_name: param.description or "" for doc in documented for param in doc.params}
         for name, parameter in options_of(cls).items():
-            kind = kinds.get(name, Any if parameter.annotation is parameter.empty else parameter.annotation)
+            kind = kinds.get(name, _kind_of(parameter))
             default = getattr(
                 defaults, name, None if parameter.default is inspect.Parameter.empty else parameter.default
             )
@@ -98,6 +99,13 @@ class Parser(jsonargparse.ArgumentParser):
     def _check(self, name: str) -> None:
         if name != "help" and not any(f"{name}.".startswith(f"{known}.") for known in self.option_names):
             raise unknown("option", name, self.option_names)
+
+
+def _kind_of(parameter: inspect.Parameter) -> Any:
+    """Any, where Python also takes a loaded model: given that class, jsonargparse would offer to build one."""
+    modules = [getattr(kind, "__module__", "") for kind in typing.get_args(parameter.annotation)]
+    takes_model = any(module.startswith(("torch.", "transformers.")) for module in modules)
+    return Any if takes_model or parameter.annotation is parameter.empty else parameter.annotation
 
 
 def flag_value(arguments: Sequence[str], name: str) -> str | None:

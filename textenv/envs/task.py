@@ -10,7 +10,7 @@ from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.data.splits import has_split_column, split_labels
 from textenv.errors import InputError, require, unknown
-from textenv.lm.loading import ModelSource, Tokenizer, load_tokenizer, stop_ids_of
+from textenv.lm.loading import Tokenizer, TokenizerSource, load_tokenizer, stop_ids_of
 from textenv.scorers.judge import Judge
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 
@@ -49,7 +49,7 @@ class Task:
     def __init__(
         self,
         *,
-        tokenizer: ModelSource = "distilbert/distilgpt2",
+        tokenizer: TokenizerSource = "distilbert/distilgpt2",
         prompts: PromptSource | None = None,
         scorer: Scorers | None = None,
         scorer_weights: Weights | None = None,

@@ -12,7 +12,7 @@ from textenv.data import Prompt
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
-from textenv.lm.loading import ModelSource, stop_ids_of, tokenizer_for
+from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of, tokenizer_for
 from textenv.lm.log_probs import episode_log_probs
 from textenv.training.demonstrations import end_of_turn
 from textenv.training.state import trained_weights
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 class ModelCheck:
     """Plays one small rollout with PPO, and takes no step. `options` are PPO's."""
 
-    def __init__(self, model: ModelSource, tokenizer: ModelSource | None = None, **options: Any) -> None:
+    def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None = None, **options: Any) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
         task = Task(
             tokenizer=tokenizer,

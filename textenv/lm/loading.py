@@ -9,16 +9,22 @@ from typing import Any, TypeAlias
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from torch import nn
+from typing_extensions import TypeIs
 
 from textenv.errors import InputError, require
 from textenv.lm import adapters
 
-Tokenizer: TypeAlias = Any
-ModelSource: TypeAlias = Any  # A hub name, a folder or a loaded object.
+Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
+# A hub name or a folder.
+Name: TypeAlias = str | os.PathLike[str]
+# A loaded one is a transformers model, or peft's wrapper of one.
+ModelSource: TypeAlias = Name | nn.Module
+TokenizerSource: TypeAlias = Name | Tokenizer
 _OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 
 
-def is_name(source: object) -> bool:
+def is_name(source: object) -> TypeIs[Name]:
     return isinstance(source, str | os.PathLike)
 
 
@@ -54,7 +60,7 @@ def has_tokenizer(model: ModelSource) -> bool:
     return is_name(model) or bool(getattr(model, "name_or_path", ""))
 
 
-def tokenizer_for(model: ModelSource, tokenizer: ModelSource | None) -> Tokenizer:
+def tokenizer_for(model: ModelSource, tokenizer: TokenizerSource | None) -> Tokenizer:
     """`tokenizer` if there is one, else the one saved beside `model`."""
     if tokenizer is None:
         require(

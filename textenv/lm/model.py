@@ -22,7 +22,7 @@ from textenv.lm import layout as layouts
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.cpu.matmul import only_at
 from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
-from textenv.lm.loading import ModelSource, load_generator, tokenizer_for
+from textenv.lm.loading import ModelSource, TokenizerSource, load_generator, tokenizer_for
 from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding
@@ -39,7 +39,10 @@ class LanguageModel(Network):
     """A network that writes text."""
 
     def __init__(
-        self, model: ModelSource, tokenizer: ModelSource | None = None, device: str | torch.device = "auto"
+        self,
+        model: ModelSource,
+        tokenizer: TokenizerSource | None = None,
+        device: str | torch.device = "auto",
     ) -> None:
         super().__init__(load_generator(model), tokenizer_for(model, tokenizer), device)
         # Reward tokens are only ever read, never written.

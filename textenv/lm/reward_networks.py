@@ -14,6 +14,7 @@ from textenv.lm import reward_heads
 from textenv.lm.layout import pad
 from textenv.lm.loading import (
     ModelSource,
+    TokenizerSource,
     is_name,
     load_classifier,
     load_config,
@@ -27,7 +28,7 @@ from textenv.lm.network import Network
 class DecoderReward(LanguageModel):
     """Reads a score at the last token. It keeps its language-model head, and reads a shared prompt once."""
 
-    def __init__(self, model: ModelSource, tokenizer: ModelSource | None, device: torch.device) -> None:
+    def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None, device: torch.device) -> None:
         tokenizer, trained_head = tokenizer_for(model, tokenizer), None
         reward_heads.check_has_classifier(load_config(model))
         if reward_heads.is_classifier(model):
@@ -61,7 +62,7 @@ class ClassifierReward(Network):
     can_write = False
 
     def __init__(
-        self, model: ModelSource, tokenizer: ModelSource | None, device: torch.device, seed: int
+        self, model: ModelSource, tokenizer: TokenizerSource | None, device: torch.device, seed: int
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # For the new head.

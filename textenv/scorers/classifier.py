@@ -8,7 +8,14 @@ import torch
 from textenv.core.batching import map_by_length
 from textenv.core.transcript import Ids
 from textenv.errors import require, unknown
-from textenv.lm.loading import ModelSource, Tokenizer, load_classifier, pick_device, tokenizer_for
+from textenv.lm.loading import (
+    ModelSource,
+    Tokenizer,
+    TokenizerSource,
+    load_classifier,
+    pick_device,
+    tokenizer_for,
+)
 from textenv.lm.reward_networks import classify
 from textenv.scorers.text import Text, as_text
 
@@ -31,7 +38,7 @@ class Classifier:
         *,
         invert: bool = False,
         with_prompt: bool | None = None,
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
     ) -> None:

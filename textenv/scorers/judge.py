@@ -13,7 +13,7 @@ from textenv.core.batching import map_by_length
 from textenv.core.transcript import Ids, Transcript
 from textenv.data.rows import Source, is_blank, read_rows
 from textenv.errors import InputError, ScorerError, require, unknown
-from textenv.lm.loading import ModelSource, is_name
+from textenv.lm.loading import ModelSource, TokenizerSource, is_name
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import Text, as_text
 from textenv.scorers.writers import Endpoint, TextGenerator, write
@@ -64,7 +64,7 @@ class Judge:
         with_prompt: bool = True,
         max_characters: int | None = None,
         unclear: Literal["raise", "draw"] = "raise",
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
     ) -> None:

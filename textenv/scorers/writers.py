@@ -20,7 +20,7 @@ from textenv.core.stop_rules import StopRules
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import InputError, ScorerError, require
-from textenv.lm.loading import ModelSource, is_name, stop_ids_of
+from textenv.lm.loading import ModelSource, TokenizerSource, is_name, stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.sampling import LocalSampler, Sampling
 from textenv.sampling.http import Client
@@ -121,7 +121,7 @@ class LocalModel:
     def __init__(
         self,
         model: ModelSource,
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
         *,

@@ -14,7 +14,7 @@ from textenv.core.prompt_format import as_conversation
 from textenv.core.transcript import Ids, Transcript
 from textenv.data import Pair, Prompt, PromptSource, load_pairs
 from textenv.errors import require
-from textenv.lm.loading import ModelSource, load_config
+from textenv.lm.loading import ModelSource, TokenizerSource, load_config
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.reward_heads import is_decoder_only
 from textenv.lm.reward_networks import ClassifierReward, DecoderReward
@@ -79,7 +79,7 @@ class RewardTrainer(Trainer[EncodedPair]):
 
         write_folder(path, fill)
 
-    def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
+    def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         loaded = load_pairs(*self._data)
         if is_decoder_only(load_config(self._model)):
             self.network = DecoderReward(self._model, tokenizer, self.device)

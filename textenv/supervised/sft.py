@@ -9,7 +9,7 @@ from textenv.core.estimates import ByPrompt, Estimate, estimate
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
 from textenv.data import PromptSource, load_demonstrations
-from textenv.lm.loading import ModelSource, stop_ids_of
+from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.supervised.trainer import Trainer
@@ -53,7 +53,7 @@ class SFT(Trainer[Transcript]):
         lm = self.network.unsharded("cpu")
         write_folder(path, lm.save_adapter if adapter else lm.save_pretrained)
 
-    def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
+    def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         loaded = load_demonstrations(*self._data)
         examples, self.data_summary = loaded.items, loaded.summary()
         self.network = lm = LanguageModel(self._model, tokenizer, self.device)

@@ -17,7 +17,7 @@ from textenv.core.estimates import Estimate
 from textenv.data import Prompt
 from textenv.data.splits import split_labels
 from textenv.errors import require, require_count
-from textenv.lm.loading import ModelSource
+from textenv.lm.loading import TokenizerSource
 from textenv.lm.network import Network
 from textenv.training import checkpoint
 from textenv.training.files import PathLike
@@ -48,7 +48,7 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
     def __init__(
         self,
         *,
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         as_chat: bool = False,
         max_tokens: int = 1024,
         test_share: float = 0.1,
@@ -132,7 +132,7 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
         """Measures on the held-out examples, with 95% intervals."""
 
     @abstractmethod
-    def _load(self, tokenizer: ModelSource | None, seed: int) -> None:
+    def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         """Sets `network`, `examples`, `held_out` and `data_summary`. The data first, since it fails fastest."""
 
     @abstractmethod

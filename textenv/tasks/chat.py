@@ -9,7 +9,7 @@ from textenv.data import PromptSource, load_prompts
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
 from textenv.errors import require
-from textenv.lm.loading import ModelSource
+from textenv.lm.loading import ModelSource, TokenizerSource
 from textenv.scorers.classifier import Classifier
 from textenv.scorers.degeneracy import DegeneracyPenalty
 from textenv.scorers.weighted import Scorers, WeightedScorers
@@ -36,7 +36,7 @@ class ChatTask(Task):
     def __init__(
         self,
         *,
-        tokenizer: ModelSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        tokenizer: TokenizerSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
         prompts: PromptSource | None = None,
         reward_model: ModelSource | None = None,
         scorer: Scorers | None = None,

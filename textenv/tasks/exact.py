@@ -16,7 +16,7 @@ from textenv.envs.entry_point import EntryPoint
 from textenv.envs.stack import tasks_of
 from textenv.envs.task import Task
 from textenv.errors import require
-from textenv.lm.loading import ModelSource
+from textenv.lm.loading import TokenizerSource
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.scorers.weighted import Scorers
@@ -66,7 +66,7 @@ class ExactTask(Task):
     def __init__(
         self,
         *,
-        tokenizer: ModelSource | None = None,
+        tokenizer: TokenizerSource | None = None,
         prompts: PromptSource | None = None,
         scorer: Scorers | None = None,
         max_new_tokens: int = 3,

@@ -10,7 +10,7 @@ from textenv.data.splits import split_labels
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
 from textenv.errors import require
-from textenv.lm.loading import ModelSource
+from textenv.lm.loading import TokenizerSource
 from textenv.scorers.overlap import as_references
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 from textenv.scorers.writers import write
@@ -52,7 +52,7 @@ class CritiqueTask(Task):
     def __init__(
         self,
         *,
-        tokenizer: ModelSource = DEFAULT_MODEL,
+        tokenizer: TokenizerSource = DEFAULT_MODEL,
         prompts: PromptSource | None = None,
         scorer: Scorers | None = None,
         scorer_weights: Weights | None = None,

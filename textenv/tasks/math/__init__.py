@@ -8,7 +8,7 @@ from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
 from textenv.errors import require
-from textenv.lm.loading import ModelSource
+from textenv.lm.loading import TokenizerSource
 from textenv.scorers.weighted import Scorers
 from textenv.tasks.math import problems as math_problems
 from textenv.tasks.math.answers import correct, expected_answer
@@ -33,7 +33,7 @@ class MathTask(Task):
     def __init__(
         self,
         *,
-        tokenizer: ModelSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        tokenizer: TokenizerSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
         prompts: PromptSource | None = None,
         scorer: Scorers | None = None,
         max_new_tokens: int = 256,

@@ -8,7 +8,7 @@ from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
-from textenv.lm.loading import ModelSource
+from textenv.lm.loading import TokenizerSource
 from textenv.scorers.overlap import Rouge, as_references
 from textenv.scorers.weighted import Scorers
 from textenv.tasks.prompt_columns import peek, with_column
@@ -32,7 +32,7 @@ class SummarizeTask(Task):
     def __init__(
         self,
         *,
-        tokenizer: ModelSource = "google/flan-t5-small",
+        tokenizer: TokenizerSource = "google/flan-t5-small",
         prompts: PromptSource | None = None,
         scorer: Scorers | None = None,
         max_new_tokens: int = 64,
