@@ -16,11 +16,11 @@ SETTINGS = {
     "trainable_blocks": 1,
 }
 # What the run that wrote the file, at its third step, ended with.
-FINAL_LOSS = 0
+FINAL_LOSS = 2.54373
 
 
 def trainer():
-    return SFT(HERE / "format2/start", ROWS, seed=0, device="cpu", **SETTINGS)
+    return SFT(HERE / "format1/start", ROWS, seed=0, device="cpu", **SETTINGS)
 
 
 def test_a_trainer_checkpoint_of_format_1_trains_on_as_it_did():
