@@ -1,7 +1,7 @@
 """The errors that a user can mend. The command line prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -27,6 +27,11 @@ def require_positive(**settings: float | None) -> None:
     """Each must be None, or above 0."""
     for name, value in settings.items():
         require(value is None or value > 0, f"{name} must be above 0, not {value}.")
+
+
+def require_choice(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise unknown(kind, str(name), known)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -2,18 +2,23 @@
 
 import copy
 import json
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
-from textenv.errors import InputError, require, unknown
+from textenv.errors import InputError, require, require_count, require_positive, unknown
+
+if TYPE_CHECKING:  # It is optional.
+    from peft import PeftModel
+    from peft.tuners.lora import LoraLayer
 
 _WRAPPER = "_textenv_peft_model"
 
@@ -32,23 +37,22 @@ class LoRA:
     target_modules: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        require(self.rank >= 1, f"lora.rank must be at least 1, not {self.rank}.")
-        require(self.alpha > 0, f"lora.alpha must be above 0, not {self.alpha}.")
-        names = self.target_modules
-        require(
-            names is None or (names and not isinstance(names, str)), "lora.target_modules is a list of names."
-        )
+        require_count(**{"lora.rank": self.rank})
+        require_positive(**{"lora.alpha": self.alpha})
+        if (names := self.target_modules) is not None:
+            require(names and not isinstance(names, str), "lora.target_modules is a list of names.")
 
 
-def is_adapted(model: object) -> bool:
-    return hasattr(model, "get_base_model")
+def base_model_of(model: "PeftModel") -> PreTrainedModel:
+    """What peft's wrapper holds. Any other model is its own base."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def is_adapter_weight(name: str) -> bool:
     return "lora_" in name or ".modules_to_save." in name
 
 
-def low_rank_of(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+def low_rank_of(layer: "LoraLayer") -> tuple[torch.Tensor, torch.Tensor, float] | None:
     """The two factors and the scale, if `layer` adds one plain LoRA update to its base layer's output."""
     if type(layer).__module__ != "peft.tuners.lora.layer" or layer.merged or layer.disable_adapters:
         return None
@@ -68,40 +72,34 @@ def base_of(source: str) -> str | None:
         return None
 
 
-def with_saved_adapter(model: Any, source: str | os.PathLike[str]) -> Any:
+def with_saved_adapter(model: nn.Module, source: str) -> "PeftModel":
     with torch.random.fork_rng(devices=[]):
-        return _peft().PeftModel.from_pretrained(model, os.fspath(source), torch_device="cpu")
+        return _peft().PeftModel.from_pretrained(model, source, torch_device="cpu")
 
 
-def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], seed: int) -> Any:
+def with_new_adapter(
+    model: PreTrainedModel, settings: LoRA, blocks: list[nn.Module], seed: int
+) -> "PeftModel":
     """Changes `model` in place. The updates start at zero."""
     require(
         not hasattr(model, "peft_config"),
         "This model has adapter layers already. Pass it as a peft.PeftModel, or its adapter's folder.",
     )
     inside = {module for block in blocks for module in block.modules()}
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        # Some routers of experts are linear layers that return more than their output.
-        if module in inside
-        and isinstance(module, nn.Linear | Conv1D)
-        and "Router" not in type(module).__name__
-    }
+    layers = {name: layer for name, layer in model.named_modules() if layer in inside and _is_linear(layer)}
     require(layers, "The model's blocks have no linear layer for LoRA to adapt.")
     for wanted in settings.target_modules or ():
         if not any(_is_named(name, [wanted]) for name in layers):
-            raise unknown(
-                "layer in lora.target_modules:", wanted, {name.rpartition(".")[2] for name in layers}
-            )
+            known = {name.rpartition(".")[2] for name in layers}
+            raise unknown("layer in lora.target_modules:", wanted, known)
     chosen = [name for name in layers if _is_named(name, settings.target_modules or [name])]
-    generates = model.get_output_embeddings() is not None
+    task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     config = _peft().LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         target_modules=chosen,
         fan_in_fan_out=type(layers[chosen[0]]) is Conv1D,
-        task_type=("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM") if generates else None,
+        task_type=None if model.get_output_embeddings() is None else task_type,
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -115,12 +113,12 @@ def with_new_adapter(model: Any, settings: LoRA, blocks: Iterable[nn.Module], se
     return adapted
 
 
-def wrapper_of(model: Any) -> Any:
+def wrapper_of(model: nn.Module) -> "PeftModel | None":
     """The `PeftModel` that `model` is, or that an earlier trainer put around it. None if there is none."""
-    return model if is_adapted(model) else vars(model).get(_WRAPPER)
+    return vars(model).get(_WRAPPER) if base_model_of(model) is model else model
 
 
-def check_trainable(adapted: Any, settings: LoRA | None = None) -> None:
+def check_trainable(adapted: "PeftModel", settings: LoRA | None = None) -> None:
     """Training goes on with the adapter that a model has, so `settings` must describe that one."""
     configs = list(adapted.peft_config.values())
     require(
@@ -138,7 +136,7 @@ def check_trainable(adapted: Any, settings: LoRA | None = None) -> None:
     )
 
 
-def without_adapter(adapted: Any, merge: bool) -> Any:
+def without_adapter(adapted: "PeftModel", merge: bool) -> PreTrainedModel:
     """A plain transformers model. `adapted` stays as it is."""
     # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
     weights = {
@@ -150,11 +148,16 @@ def without_adapter(adapted: Any, merge: bool) -> Any:
     return duplicate.merge_and_unload() if merge else duplicate.unload()
 
 
-def _is_named(name: str, steps: Iterable[str]) -> bool:
-    return any(f".{name}".endswith(f".{ending}") for ending in steps)
+def _is_linear(layer: nn.Module) -> bool:
+    # Some routers of experts are linear layers that return more than their output.
+    return isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
 
 
-def _peft() -> Any:
+def _is_named(name: str, endings: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def _peft() -> ModuleType:
     try:
         import peft
     except ImportError as error:

@@ -4,12 +4,13 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from typing_extensions import TypeIs
 
 from textenv.errors import InputError, require
@@ -41,13 +42,11 @@ def pick_device(device: str | torch.device = "auto") -> torch.device:
     return picked
 
 
-def load_tokenizer(source: ModelSource) -> Tokenizer:
-    if not is_name(source):
-        require(
-            isinstance(source, transformers.PreTrainedTokenizerBase),
-            f"A tokenizer is a hub name, a folder or a transformers tokenizer, not {type(source).__name__}.",
-        )
+def load_tokenizer(source: TokenizerSource) -> Tokenizer:
+    if isinstance(source, Tokenizer):
         return source
+    kind = type(source).__name__
+    require(is_name(source), f"A tokenizer is a hub name, a folder or a transformers tokenizer, not {kind}.")
     source = _own_or_base(source, "tokenizer_config.json")
     tokenizer = _from_pretrained(transformers.AutoTokenizer.from_pretrained, source)
     # From a folder that has only a model, transformers builds a tokenizer with no words in it.
@@ -57,17 +56,15 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 
 
 def has_tokenizer(model: ModelSource) -> bool:
-    return is_name(model) or bool(getattr(model, "name_or_path", ""))
+    return is_name(model) or bool(_name_of(model))
 
 
 def tokenizer_for(model: ModelSource, tokenizer: TokenizerSource | None) -> Tokenizer:
     """`tokenizer` if there is one, else the one saved beside `model`."""
-    if tokenizer is None:
-        require(
-            has_tokenizer(model), "This model was not loaded from a name or a folder: pass `tokenizer` too."
-        )
-        tokenizer = model if is_name(model) else model.name_or_path
-    return load_tokenizer(tokenizer)
+    if tokenizer is not None:
+        return load_tokenizer(tokenizer)
+    require(has_tokenizer(model), "This model was not loaded from a name or a folder: pass `tokenizer` too.")
+    return load_tokenizer(_name_of(model))
 
 
 def check_same_vocabulary(ours: Tokenizer, theirs: Tokenizer, whose: str) -> None:
@@ -78,12 +75,12 @@ def check_same_vocabulary(ours: Tokenizer, theirs: Tokenizer, whose: str) -> Non
     )
 
 
-def load_generator(source: ModelSource) -> Any:
+def load_generator(source: ModelSource) -> nn.Module:
     """A causal or encoder-decoder language model, with its adapter if `source` is one."""
     if not is_name(source):
-        plain = source.get_base_model() if adapters.is_adapted(source) else source
+        plain = adapters.base_model_of(source)
         require(
-            isinstance(plain, transformers.PreTrainedModel) and plain.get_output_embeddings() is not None,
+            isinstance(plain, PreTrainedModel) and plain.get_output_embeddings() is not None,
             "A model is a hub name, a folder, or a transformers or peft model with a language-model head, "
             f"not {type(source).__name__}.",
         )
@@ -91,30 +88,31 @@ def load_generator(source: ModelSource) -> Any:
     if (base := _own_or_base(source, "config.json")) is not source:
         return adapters.with_saved_adapter(load_generator(base), _located(source))
     if load_config(source).is_encoder_decoder:
-        return _load_whole(transformers.AutoModelForSeq2SeqLM, source, "language model")
-    return _load_whole(transformers.AutoModelForCausalLM, source, "language model")
+        return _load_whole(transformers.AutoModelForSeq2SeqLM.from_pretrained, source, "language model")
+    return _load_whole(transformers.AutoModelForCausalLM.from_pretrained, source, "language model")
 
 
-def load_classifier(source: ModelSource) -> Any:
+def load_classifier(source: ModelSource) -> PreTrainedModel:
     if not is_name(source):
-        return source
-    return _load_whole(transformers.AutoModelForSequenceClassification, source, "sequence classifier")
+        return cast(PreTrainedModel, source)
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    return _load_whole(load, source, "sequence classifier")
 
 
-def load_for_one_score(source: ModelSource) -> Any:
+def load_for_one_score(source: Name) -> PreTrainedModel:
     """A sequence classifier with one output. Its head may be new."""
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     return _from_pretrained(load, source, dtype=torch.float32, num_labels=1, ignore_mismatched_sizes=True)
 
 
-def load_config(source: ModelSource) -> Any:
+def load_config(source: ModelSource) -> PreTrainedConfig:
     if not is_name(source):
-        return source.config
+        return cast(PreTrainedModel, source).config
     return _from_pretrained(transformers.AutoConfig.from_pretrained, _own_or_base(source, "config.json"))
 
 
-def load_text_encoder(source: ModelSource) -> Any:
-    return _load_whole(transformers.AutoModel, source, "text encoder")
+def load_text_encoder(source: Name) -> PreTrainedModel:
+    return _load_whole(transformers.AutoModel.from_pretrained, source, "text encoder")
 
 
 def revision_of(name: str) -> str | None:
@@ -132,17 +130,20 @@ def stop_ids_of(source: ModelSource, tokenizer: Tokenizer) -> list[int]:
     elif Path(source).is_dir():
         config = _generation_config(_located(_own_or_base(source, "generation_config.json")))
     else:
-        config = _hub_generation_config(source)
+        config = _hub_generation_config(os.fspath(source))
     ids = getattr(config, "eos_token_id", None)
     listed = [ids] if isinstance(ids, int) else ids or []
-    return sorted(
-        {token for token in [*listed, tokenizer.eos_token_id] if token is not None and token < len(tokenizer)}
-    )
+    found = {*listed, tokenizer.eos_token_id}
+    return sorted(token for token in found if token is not None and token < len(tokenizer))
 
 
-def _generation_config(source: ModelSource) -> Any:
+def _name_of(model: ModelSource) -> Name:
+    return model if is_name(model) else getattr(model, "name_or_path", "")
+
+
+def _generation_config(source: str) -> GenerationConfig | None:
     try:
-        return transformers.GenerationConfig.from_pretrained(source) if source else None
+        return GenerationConfig.from_pretrained(source) if source else None
     except (OSError, ValueError):  # Many models have no such file.
         return None
 
@@ -151,32 +152,28 @@ def _generation_config(source: ModelSource) -> Any:
 _hub_generation_config = functools.cache(_generation_config)
 
 
-def _load_whole(auto_class: Any, source: ModelSource, kind: str) -> Any:
-    model, loaded = _from_pretrained(
-        auto_class.from_pretrained, source, dtype=torch.float32, output_loading_info=True
-    )
+def _load_whole(load: Callable[..., Any], source: Name, kind: str) -> PreTrainedModel:
+    model, loaded = _from_pretrained(load, source, dtype=torch.float32, output_loading_info=True)
     missing = sorted(loaded["missing_keys"])
     require(not missing, f"{source} is not a trained {kind}: it has no weights for {', '.join(missing[:3])}.")
     return model
 
 
-def _located(source: ModelSource) -> str:
+def _located(source: Name) -> str:
     """A hub name or a folder. A run folder stands for the model in it."""
     name = os.fspath(source)
     if name.startswith((".", "/", "~")) or not isinstance(source, str):
         name = str(Path(name).expanduser())
         require(Path(name).is_dir(), f"Cannot load {name!r}: there is no such model folder.")
-    if Path(name, "config.yaml").is_file() and not any(
-        map(Path.exists, map(Path(name).joinpath, _OWN_FILES))
-    ):
-        require(
-            Path(name, "model").is_dir(), f"{name} has no model/ folder: that run did not finish training."
-        )
-        return str(Path(name, "model"))
+    folder = Path(name)
+    if (folder / "config.yaml").is_file() and not any((folder / file).exists() for file in _OWN_FILES):
+        model = folder / "model"
+        require(model.is_dir(), f"{name} has no model/ folder: that run did not finish training.")
+        return str(model)
     return name
 
 
-def _own_or_base(source: ModelSource, file: str) -> ModelSource:
+def _own_or_base(source: Name, file: str) -> Name:
     """`source`, unless it is an adapter that lacks `file`: then the model that the adapter was made for."""
     name = _located(source)
     if Path(name).is_dir():
@@ -191,7 +188,7 @@ def _own_or_base(source: ModelSource, file: str) -> ModelSource:
     return source if has_file else adapters.base_of(name) or source
 
 
-def _from_pretrained(load: Callable[..., Any], source: ModelSource, **options: Any) -> Any:
+def _from_pretrained(load: Callable[..., Any], source: Name, **options: Any) -> Any:
     name = _located(source)
     try:
         return load(name, trust_remote_code=False, **options)

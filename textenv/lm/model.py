@@ -64,7 +64,7 @@ class LanguageModel(Network):
                 self._last_feed_forward = None
 
     @property
-    def head(self) -> Any:
+    def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
 
     @property
@@ -158,7 +158,7 @@ class LanguageModel(Network):
         feed_forward = self.model.get_submodule(self._last_feed_forward)
         return {feed_forward: only_at(feed_forward.forward, read)}
 
-    def _unchanging(self) -> list[Any]:
+    def _unchanging(self) -> list[object]:
         return [self.frozen_blocks, *super()._unchanging()]
 
     def _lay_out(self, episodes: Sequence[Transcript]) -> layouts.Layout:

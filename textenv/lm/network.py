@@ -2,17 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from textenv import distributed
-from textenv.errors import require, unknown
+from textenv.errors import require, require_choice
 from textenv.lm import adapters
 from textenv.lm.adapters import LoRA
 from textenv.lm.cpu.lean_layers import lean_layers
@@ -26,14 +27,15 @@ Precision = Literal["fp32", "bf16", "fp16"]
 class Network(nn.Module):
     """A transformers model with fp32 weights and dropout off, and its tokenizer."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, device: str | torch.device) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, device: str | torch.device) -> None:
         super().__init__()
         # In a list, to stay out of `parameters()`: peft's layers are inside `model` as well.
         self._adapted = []
         if (adapted := adapters.wrapper_of(model)) is not None:
             adapters.check_trainable(adapted)
-            self._adapted, model = [adapted], adapted.get_base_model()
-        self.model, self.tokenizer = model.to(pick_device(device), torch.float32), tokenizer
+            self._adapted = [adapted]
+        self.model: PreTrainedModel = adapters.base_model_of(model.to(pick_device(device), torch.float32))
+        self.tokenizer = tokenizer
         self.precision: Precision = "fp32"
         self.activation_checkpointing = False
         self.shards: Shards | None = None
@@ -41,7 +43,7 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.model.get_input_embeddings().weight.device
+        return cast(nn.Embedding, self.model.get_input_embeddings()).weight.device
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -54,10 +56,9 @@ class Network(nn.Module):
     @property
     def stacks(self) -> list[nn.ModuleList]:
         """The lists of transformer blocks: an encoder's, if there is a decoder too, and then `blocks`."""
-        parts = (
-            [self.model.get_encoder(), self.model.get_decoder()] if self.is_encoder_decoder else [self.model]
-        )
-        return [_largest_list(part) for part in parts]
+        if self.is_encoder_decoder:
+            return [_largest_list(self.model.get_encoder()), _largest_list(self.model.get_decoder())]
+        return [_largest_list(self.model)]
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -77,37 +78,31 @@ class Network(nn.Module):
 
     def train_only(self, top_blocks: int | None) -> None:
         """Trains the last `top_blocks` blocks, or with None, everything. With an adapter, only its part of that."""
-        chosen = set(
-            (self.model if top_blocks is None else nn.ModuleList(self._top(top_blocks))).parameters()
-        )
+        part = self.model if top_blocks is None else nn.ModuleList(self._top(top_blocks))
+        chosen = set(part.parameters())
         for name, weight in self.model.named_parameters():
-            weight.requires_grad_(
-                weight in chosen and (not self._adapted or adapters.is_adapter_weight(name))
-            )
+            may_learn = not self._adapted or adapters.is_adapter_weight(name)
+            weight.requires_grad_(may_learn and weight in chosen)
         require(
             any(weight.requires_grad for weight in chosen),
             f"The model's adapter has no weights in the top {top_blocks} blocks. Leave trainable_blocks unset.",
         )
 
     def run_with(self, precision: Precision, activation_checkpointing: bool) -> None:
-        if precision not in get_args(Precision):
-            raise unknown("precision", precision, get_args(Precision))
-        self.precision, self.activation_checkpointing = precision, activation_checkpointing
+        require_choice("precision", precision, get_args(Precision))
+        self.precision = precision
+        self.activation_checkpointing = activation_checkpointing
 
     def shard(self, sharding: Sharding) -> None:
         """Prepares to be trained by every process of the run."""
-        if sharding not in get_args(Sharding):
-            raise unknown("sharding", sharding, get_args(Sharding))
+        require_choice("sharding", sharding, get_args(Sharding))
         if distributed.size() == 1:
             require(sharding == "none", "sharding needs several processes. Start them with torchrun.")
             return
-        sums = distributed.all_gather(
-            [sum(weight.detach().abs().sum().item() for weight in self.parameters())]
-        )
-        require(
-            max(sums) <= min(sums) * (1 + 1e-5),
-            "The processes hold different weights. Load one model in all.",
-        )
+        own_sum = sum(weight.detach().abs().sum().item() for weight in self.parameters())
+        sums = distributed.all_gather([own_sum])
+        agree = max(sums) <= min(sums) * (1 + 1e-5)
+        require(agree, "The processes hold different weights. Load one model in all.")
         if sharding != "none":
             self.shards = Shards(self.stacks, self.model.config, self.device, sharding)
 
@@ -119,22 +114,19 @@ class Network(nn.Module):
         return self._copy(unsharded | self.shards.unsharded_blocks(device or self.device))
 
     @contextmanager
-    def running(self, layers: Forwards | None = None) -> Iterator[None]:
+    def running(self, layers: Forwards) -> Iterator[None]:
         """For a forward pass through the blocks. Heads stay outside it: logits in bf16 are off by tenths.
 
         :param layers: faster forwards for some modules
         """
-        layers = layers or {}
-        recomputed = self.activation_checkpointing and torch.is_grad_enabled()
-        # Torch's own function: the switch in transformers works only in train mode, where dropout is on.
-        forwards = {
-            block: functools.partial(_checkpointed, block.forward, layers)
-            for stack in (self.stacks if recomputed else [])
-            for block in stack
-        }
+        forwards = dict(layers)
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            # Torch's own function: the switch in transformers works only in train mode, where dropout is on.
+            for block in self._top(None):
+                forwards[block] = functools.partial(_checkpointed, block.forward, layers)
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
         autocast = torch.autocast(self.device.type, dtype, self.precision != "fp32")
-        with forwards_replaced(layers | forwards), autocast:
+        with forwards_replaced(forwards), autocast:
             yield
 
     def lean_layers(self) -> Forwards:
@@ -157,7 +149,7 @@ class Network(nn.Module):
             duplicate.get_parameter(name).requires_grad_(weight.requires_grad)
         return duplicate
 
-    def plain_model(self, merge: bool = True) -> Any:
+    def plain_model(self, merge: bool = True) -> PreTrainedModel:
         """The transformers model, with its adapter merged in or left out."""
         return adapters.without_adapter(self._adapted[0], merge) if self._adapted else self.model
 
@@ -172,20 +164,19 @@ class Network(nn.Module):
         self.model.generation_config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def _copy(self, replaced: dict[int, Any]) -> Self:
+    def _copy(self, replaced: Mapping[int, object]) -> Self:
         shards = {id(self.shards): None} if self.shards else {}
         return copy.deepcopy(self, {id(self.tokenizer): self.tokenizer, **shards, **replaced})
 
-    def _unchanging(self) -> list[Any]:
+    def _unchanging(self) -> list[object]:
         return [weight for weight in self.parameters() if not weight.requires_grad]
 
     def _top(self, count: int | None) -> list[nn.Module]:
         if count is None:
             return [block for stack in self.stacks for block in stack]
         blocks = list(self.blocks)
-        require(
-            1 <= count <= len(blocks), f"trainable_blocks={count}, but the model has {len(blocks)} blocks."
-        )
+        depth = len(blocks)
+        require(1 <= count <= depth, f"trainable_blocks={count}, but the model has {depth} blocks.")
         return blocks[-count:]
 
 
@@ -193,7 +184,7 @@ def count_weights(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _checkpointed(forward: Any, layers: Forwards, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], layers: Forwards, *args: Any, **kwargs: Any) -> Any:
     def again(*inputs: Any) -> Any:
         with forwards_replaced(layers):  # The backward pass must run the same layers.
             return forward(*inputs, **kwargs)
