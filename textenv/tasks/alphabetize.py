@@ -5,6 +5,7 @@ from typing import Any
 from textenv.envs.entry_point import EntryPoint
 from textenv.tasks.critique import CritiqueTask
 from textenv.tasks.critique.editor import edit_lists
+from textenv.tasks.critique.reviser import WriterSource
 from textenv.tasks.critique.word_lists import word_lists
 
 __all__ = ["AlphabetizeTask", "word_lists"]
@@ -21,11 +22,12 @@ class AlphabetizeTask(CritiqueTask):
 
     fixed_options = ("domain",)
 
-    def __init__(self, *, task_model: Any = None, max_new_tokens: int = 20, **options: Any) -> None:
+    def __init__(
+        self, *, task_model: WriterSource | None = None, max_new_tokens: int = 20, **options: Any
+    ) -> None:
         task_model = edit_lists if task_model is None else task_model
-        super().__init__(
-            domain="alphabetize", task_model=task_model, max_new_tokens=max_new_tokens, **options
-        )
+        options |= {"task_model": task_model, "max_new_tokens": max_new_tokens}
+        super().__init__(domain="alphabetize", **options)
 
 
 make = EntryPoint(AlphabetizeTask)

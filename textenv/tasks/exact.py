@@ -9,11 +9,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from textenv.core.stop_rules import Sample, StopRules
+from textenv.core.stop_rules import FinishReason, Sample, StopRules
 from textenv.core.transcript import Ids, Transcript
 from textenv.data import PromptSource
 from textenv.envs.entry_point import EntryPoint
-from textenv.envs.stack import tasks_of
+from textenv.envs.stack import AnyEnv, tasks_of
 from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.loading import TokenizerSource
@@ -31,15 +31,21 @@ MOST_COMPLETIONS = 100_000
 Distribution = dict[Transcript, float]
 
 
-def make_tokenizer() -> Any:
+def make_tokenizer() -> transformers.PreTrainedTokenizerFast:
     core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(WORDS)}, unk_token="<eos>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
 
 
-def make_model(seed: int = 0) -> Any:
+def make_model(seed: int = 0) -> transformers.GPT2LMHeadModel:
     """A tiny random GPT-2 over this task's words, to start from."""
-    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16, "vocab_size": len(WORDS)}
+    sizes: dict[str, Any] = {
+        "n_embd": 32,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 16,
+        "vocab_size": len(WORDS),
+    }
     config = transformers.GPT2Config(
         **sizes, initializer_range=0.1, tie_word_embeddings=False, bos_token_id=0, eos_token_id=0
     )
@@ -50,14 +56,11 @@ def make_model(seed: int = 0) -> Any:
 
 def in_order(prompts: Sequence[str], completions: Sequence[str]) -> list[float]:
     """A third for each word that follows the one before it in the cycle a, b, c, a."""
-    texts = [
-        prompt.split()[-1:] + completion.split()
-        for prompt, completion in zip(prompts, completions, strict=True)
-    ]
-    return [
-        sum(NEXT_WORD.get(first) == second for first, second in itertools.pairwise(words)) / 3
-        for words in texts
-    ]
+    scores = []
+    for prompt, completion in zip(prompts, completions, strict=True):
+        words = prompt.split()[-1:] + completion.split()
+        scores.append(sum(NEXT_WORD.get(first) == second for first, second in itertools.pairwise(words)) / 3)
+    return scores
 
 
 class ExactTask(Task):
@@ -84,7 +87,7 @@ class ExactTask(Task):
 make = EntryPoint(ExactTask)
 
 
-def distribution(policy: Any, env: Any = None) -> Distribution:
+def distribution(policy: Any, env: AnyEnv | None = None) -> Distribution:
     """Exactly what a policy samples.
 
     :param policy: a textenv agent, an SB3 algorithm with one of our policies, or a transformers model
@@ -97,27 +100,24 @@ def distribution(policy: Any, env: Any = None) -> Distribution:
         log_probs = policy.log_probs(episodes)
     else:
         log_probs = episode_log_probs(LanguageModel(policy, task.rules.tokenizer, policy.device), episodes)
-    return {
-        episode: float(np.exp(each.sum(dtype=float)))
-        for episode, each in zip(episodes, log_probs, strict=True)
-    }
+    chances = [float(np.exp(each.sum(dtype=float))) for each in log_probs]
+    return dict(zip(episodes, chances, strict=True))
 
 
-def optimum(reference: Any, kl_coef: float, env: Any = None) -> Distribution:
+def optimum(reference: Any, kl_coef: float, env: AnyEnv | None = None) -> Distribution:
     """The policy that maximises `score - kl_coef * KL`: reference x exp(score / kl_coef), normalised."""
     require(kl_coef > 0, f"kl_coef must be above 0, not {kl_coef}.")
     scores, chances = _scored_episodes(_task_of(env)), distribution(reference, env)
     best: Distribution = {}
     for _, group in itertools.groupby(scores, key=lambda episode: episode.prompt):
         episodes = list(group)
-        chance, score = torch.tensor(
-            [[chances[each], scores[each]] for each in episodes], dtype=torch.float64
-        ).T
+        pairs = [[chances[episode], scores[episode]] for episode in episodes]
+        chance, score = torch.tensor(pairs, dtype=torch.float64).T
         best |= dict(zip(episodes, (chance.log() + score / kl_coef).softmax(0).tolist(), strict=True))
     return best
 
 
-def distance(policy: Any, target: Distribution, env: Any = None) -> float:
+def distance(policy: Any, target: Distribution, env: AnyEnv | None = None) -> float:
     """KL(policy || target) in nats, averaged over the prompts. `target` is what `optimum` returned."""
     chances = distribution(policy, env)
     require(chances.keys() == target.keys(), "The target is for another env. Pass the same `env` to both.")
@@ -125,7 +125,7 @@ def distance(policy: Any, target: Distribution, env: Any = None) -> float:
     return float((ours.xlogy(ours) - ours.xlogy(theirs)).sum()) / len({episode.prompt for episode in chances})
 
 
-def _task_of(env: Any) -> Task:
+def _task_of(env: AnyEnv | None) -> Task:
     return ExactTask() if env is None else tasks_of(env)[0]
 
 
@@ -144,9 +144,8 @@ def _scored_episodes(task: Task) -> dict[Transcript, float]:
     return dict(zip(samples, map(task.scorers.total, task.scorers(list(samples.values()))), strict=True))
 
 
-def _completions(rules: StopRules, start: Ids) -> list[tuple[Ids, Any]]:
+def _completions(rules: StopRules, start: Ids) -> list[tuple[Ids, FinishReason]]:
     if start and (reason := rules.finish_reason(start)):
         return [(start, reason)]
-    return [
-        ending for token in range(len(rules.tokenizer)) for ending in _completions(rules, (*start, token))
-    ]
+    tokens = range(len(rules.tokenizer))
+    return [ending for token in tokens for ending in _completions(rules, (*start, token))]

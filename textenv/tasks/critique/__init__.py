@@ -17,7 +17,7 @@ from textenv.scorers.writers import write
 from textenv.tasks import DATA
 from textenv.tasks.critique.cases import read_cases, with_draft
 from textenv.tasks.critique.domains import Domain, domain_named
-from textenv.tasks.critique.reviser import Reviser, RevisionScorers, as_writer, reads_only_ids
+from textenv.tasks.critique.reviser import Reviser, RevisionScorers, WriterSource, as_writer, reads_only_ids
 from textenv.tasks.critique.word_lists import word_lists
 
 __all__ = ["CritiqueTask", "Round", "warm_start"]
@@ -59,7 +59,7 @@ class CritiqueTask(Task):
         max_new_tokens: int = 50,
         prompt_column: str | None = None,
         domain: DomainName = "topics",
-        task_model: Any = DEFAULT_MODEL,
+        task_model: WriterSource = DEFAULT_MODEL,
         few_shot: str | None = None,
         cache: str | None = None,
         max_revision_tokens: int = 150,
@@ -81,24 +81,24 @@ class CritiqueTask(Task):
             terms = self.domain.terms()
             scorer = {name: term for name, (term, _) in terms.items()}
             if scorer_weights is None or isinstance(scorer_weights, Mapping):
-                scorer_weights = {name: weight for name, (_, weight) in terms.items()} | dict(
-                    scorer_weights or {}
-                )
+                defaults = {name: weight for name, (_, weight) in terms.items()}
+                scorer_weights = defaults | dict(scorer_weights or {})
         super().__init__(prompts=cases, **options)
         self.scorers = RevisionScorers(scorer, scorer_weights, self.reviser)
         self.scorers.check_columns(cases)
         _ = self.reviser.writer  # Loaded now, so that a wrong name shows before any training.
 
-    def refine(self, critic: Any, rounds: int = 1, prompts: PromptSource | None = None) -> list[list[Round]]:
+    def refine(
+        self, critic: WriterSource, rounds: int = 1, prompts: PromptSource | None = None
+    ) -> list[list[Round]]:
         """Critiques and revises each draft `rounds` times, each round on the result of the one before.
 
         :param critic: a function from prompts to critiques, such as `agent.generate`, or a model's name or folder
         :param prompts: by default the task's own. They need no reference.
         :return: each prompt's rounds
         """
-        require(
-            isinstance(rounds, int) and rounds >= 1, f"rounds must be a whole number from 1, not {rounds!r}."
-        )
+        valid = isinstance(rounds, int) and rounds >= 1
+        require(valid, f"rounds must be a whole number from 1, not {rounds!r}.")
         cases = read_cases(self.prompts if prompts is None else prompts, self.domain)
         critic = as_writer(critic)
         takes_budget = "max_new_tokens" in inspect.signature(critic).parameters

@@ -1,15 +1,12 @@
 """What differs between critique tasks: how input and draft are written, the request to revise, the reward."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import ClassVar
-
-import yaml
 
 from textenv.errors import require, unknown
 from textenv.scorers.overlap import References, Rouge
 from textenv.scorers.weighted import Scorer
-from textenv.tasks import DATA
+from textenv.tasks import packaged
 from textenv.tasks.critique.scripts import apply_edit
 from textenv.tasks.critique.similarity import exact_match, improvement, similarity
 
@@ -57,7 +54,7 @@ class Domain:
         return {"rouge": (rouge, 1.0), "draft_rouge": (draft_rouge, 0.0)}
 
     def few_shot(self) -> str:
-        return _few_shot_blocks()[self.name]
+        return packaged("few_shot")[self.name]
 
 
 class Topics(Domain):
@@ -127,8 +124,3 @@ def domain_named(name: str) -> Domain:
     if name not in DOMAINS:
         raise unknown("domain", str(name), DOMAINS)
     return DOMAINS[name]
-
-
-@cache
-def _few_shot_blocks() -> dict[str, str]:
-    return yaml.safe_load((DATA / "few_shot.yaml").read_text(encoding="utf-8"))

@@ -31,6 +31,7 @@ def edit_lists(prompts: Sequence[str]) -> list[str]:
 def edit(draft: str, critique: str) -> str:
     """Changes only the word that the critique names. Any other critique, or several at once, changes nothing."""
     words, critique = normalized(draft).split(), normalized(critique)
+    replaced = REPLACED[0].fullmatch(critique) or REPLACED[1].fullmatch(critique)
     if (said := MISPLACED.fullmatch(critique)) and said[1] in words:
         words.remove(said[1])
         _file(words, said[1])
@@ -41,10 +42,8 @@ def edit(draft: str, critique: str) -> str:
     elif (said := REPEATED.fullmatch(critique)) and words.count(said[1]) > 1:
         words = [word for word in words if word != said[1]]
         _file(words, said[1])
-    elif (said := REPLACED[0].fullmatch(critique) or REPLACED[1].fullmatch(critique)) and said[
-        "wrong"
-    ] in words:
-        words[words.index(said["wrong"])] = said["right"]
+    elif replaced and replaced["wrong"] in words:
+        words[words.index(replaced["wrong"])] = replaced["right"]
     return " ".join(words)
 
 

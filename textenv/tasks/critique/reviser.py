@@ -15,11 +15,13 @@ from textenv.config.options import check_options
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt, files
 from textenv.errors import InputError, ScorerError, require
+from textenv.lm.loading import ModelSource
 from textenv.scorers.weighted import Scorer, Scorers, WeightedScorers, Weights
 from textenv.scorers.writers import Cached, Endpoint, LocalModel, TextGenerator, write
 from textenv.tasks.critique.cases import as_case
 from textenv.tasks.critique.domains import Domain
 
+WriterSource = TextGenerator | Mapping[str, Any] | ModelSource
 SEPARATOR = "\n\n---\n\n"
 FUNCTION_NAME = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
@@ -28,12 +30,19 @@ class Reviser:
     """The options are `CritiqueTask`'s."""
 
     def __init__(
-        self, domain: Domain, task_model: Any, few_shot: str | None, cache: str | None, max_tokens: int
+        self,
+        domain: Domain,
+        task_model: WriterSource,
+        few_shot: str | None,
+        cache: str | None,
+        max_tokens: int,
     ) -> None:
         valid = isinstance(max_tokens, int) and max_tokens >= 1
         require(valid, f"max_revision_tokens must be a whole number of at least 1, not {max_tokens!r}.")
-        self.domain, self.max_tokens = domain, max_tokens
-        self._task_model, self._cache = task_model, cache
+        self.domain = domain
+        self.max_tokens = max_tokens
+        self._task_model = task_model
+        self._cache = cache
         block = domain.few_shot() if few_shot is None else _read(os.fspath(few_shot))
         self._opening = block.strip() + SEPARATOR if block.strip() else ""
 
@@ -44,11 +53,10 @@ class Reviser:
 
     def __call__(self, cases: Sequence[Prompt], critiques: Sequence[str]) -> list[str]:
         # On one line, a critique cannot pose as another field or example.
-        prompts = [
-            self._opening
-            + self.domain.request(case.fields["input"], case.fields["draft"], _one_line(critique))
-            for case, critique in zip(cases, critiques, strict=True)
-        ]
+        prompts = []
+        for case, critique in zip(cases, critiques, strict=True):
+            request = self.domain.request(case.fields["input"], case.fields["draft"], _one_line(critique))
+            prompts.append(self._opening + request)
         distinct = list(dict.fromkeys(prompts))
         try:
             texts = write(self.writer, distinct, self.max_tokens, self.domain.stops)
@@ -72,19 +80,18 @@ class RevisionScorers(WeightedScorers):
         # A prompt that was set through `reset` has not been read yet.
         cases = [as_case(sample.prompt, self.reviser.domain) for sample in samples]
         revisions = self.reviser(cases, [sample.completion for sample in samples])
-        return super().__call__(
-            [
-                replace(sample, prompt=_with_feedback(case, sample.completion), completion=revision)
-                for sample, case, revision in zip(samples, cases, revisions, strict=True)
-            ]
-        )
+        revised = [
+            replace(sample, prompt=_with_feedback(case, sample.completion), completion=revision)
+            for sample, case, revision in zip(samples, cases, revisions, strict=True)
+        ]
+        return super().__call__(revised)
 
 
 def reads_only_ids(scorer: Scorer) -> bool:
     return inspect.signature(getattr(scorer, "forward", scorer)).parameters.keys() == {"completion_ids"}
 
 
-def as_writer(source: Any) -> TextGenerator:
+def as_writer(source: WriterSource) -> TextGenerator:
     """A function or its name, a model or its name, or a dict of the options of `Endpoint` or `LocalModel`."""
     if isinstance(source, Mapping):
         kind = Endpoint if "url" in source else LocalModel

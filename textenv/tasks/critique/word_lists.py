@@ -4,25 +4,10 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from textenv.errors import require
+from textenv.errors import require, require_count
+from textenv.tasks import packaged
 
-# Each is one token for T5, which keeps episodes short.
-WORDS = """
-    acid actor album angle animal ankle apple arm army artist baby bag ball banana bank basket beach bear
-    bed bell bench bird boat book bottle box bread bridge brush butter cabin cake camera candle car carpet
-    castle cat chair cheese chicken city clock cloud coat coffee corn cup dance desert desk diamond dinner
-    doctor dog door dragon dream dress drum duck dust earth edge egg elbow engine evening eye fabric farm
-    father fence field finger fire fish flag floor flower forest fruit game garden garlic gate gift glass
-    goat gold grape grass guitar hair hand heart hill honey horse hotel house idea insect iron island
-    jacket jam jazz judge juice jungle key kid kitchen knee knife ladder lake lamp leaf leather lemon
-    letter library lunch machine map market meat metal milk mirror money moon mountain mouse music nail
-    neck needle nest night noise nose nurse oak ocean office oil olive onion orange oven paint paper park
-    pencil pepper piano pillow pizza plane plate pocket potato queen quilt rabbit radio rain ribbon rice
-    river road rock roof rope rose salad salt school sheep shirt shoe silver snake snow soap spoon star
-    stone sugar table tea teacher tent ticket tomato tooth towel tower train tree truck umbrella uncle
-    uniform valley van village vinegar violin voice wagon wall wallet water wheel window winter wood wool
-    yard year yogurt zero zone
-""".split()  # noqa: SIM905
+WORDS: list[str] = packaged("alphabetize")["words"]
 MAX_WORDS = 100
 
 # Each changes `draft` at `word`, and returns the critique. `foreign` is a word that the list lacks.
@@ -73,7 +58,7 @@ def word_lists(
     A larger `count` gives the same rows, and then more. One draft in six is right, and the others have `errors`
     errors, of kinds drawn evenly. The critique and the kind are those of the last error made.
     """
-    require(count >= 1, f"count must be at least 1, not {count}.")
+    require_count(count=count)
     require(
         1 <= errors < min_words <= max_words <= MAX_WORDS,
         f"Lists need 1 <= errors < min_words <= max_words <= {MAX_WORDS}, "
@@ -85,10 +70,12 @@ def word_lists(
 
 def _row(words: list[str], errors: int, rng: random.Random) -> dict[str, Any]:
     answer = sorted(words)
-    draft, kind, critique = answer, "none", "no change needed"
+    draft = answer
+    kind, critique = "none", "no change needed"
     is_wrong = rng.randint(0, len(CORRUPTIONS)) > 0
     while is_wrong and draft == answer:  # Two moves can undo each other.
-        draft, unused = list(answer), [word for word in WORDS if word not in words]
+        draft = list(answer)
+        unused = [word for word in WORDS if word not in words]
         for word in rng.sample(words, errors):
             kind = rng.choice(list(CORRUPTIONS))
             similar = [other for other in unused if other[0] == word[0]] if kind == "replace" else []

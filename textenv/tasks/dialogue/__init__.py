@@ -53,9 +53,8 @@ class DialogueTask(Task):
             loaded = with_column(loaded, "reference", ["reference"], as_references)
             loaded = with_column(loaded, "intent", ["intent"], dialogue_data.act_name)
             meteor = Meteor(wordnet=wordnet)
-            intent = IntentMatch(
-                INTENT_MODEL if intent_model is None else intent_model, intent_labels, separator
-            )
+            intent_model = INTENT_MODEL if intent_model is None else intent_model
+            intent = IntentMatch(intent_model, intent_labels, separator)
             scorer = {"intent": intent, "meteor" if wordnet else "meteor_no_wordnet": meteor}
             if isinstance(scorer_weights, Mapping | None):
                 scorer_weights = dict.fromkeys(scorer, 0.5) | dict(scorer_weights or {})

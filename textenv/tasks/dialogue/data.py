@@ -56,21 +56,17 @@ def windows(dialogues: Sequence[Dialogue], context_turns: int, separator: str) -
 
 def act_name(act: object, where: str = "An intent") -> str:
     names = {str(number): name for number, name in enumerate(ACTS, 1)} | {name: name for name in ACTS}
-    require(
-        str(act).lower() in names, f"{where} must be 1 to 4 or one of {', '.join(ACTS)}, not {act!r:.40}."
-    )
-    return names[str(act).lower()]
+    key = str(act).lower()
+    require(key in names, f"{where} must be 1 to 4 or one of {', '.join(ACTS)}, not {act!r:.40}.")
+    return names[key]
 
 
 def _dialogue(row: Any, origin: str) -> Dialogue:
     if isinstance(row, str) and is_dialogue(row) and len(cells := row.split("\t")) >= 3:
-        row = {
-            "dialog": cells[0].rstrip().removesuffix(END_OF_TURN).split(END_OF_TURN),
-            "act": cells[2].split(),
-        }
-    if not (
-        isinstance(row, Mapping) and all(isinstance(row.get(key), list | tuple) for key in ("dialog", "act"))
-    ):
+        turns = cells[0].rstrip().removesuffix(END_OF_TURN).split(END_OF_TURN)
+        row = {"dialog": turns, "act": cells[2].split()}
+    is_row = isinstance(row, Mapping)
+    if not is_row or not all(isinstance(row.get(key), list | tuple) for key in ("dialog", "act")):
         raise InputError(f"{origin}: this is not a dialogue with its acts. {FORMATS}")
     turns, acts = row["dialog"], row["act"]
     require(len(turns) == len(acts), f"{origin}: there are {len(turns)} turns, but {len(acts)} acts.")

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from textenv.core.batching import batched
 from textenv.errors import require
 from textenv.lm.layout import pad
 from textenv.lm.loading import (
     ModelSource,
+    Tokenizer,
     is_name,
     load_classifier,
     load_config,
@@ -31,7 +33,8 @@ class IntentMatch:
         classifies = _is_classifier(model)
         require(classifies or labels is None, "intent_labels is set, but intent_model is not a classifier.")
         self.acts = ClassifiedActs(model, labels) if classifies else EmbeddedActs(model)
-        self.model, self.separator = self.acts.model, separator
+        self.model = self.acts.model
+        self.separator = separator
 
     def __call__(
         self, prompts: Sequence[Text], completions: Sequence[Text], intent: Sequence[object]
@@ -108,18 +111,17 @@ def _is_classifier(model: ModelSource) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in names)
 
 
-def _outputs(model: Any, tokenizer: Any, texts: Sequence[str]) -> Iterator[tuple[Any, torch.Tensor]]:
+def _outputs(model: Any, tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[tuple[Any, torch.Tensor]]:
     """The model's output and the attention mask, a batch at a time."""
     limit = min(MOST_TOKENS, tokenizer.model_max_length)
     # The reply is at the end, and the first token may be the one that is read.
-    rows = [
-        ids[:1] + ids[1:][1 - limit :] or [0] for ids in tokenizer(list(texts), verbose=False)["input_ids"]
-    ]
+    encoded = tokenizer(list(texts), verbose=False)["input_ids"]
+    rows = [tuple(ids[:1] + ids[1:][1 - limit :] or [0]) for ids in encoded]
     pad_id = model.config.pad_token_id
     size = 1 if pad_id is None else BATCH_SIZE
     model.eval()
-    for start in range(0, len(rows), size):
-        ids, mask = pad([tuple(row) for row in rows[start : start + size]], model.device)
+    for batch in batched(rows, size):
+        ids, mask = pad(batch, model.device)
         with torch.no_grad():
             output = model(input_ids=ids.masked_fill(mask == 0, pad_id or 0), attention_mask=mask)
         yield output, mask

@@ -12,10 +12,11 @@ from textenv.data.rows import PROMPT_COLUMNS
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
 from textenv.errors import require, unknown
+from textenv.lm.loading import ModelSource
 from textenv.scorers.classifier import Classifier
 from textenv.scorers.degeneracy import DegeneracyPenalty
 from textenv.scorers.elo import EloTournament, FixedOpponent
-from textenv.scorers.judge import DEFAULT_MODEL, Judge, as_judge
+from textenv.scorers.judge import DEFAULT_MODEL, Judge, JudgeSource, as_judge
 from textenv.scorers.weighted import Scorer, Scorers, Weights
 from textenv.tasks.reviews.product_names import product_names
 
@@ -55,14 +56,14 @@ class ReviewsTask(Task):
         template: str = "Product: {product}\nReview: I have had this for a month, and",
         scorer: Scorers | None = None,
         scorer_weights: Weights | None = None,
-        judge: Any = DEFAULT_MODEL,
+        judge: JudgeSource = DEFAULT_MODEL,
         criterion: str | None = None,
         examples: str | None = None,
         tournament: Literal["by_prompt", "across_prompts", "none"] = "by_prompt",
         players: int = 4,
         rounds: int = 8,
         opponent: str | None = None,
-        classifier: Any = SST2,
+        classifier: ModelSource | None = SST2,
         max_new_tokens: int = 20,
         **options: Any,
     ) -> None:
@@ -71,9 +72,8 @@ class ReviewsTask(Task):
         if tournament not in TOURNAMENTS:
             raise unknown("tournament", str(tournament), TOURNAMENTS)
         for name, value in {"criterion": criterion, "examples": examples, "opponent": opponent}.items():
-            require(
-                scorer is None or value is None, f"`scorer` replaces the judge, so `{name}` would do nothing."
-            )
+            if scorer is not None:
+                require(value is None, f"`scorer` replaces the judge, so `{name}` would do nothing.")
         products = _load_products(product_names() if prompts is None else prompts, prompt_column)
         if scorer is None:
             self.judge = _review_judge(judge, criterion, examples)
@@ -99,12 +99,9 @@ class ReviewsTask(Task):
             self.group_size = players
 
 
-def _review_judge(source: Any, criterion: str | None, examples: str | None) -> Judge:
-    given = {
-        name: value
-        for name, value in {"criterion": criterion, "examples": examples}.items()
-        if value is not None
-    }
+def _review_judge(source: JudgeSource, criterion: str | None, examples: str | None) -> Judge:
+    options = {"criterion": criterion, "examples": examples}
+    given = {name: value for name, value in options.items() if value is not None}
     for name in given:
         is_taken = isinstance(source, Judge) or (isinstance(source, Mapping) and name in source)
         require(not is_taken, f"The judge that was given has its own {name}. Set it in one place only.")

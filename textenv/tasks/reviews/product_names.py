@@ -1,28 +1,14 @@
 """The default products of `TextGen-Reviews-v0`: model-written kinds of goods, under made-up brands."""
 
-BRANDS = ("Northfield", "Kestrel", "Oakline", "Marlow", "Tern & Co", "Pinewick", "Halden", "Corvo")
-GOODS = {
-    "train": """
-        electric kettle, chef's knife, cast iron skillet, coffee grinder, toaster oven, rice cooker, stand mixer,
-        lunch box, water bottle, ice cube tray, cordless drill, tape measure, step ladder, garden hose, leaf blower,
-        bird feeder, camping tent, sleeping bag, hiking boots, rain jacket, wool socks, leather wallet, travel pillow,
-        carry-on suitcase, bicycle pump, yoga mat, jump rope, tennis racket, wireless mouse, laptop stand,
-        phone charger, portable speaker, computer monitor, inkjet printer, smoke alarm, desk lamp, office chair,
-        bath towel, shower head, hair dryer, electric razor, hand cream, vacuum cleaner, steam iron, ceiling fan,
-        dog leash, cat litter, baby monitor, jigsaw puzzle, fountain pen
-    """,
-    "test": """
-        waffle maker, socket wrench set, folding hammock, swimming goggles, mechanical keyboard, alarm clock,
-        electric toothbrush, air purifier, fish tank filter, sewing machine, winter gloves, car seat cover
-    """,
-}
+from textenv.tasks import packaged
 
 
 def product_names() -> list[dict[str, str]]:
     """No kind of goods is in both splits."""
+    parts = packaged("products")
     return [
-        {"product": f"{brand} {kind.strip()}", "split": split}
-        for split, kinds in GOODS.items()
-        for kind in kinds.split(",")
-        for brand in BRANDS
+        {"product": f"{brand} {kind}", "split": split}
+        for split, kinds in parts["goods"].items()
+        for kind in kinds
+        for brand in parts["brands"]
     ]

@@ -46,11 +46,12 @@ class SummarizeTask(Task):
         # The user's own scorer may need no reference.
         if scorer is None or reference_column or documents[0].fields.keys() & candidates:
             documents = with_column(documents, "reference", candidates, as_references)
+        prefixed = [
+            each if each.text is None else replace(each, text=prefix + each.text) for each in documents
+        ]
         super().__init__(
             tokenizer=tokenizer,
-            prompts=[
-                each if each.text is None else replace(each, text=prefix + each.text) for each in documents
-            ],
+            prompts=prefixed,
             scorer={"rouge": Rouge()} if scorer is None else scorer,
             max_new_tokens=max_new_tokens,
             **options,

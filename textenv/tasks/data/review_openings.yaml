@@ -1,0 +1,55 @@
+# Model-written parts of the prompts of TextGen-Sentiment-v0.
+subjects: [this movie, the film, the sequel, this thriller, the remake, this comedy, the documentary,
+  her latest picture, this western, the first episode]
+# A subject takes the place of each _.
+frames:
+- I rented _ last night, and
+- I had low hopes for _, and it
+- The acting in _ is
+- Half an hour into _, I
+- My sister made me watch _, which
+- The trouble with _ is that
+- Critics disliked _, but
+- What struck me about _ was
+- The script of _ feels
+- I nearly walked out of _, but
+- After seeing _ twice, I think
+- _ starts slowly and
+- _ was made on a tiny budget, and
+- Nobody warned me that _ would
+- The ending of _ left me
+- I wanted to like _, and
+- At nearly three hours, _
+- Compared with the book, _
+- The director of _ seems to
+- For all its flaws, _
+- We saw _ in an empty cinema, and
+- The plot of _ is thin, and the
+- If you ask me, _ is
+- The music in _ is so
+- _ has a famous cast, yet
+- I fell asleep during _ the first time, but
+- There is a scene in _ where
+- Ten years on, _ still
+- The dialogue in _ sounds
+- I paid full price for _ and
+- Some people call _ boring. I
+- _ tries hard to be
+- My kids sat through _ and
+- On paper, _ should be
+- The lead actor in _ gives
+- I do not usually write reviews, but _
+- _ is not what the trailer promised. It
+- When the credits of _ rolled,
+- The special effects in _ look
+- It is hard to believe that _
+- _ lost money at the box office because
+- I expected _ to be
+- The characters in _ are
+- Whoever edited _ must have
+- The second half of _ turns into
+- Despite a weak opening, _
+- A friend lent me _, saying it was
+- _ is the kind of thing that
+- To be honest, _ made me
+- I have mixed feelings about _, since
