@@ -8,6 +8,7 @@ import torch
 from textenv.agents.actor_critic import ActorCritic
 from textenv.agents.policy_gradient import Outputs
 from textenv.config.options import check_options
+from textenv.envs.stack import EnvSource
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
 
@@ -20,7 +21,7 @@ class A2C(ActorCritic):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         gae_lambda: float = 1.0,
         normalize_advantage: bool = False,

@@ -12,7 +12,8 @@ from textenv.agents import losses
 from textenv.agents.critic import Critic, ReturnAverages, ValueHead, keep_values, load_critic
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
 from textenv.config.options import as_group
-from textenv.errors import require
+from textenv.envs.stack import EnvSource
+from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import passes
 from textenv.rollouts.rollout import Rollout
@@ -35,7 +36,7 @@ class ActorCritic(PolicyGradient):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         gamma: float = 1.0,
         gae_lambda: float = 0.95,
@@ -48,12 +49,15 @@ class ActorCritic(PolicyGradient):
         for name, value in {"gamma": gamma, "gae_lambda": gae_lambda}.items():
             require(0 <= value <= 1, f"{name} must be from 0 to 1, not {value}.")
         require(vf_coef >= 0, f"vf_coef must be at least 0, not {vf_coef}.")
-        require(advantage_clip is None or advantage_clip > 0, "advantage_clip must be above 0, or None.")
-        self.gamma, self.gae_lambda, self.vf_coef = gamma, gae_lambda, vf_coef
-        self.normalize_advantage, self.advantage_clip = normalize_advantage, advantage_clip
+        require_positive(advantage_clip=advantage_clip)
+        self.gamma = gamma
+        self.gae_lambda = gae_lambda
+        self.vf_coef = vf_coef
+        self.normalize_advantage = normalize_advantage
+        self.advantage_clip = advantage_clip
         self.critic = as_group(Critic, critic)
         self._averages = ReturnAverages()
-        self._units_when_played = self._averages.units
+        self._rollout_scale = self._averages.scale
         super().__init__(model, env, **options)
 
     def advantages(self, rollout: Rollout) -> torch.Tensor:
@@ -64,7 +68,7 @@ class ActorCritic(PolicyGradient):
         return self._weighted_value_loss(batch, now.values)
 
     def train(self, rollout: Rollout) -> None:
-        self._units_when_played = self._averages.units
+        self._rollout_scale = self._averages.scale
         super().train(rollout)
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
@@ -104,16 +108,15 @@ class ActorCritic(PolicyGradient):
         policy.value_head = head.to(self.device)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        [policy], critic = super()._parameter_groups(), self.policy.critic
+        [policy] = super()._parameter_groups()
         head = list(self.policy.get_submodule("value_head").parameters())
         groups = [
             policy | {"first_step": self.critic.warmup_steps},
             {"params": head, "fixed_rate": self.critic.head_learning_rate, "weight_decay": 0.0},
         ]
-        if critic is not None:
-            groups += [
-                {"params": list(state.trained_weights(critic).values()), "rate": self.critic.learning_rate}
-            ]
+        if self.policy.critic is not None:
+            weights = list(state.trained_weights(self.policy.critic).values())
+            groups.append({"params": weights, "rate": self.critic.learning_rate})
         return groups
 
     @torch.no_grad()
@@ -125,7 +128,7 @@ class ActorCritic(PolicyGradient):
             values = iter(distributed.all_gather(found))
             for episode in episodes:
                 episode.values = list(itertools.islice(values, len(episode)))
-        scale = self._averages.units
+        scale = self._averages.scale
         for episode in episodes:
             episode.values = [scale.mean + scale.std * value for value in episode.values]
             if episode.cut_short:
@@ -139,17 +142,18 @@ class ActorCritic(PolicyGradient):
         if self.advantage_clip is not None:
             advantages = advantages.clamp(-self.advantage_clip, self.advantage_clip)
         batch = batch.replace(advantages=advantages)
-        return batch if self.critic.normalize == "none" else self._in_critics_units(batch)
+        return batch if self.critic.normalize == "none" else self._in_critics_scale(batch)
 
-    def _in_critics_units(self, batch: Rollout) -> Rollout:
-        before = self._averages.units
+    def _in_critics_scale(self, batch: Rollout) -> Rollout:
+        before = self._averages.scale
         self._averages.update(batch.returns[batch.mask])
-        now, of_old_values = self._averages.units, self._units_when_played
+        scale = self._averages.scale
+        value_scale = self._rollout_scale
         if self.critic.normalize == "popart" and self.policy.value_head:
-            keep_values(self.policy.value_head, before, now)
-            of_old_values = now
+            keep_values(self.policy.value_head, before, scale)
+            value_scale = scale
         return batch.replace(
-            returns=now.standardized(batch.returns), values=of_old_values.standardized(batch.values)
+            returns=scale.standardized(batch.returns), values=value_scale.standardized(batch.values)
         )
 
     def _terms(self, batch: Rollout) -> list[LossTerm]:
@@ -159,10 +163,8 @@ class ActorCritic(PolicyGradient):
 
         def critic_alone(rows: list[int]) -> torch.Tensor:
             part = batch[rows]
-            return (
-                self._weighted_value_loss(part, part.padded(self.policy.values(part.episodes)))
-                * weights[rows]
-            ).sum()
+            values = part.padded(self.policy.values(part.episodes))
+            return (self._weighted_value_loss(part, values) * weights[rows]).sum()
 
         return [LossTerm(len(batch), critic_alone)]
 
@@ -170,6 +172,5 @@ class ActorCritic(PolicyGradient):
         super()._record_update(rollout)
         returns, values = rollout.returns[rollout.mask], rollout.values[rollout.mask]
         if len(returns) > 1 and returns.var() > 0:
-            self.logger.record(
-                "train/explained_variance", (1 - (returns - values).var() / returns.var()).item()
-            )
+            explained = 1 - (returns - values).var() / returns.var()
+            self.logger.record("train/explained_variance", explained.item())

@@ -21,7 +21,7 @@ from textenv.agents import saving
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.data import PromptSource
-from textenv.envs.stack import AnyVectorEnv, rules_of, tasks_of
+from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, rules_of, tasks_of
 from textenv.errors import require, require_count
 from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.loading import ModelSource, TokenizerSource, has_tokenizer
@@ -62,7 +62,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         tokenizer: TokenizerSource | None = None,
         n_envs: int | None = None,
@@ -87,10 +87,10 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self._logger = Logger(None, [])
 
         if tokenizer is None and env is not None and not has_tokenizer(model):
-            tokenizer = rules_of(make_envs(self.env_id, 1) if self.env_id else as_vector_env(env)).tokenizer
+            tokenizer = rules_of(make_envs(env, 1) if isinstance(env, str) else as_vector_env(env)).tokenizer
         lm = LanguageModel(model, tokenizer, self.device)
-        if self.env_id:
-            env = make_envs(self.env_id, own_rows(n_envs), lm)
+        if isinstance(env, str):
+            env = make_envs(env, own_rows(n_envs), lm)
         self.policy = TextPolicy(lm, self.sampling)
         self._generator = torch.Generator(self.device)
         self._own_sampler = self.policy.sampler()
@@ -100,9 +100,8 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self.learner = Learner(self.policy, self, self._parameter_groups())
         if env is not None:
             self._attach(env)
-            require(
-                n_envs in (None, self.all_rows), f"n_envs={n_envs}, but the env has {self.all_rows} rows."
-            )
+            rows = self.all_rows
+            require(n_envs in (None, rows), f"n_envs={n_envs}, but the env has {rows} rows.")
 
     @property
     def all_rows(self) -> int:
@@ -124,11 +123,12 @@ class Agent(TrainingOptions, BaseAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """Runs whole rollouts until `total_timesteps` tokens are generated. Callbacks step once a rollout."""
-        require(total_timesteps >= 1, f"total_timesteps must be at least 1, not {total_timesteps}.")
+        require_count(total_timesteps=total_timesteps)
         health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = self.n_rollouts = 0
-        self._num_timesteps_at_start, self.start_time = self.num_timesteps, time.time_ns()
+        self._num_timesteps_at_start = self.num_timesteps
+        self.start_time = time.time_ns()
         self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
         if not self._custom_logger:
             self.logger.close()
@@ -165,11 +165,11 @@ class Agent(TrainingOptions, BaseAlgorithm):
         """Plays one rollout with the current policy, without learning from it."""
         return Rollout.of(self._collect(), self.device)
 
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
+    def set_env(self, env: str | AnyEnv, force_reset: bool = True) -> None:
         """Every rollout begins with a reset, so `force_reset` is always in effect."""
         self.env_id = env if isinstance(env, str) else None
         rows = own_rows(None) if self.env is None else self.n_envs
-        self._attach(make_envs(self.env_id, rows, self.policy.lm) if self.env_id else env)
+        self._attach(make_envs(env, rows, self.policy.lm) if isinstance(env, str) else env)
 
     def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: LossTerm) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
@@ -254,7 +254,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
     @classmethod
     def load(  # type: ignore[override]
-        cls, path: PathLike, env: Any = None, device: str = "auto", **changed_options: Any
+        cls, path: PathLike, env: EnvSource = None, device: str = "auto", **changed_options: Any
     ) -> Self:
         """The saved agent. An env that it built from an id is built again; any other must be given to learn."""
         return saving.load(cls, path, env, device, changed_options)
@@ -296,7 +296,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
             self.policy.generator.set_state(streams["predictions"])
         self.source.load_state_dict(values)
 
-    def _attach(self, env: Any) -> None:
+    def _attach(self, env: AnyEnv) -> None:
         envs = as_vector_env(env)
         for network in self.policy.networks:
             check_playable(envs, network)

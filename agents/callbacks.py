@@ -11,8 +11,8 @@ from stable_baselines3.common.logger import KVWriter
 from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
-from textenv.envs.stack import find, not_learning, scorers_in, tasks_of
-from textenv.errors import InputError, require
+from textenv.envs.stack import AnyEnv, find, not_learning, scorers_in, tasks_of
+from textenv.errors import InputError, require, require_count
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import EpisodeRunner
 from textenv.scorers.elo import EloTournament
@@ -62,30 +62,30 @@ class Validation(BaseCallback):
 
     def __init__(
         self,
-        env: Any,
+        env: AnyEnv,
         every: int = 10,
         best_path: PathLike | None = None,
         stop_at: float | None = None,
         patience: int | None = None,
     ) -> None:
         super().__init__()
-        require(every >= 1, f"validation.every must be at least 1, not {every}.")
-        require(patience is None or patience >= 1, f"validation.patience must be at least 1, not {patience}.")
+        require_count(**{"validation.every": every, "validation.patience": patience})
         self.envs = as_vector_env(env)
         tasks = tasks_of(self.envs)
         require(tasks, "Validation needs an env in this process, to read its prompts.")
+        has_penalty = find(self.envs, KLPenaltyBase)
+        require(not has_penalty, "Validation measures the score alone. Remove its env's KLPenalty.")
+        has_tournament = any(isinstance(scorer, EloTournament) for scorer in scorers_in(self.envs))
         require(
-            not find(self.envs, KLPenaltyBase),
-            "Validation measures the score alone. Remove its env's KLPenalty.",
-        )
-        require(
-            not find(self.envs, SelfPlay)
-            and not any(isinstance(each, EloTournament) for each in scorers_in(self.envs)),
+            not has_tournament and not find(self.envs, SelfPlay),
             "A tournament's ratings, and wins against a snapshot, do not rise as the policy improves, so they "
             "cannot choose a checkpoint. Validate with a fixed opponent or another scorer.",
         )
         self.prompts = tasks[0].prompts
-        self.every, self.best_path, self.stop_at, self.patience = every, best_path, stop_at, patience
+        self.every = every
+        self.best_path = best_path
+        self.stop_at = stop_at
+        self.patience = patience
 
     def has_stopped(self, agent: Agent) -> bool:
         """Whether the agent's validations so far are a reason to end its training."""
@@ -111,7 +111,8 @@ class Validation(BaseCallback):
     def _on_step(self) -> bool:
         if self.model.n_rollouts % self.every:
             return True
-        score, notes = self.score(), self.model.notes.setdefault("validation", {})
+        score = self.score()
+        notes = self.model.notes.setdefault("validation", {})
         self.logger.record("eval/score", score)
         self.model.dump_logs()
         is_best = not notes or score > notes["best"]
@@ -153,12 +154,9 @@ class _WandbOutput(KVWriter):
     def __init__(self, run: Any) -> None:
         self.run = run
 
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
-        self.run.log(
-            {name: value for name, value in key_values.items() if not isinstance(value, str)}, step=step
-        )
+    def write(self, key_values: dict[str, Any], key_excluded: object, step: int = 0) -> None:
+        numbers = {name: value for name, value in key_values.items() if not isinstance(value, str)}
+        self.run.log(numbers, step=step)
 
     def close(self) -> None:
         self.run.finish()

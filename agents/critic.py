@@ -97,13 +97,14 @@ class ReturnAverages:
     weight: float = 0.0
 
     def update(self, returns: torch.Tensor) -> None:
-        share, returns = 1 - self.DECAY, returns.double()
+        share = 1 - self.DECAY
+        returns = returns.double()
         self.first += share * (returns.mean().item() - self.first)
         self.second += share * (returns.square().mean().item() - self.second)
         self.weight += share * (1 - self.weight)
 
     @property
-    def units(self) -> ReturnScale:
+    def scale(self) -> ReturnScale:
         if not self.weight:
             return ReturnScale()
         mean = self.first / self.weight
@@ -123,7 +124,8 @@ def load_critic(source: ModelSource, policy: LanguageModel) -> tuple[LanguageMod
     tokenizer = tokenizer_for(source, None if has_tokenizer(source) else policy.tokenizer)
     check_same_vocabulary(policy.tokenizer, tokenizer, "critic.model")
     # A loaded one may be the scorer too, which must not change.
-    model, scoring = source if is_name(source) else copy.deepcopy(source), None
+    model = source if is_name(source) else copy.deepcopy(source)
+    scoring = None
     if reward_heads.is_classifier(model):
         model, scoring = reward_heads.as_language_model(load_classifier(model))
     network = LanguageModel(model, policy.tokenizer, policy.device)

@@ -6,7 +6,8 @@ import torch
 
 from textenv.agents import losses
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
-from textenv.errors import require
+from textenv.envs.stack import EnvSource
+from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
 
@@ -22,7 +23,7 @@ class GroupPolicyGradient(PolicyGradient):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         group_size: int = 8,
         clip_range: float = 0.2,
@@ -32,9 +33,10 @@ class GroupPolicyGradient(PolicyGradient):
         require(
             group_size >= 2, f"group_size must be at least 2, not {group_size}: one episode has no baseline."
         )
-        for name, bound in {"clip_range": clip_range, "clip_range_high": clip_range_high}.items():
-            require(bound is None or bound > 0, f"{name} must be above 0, not {bound}.")
-        self.group_size, self.clip_range, self.clip_range_high = group_size, clip_range, clip_range_high
+        require_positive(clip_range=clip_range, clip_range_high=clip_range_high)
+        self.group_size = group_size
+        self.clip_range = clip_range
+        self.clip_range_high = clip_range_high
         super().__init__(model, env, **options)
 
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:

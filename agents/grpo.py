@@ -6,6 +6,7 @@ import torch
 
 from textenv.agents import losses
 from textenv.agents.groups import GroupPolicyGradient
+from textenv.envs.stack import EnvSource
 from textenv.errors import unknown
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
@@ -24,7 +25,7 @@ class GRPO(GroupPolicyGradient):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         scale_rewards: bool = True,
         loss_type: Literal["grpo", "dapo", "dr_grpo"] = "grpo",
@@ -32,7 +33,8 @@ class GRPO(GroupPolicyGradient):
     ) -> None:
         if loss_type not in LOSS_TYPES:
             raise unknown("loss_type", loss_type, LOSS_TYPES)
-        self.scale_rewards, self.loss_type = scale_rewards, loss_type
+        self.scale_rewards = scale_rewards
+        self.loss_type = loss_type
         super().__init__(model, env, **options)
 
     def advantages(self, rollout: Rollout) -> torch.Tensor:

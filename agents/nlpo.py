@@ -3,7 +3,8 @@
 from typing import Any
 
 from textenv.agents.ppo import PPO
-from textenv.errors import require
+from textenv.envs.stack import EnvSource
+from textenv.errors import require, require_count
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
 from textenv.sampling.local import MaskModel
@@ -21,7 +22,7 @@ class NLPO(PPO):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         top_p: float = 0.9,
         min_tokens_to_keep: int = 100,
@@ -29,10 +30,11 @@ class NLPO(PPO):
         **options: Any,
     ) -> None:
         require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
-        require(min_tokens_to_keep >= 1, f"min_tokens_to_keep must be at least 1, not {min_tokens_to_keep}.")
-        require(target_update_interval >= 1, "target_update_interval must be at least 1.")
-        self.top_p, self.min_tokens_to_keep = top_p, min_tokens_to_keep
-        self.target_update_interval, self._rollouts = target_update_interval, 0
+        require_count(min_tokens_to_keep=min_tokens_to_keep, target_update_interval=target_update_interval)
+        self.top_p = top_p
+        self.min_tokens_to_keep = min_tokens_to_keep
+        self.target_update_interval = target_update_interval
+        self._rollouts = 0
         super().__init__(model, env, **options)
 
     def train(self, rollout: Rollout) -> None:
@@ -45,9 +47,8 @@ class NLPO(PPO):
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         values, tensors = super().training_state()
-        return values | {"rollouts": self._rollouts}, tensors | state.under(
-            "mask_model", self._mask_weights()
-        )
+        tensors = tensors | state.under("mask_model", self._mask_weights())
+        return values | {"rollouts": self._rollouts}, tensors
 
     def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
         super().load_training_state(values, tensors)

@@ -13,7 +13,7 @@ from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
 from textenv.core.transcript import Ids, Transcript, as_transcripts, read_observation
-from textenv.envs.stack import AnyVectorEnv, find, layers, prompt_format_of, rules_of
+from textenv.envs.stack import AnyEnv, AnyVectorEnv, find, layers, prompt_format_of, rules_of
 from textenv.errors import require
 from textenv.lm.loading import stop_ids_of
 from textenv.lm.model import LanguageModel
@@ -89,7 +89,7 @@ class TextPolicy(nn.Module):
         self.observation_width = envs.single_observation_space["input_ids"].shape[0]  # type: ignore[index]
         self.bind(envs)
 
-    def bind(self, env: Any) -> None:
+    def bind(self, env: AnyEnv) -> None:
         """Makes each `KLPenalty` in `env` measure this policy, and gives it to each wrapper with a `bind_policy`."""
         for layer in layers(env):
             if hasattr(type(layer), "bind_policy"):

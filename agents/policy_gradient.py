@@ -10,9 +10,10 @@ from textenv.agents import losses
 from textenv.agents.agent import Agent
 from textenv.agents.pretraining import PretrainMix
 from textenv.config.options import as_group
+from textenv.core.batching import batched
 from textenv.core.transcript import Transcript
-from textenv.envs.stack import AnyVectorEnv, find
-from textenv.errors import require
+from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find
+from textenv.errors import require, require_count
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
 from textenv.rollouts.rollout import Rollout
@@ -51,7 +52,7 @@ class PolicyGradient(Agent):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         n_epochs: int = 1,
         ent_coef: float = 0.0,
@@ -61,15 +62,18 @@ class PolicyGradient(Agent):
         pretrain: PretrainMix | None = None,
         **options: Any,
     ) -> None:
-        require(n_epochs >= 1, f"n_epochs must be at least 1, not {n_epochs}.")
+        require_count(n_epochs=n_epochs)
         require(kl_coef is None or kl_coef >= 0, f"kl_coef must be at least 0, not {kl_coef}.")
         require(kl_target is None or kl_coef != 0, "kl_target adapts kl_coef, which must start above 0.")
-        require(
-            ent_target is None or (ent_target >= 0 and ent_coef > 0), "ent_target needs an ent_coef above 0."
-        )
-        self.ent_target, self.pretrain = ent_target, as_group(PretrainMix, pretrain)
+        if ent_target is not None:
+            require(ent_target >= 0 and ent_coef > 0, "ent_target needs an ent_coef above 0.")
+        self.n_epochs = n_epochs
+        self.ent_coef = ent_coef
+        self.ent_target = ent_target
+        self.kl_coef = kl_coef
+        self.kl_target = kl_target
+        self.pretrain = as_group(PretrainMix, pretrain)
         self._pretrain_examples: list[Transcript] = []
-        self.n_epochs, self.ent_coef, self.kl_coef, self.kl_target = n_epochs, ent_coef, kl_coef, kl_target
         super().__init__(model, env, **options)
 
     @abstractmethod
@@ -97,9 +101,8 @@ class PolicyGradient(Agent):
         require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
         rollout = rollout.replace(advantages=advantages * rollout.mask, returns=self._returns(rollout))
         for _ in range(self.n_epochs):
-            order = self._shuffled(rollout)
-            for start in range(0, len(order), self.batch_size):
-                batch = rollout[order[start : start + self.batch_size]]
+            for rows in batched(self._shuffled(rollout), self.batch_size):
+                batch = rollout[rows]
                 if batch.mask.any():
                     first, *more = self._terms(self._prepare(batch))
                     self.optimize(*first, *more)
@@ -139,10 +142,8 @@ class PolicyGradient(Agent):
         bonus = self.ent_coef
         if self.ent_target is not None and self._mean_entropy(batch) > self.ent_target:
             bonus = -bonus
-        terms = [
-            LossTerm(len(batch), lambda rows: (self._whole_loss(batch[rows], bonus) * weights[rows]).sum())
-        ]
-        return terms if self.pretrain is None else [*terms, self._pretrain_term(self.pretrain, len(batch))]
+        term = LossTerm(len(batch), lambda rows: (self._whole_loss(batch[rows], bonus) * weights[rows]).sum())
+        return [term] if self.pretrain is None else [term, self._pretrain_term(self.pretrain, len(batch))]
 
     def _whole_loss(self, batch: Rollout, entropy_bonus: float) -> torch.Tensor:
         now = self.evaluate(batch)
@@ -157,12 +158,11 @@ class PolicyGradient(Agent):
     @torch.no_grad()
     def _mean_entropy(self, batch: Rollout) -> float:
         """In a pass of its own, because micro-batches must agree on which side of the target it lies."""
-        own, size = distributed.own_share(range(len(batch))), self.micro_batch_size or len(batch)
-        parts = (batch[own[start : start + size]] for start in range(0, len(own), size))
-        sums = [
-            self._log_probs(part, self.policy.lm.hidden(part.episodes))[1][part.mask].sum().item()
-            for part in parts
-        ]
+        sums = []
+        for rows in batched(distributed.own_share(range(len(batch))), self.micro_batch_size or len(batch)):
+            part = batch[rows]
+            _, entropy = self._log_probs(part, self.policy.lm.hidden(part.episodes))
+            sums.append(entropy[part.mask].sum().item())
         return sum(distributed.all_gather(sums)) / max(1, int(batch.mask.sum()))
 
     def _pretrain_term(self, mix: PretrainMix, episodes: int) -> LossTerm:
@@ -176,12 +176,11 @@ class PolicyGradient(Agent):
 
         return LossTerm(len(examples), loss)
 
-    def _attach(self, env: Any) -> None:
+    def _attach(self, env: AnyEnv) -> None:
         super()._attach(env)
         if self.pretrain is not None:
-            self._pretrain_examples = self.pretrain.examples(
-                self.policy.lm, self.policy.rules, self.policy.prompt_format
-            )
+            policy = self.policy
+            self._pretrain_examples = self.pretrain.examples(policy.lm, policy.rules, policy.prompt_format)
 
     def _record_update(self, rollout: Rollout) -> None:
         if wrappers := find(self.source.envs, KLPenaltyBase):

@@ -6,6 +6,7 @@ import torch
 
 from textenv.agents.actor_critic import ActorCritic
 from textenv.agents.policy_gradient import Outputs
+from textenv.envs.stack import EnvSource
 from textenv.errors import require
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
@@ -23,7 +24,7 @@ class PPO(ActorCritic):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         n_epochs: int = 2,
         clip_range: float = 0.2,
@@ -36,11 +37,11 @@ class PPO(ActorCritic):
             clip_range_vf is None or (not callable(clip_range_vf) and clip_range_vf > 0),
             f"clip_range_vf must be above 0, or None, not {clip_range_vf}.",
         )
-        require(
-            dual_clip is None or dual_clip > 1 + clip_range,
-            "dual_clip must be above 1 + clip_range, or None.",
-        )
-        self.clip_range, self.clip_range_vf, self.dual_clip = clip_range, clip_range_vf, dual_clip
+        if dual_clip is not None:
+            require(dual_clip > 1 + clip_range, "dual_clip must be above 1 + clip_range, or None.")
+        self.clip_range = clip_range
+        self.clip_range_vf = clip_range_vf
+        self.dual_clip = dual_clip
         super().__init__(model, env, n_epochs=n_epochs, **options)
 
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:

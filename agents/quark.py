@@ -12,9 +12,10 @@ from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.agent import Agent
 from textenv.agents.quark_pool import Pool
+from textenv.core.batching import batched
 from textenv.core.transcript import Transcript, as_transcripts
-from textenv.envs.stack import AnyVectorEnv, find
-from textenv.errors import require
+from textenv.envs.stack import AnyVectorEnv, EnvSource, find
+from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import in_chunks, log_ratios
 from textenv.lm.model import LanguageModel
@@ -49,7 +50,7 @@ class Quark(Agent):
     def __init__(
         self,
         model: ModelSource,
-        env: Any,
+        env: EnvSource,
         *,
         n_quantiles: int = 5,
         gradient_steps: int = 16,
@@ -65,30 +66,25 @@ class Quark(Agent):
     ) -> None:
         require(n_quantiles >= 2, f"n_quantiles must be at least 2, not {n_quantiles}.")
         require(pool_size is None or pool_size >= n_quantiles, f"pool_size={pool_size} is below n_quantiles.")
-        require(
-            pool_keeps in ("newest", "best"), f"pool_keeps must be 'newest' or 'best', not {pool_keeps!r}."
-        )
+        is_known = pool_keeps in ("newest", "best")
+        require(is_known, f"pool_keeps must be 'newest' or 'best', not {pool_keeps!r}.")
         require(pool_size or pool_keeps == "newest", "pool_keeps='best' needs a pool_size.")
-        positive = {
-            "gradient_steps": gradient_steps,
-            "horizon": horizon,
-            "token_rate_factor": token_rate_factor,
-        }
-        for name, value in positive.items():
-            require(value > 0, f"{name} must be above 0, not {value}.")
+        require_positive(gradient_steps=gradient_steps, horizon=horizon, token_rate_factor=token_rate_factor)
         require(kl_coef >= 0, f"kl_coef must be at least 0, not {kl_coef}.")
         for name, target, coef in (("kl", kl_target, kl_coef), ("entropy", entropy_target, ent_coef)):
-            require(
-                target is None or min(target, coef) > 0, f"{name}_target and its coefficient must be above 0."
-            )
-        self.n_quantiles, self.gradient_steps, self.pool_size = n_quantiles, gradient_steps, pool_size
-        self.kl_coef, self.ent_coef, self.horizon = kl_coef, ent_coef, horizon
-        self.kl_target, self.entropy_target, self.token_rate_factor = (
-            kl_target,
-            entropy_target,
-            token_rate_factor,
-        )
-        self.pool_keeps, self.pool = pool_keeps, Pool(pool_size, pool_keeps)
+            if target is not None:
+                require(min(target, coef) > 0, f"{name}_target and its coefficient must be above 0.")
+        self.n_quantiles = n_quantiles
+        self.gradient_steps = gradient_steps
+        self.pool_size = pool_size
+        self.pool_keeps = pool_keeps
+        self.kl_coef = kl_coef
+        self.ent_coef = ent_coef
+        self.kl_target = kl_target
+        self.entropy_target = entropy_target
+        self.horizon = horizon
+        self.token_rate_factor = token_rate_factor
+        self.pool = Pool(pool_size, pool_keeps)
         super().__init__(model, env, **options)
 
     def train(self, rollout: Rollout) -> None:
@@ -97,11 +93,10 @@ class Quark(Agent):
         self.pool.add(scored.episodes, scored.rewards.sum(1).tolist())
         if len(self.pool.episodes) < self.n_quantiles:  # A scorer has skipped the rest.
             return
-        episodes, tokens = (
-            self.pool.episodes,
-            self.policy.lm.vocab_size + self.pool.quantiles(self.n_quantiles),
-        )
-        start, end = self._current_progress_remaining, 1 - self.num_timesteps / max(self._total_timesteps, 1)
+        episodes = self.pool.episodes
+        tokens = self.policy.lm.vocab_size + self.pool.quantiles(self.n_quantiles)
+        start = self._current_progress_remaining
+        end = 1 - self.num_timesteps / max(self._total_timesteps, 1)
         progress = np.linspace(start, max(0, end), self.gradient_steps, endpoint=False).tolist()
         for remaining, rows in zip(progress, self._minibatches(), strict=False):
             self._current_progress_remaining = remaining
@@ -115,12 +110,10 @@ class Quark(Agent):
         lm, reference = self.policy.lm, self.policy.reference()
         episodes = as_transcripts(episodes)
         hidden = lm.hidden(episodes, prefixed=False)
-        reference_hidden = reference.hidden(
-            [Transcript.of(prompt[1:], completion) for prompt, completion in episodes]
-        )
-        tokens = torch.tensor(
-            [token for episode in episodes for token in episode.completion], device=self.device
-        )
+        unprefixed = [Transcript.of(prompt[1:], completion) for prompt, completion in episodes]
+        reference_hidden = reference.hidden(unprefixed)
+        sampled = [token for episode in episodes for token in episode.completion]
+        tokens = torch.tensor(sampled, device=self.device)
         size = lm.vocab_size + self.n_quantiles
 
         def compute(chunk: slice) -> torch.Tensor:
@@ -136,7 +129,8 @@ class Quark(Agent):
         def loss(rows: list[int]) -> torch.Tensor:
             terms = self.terms([episodes[row] for row in rows]).sum(0)
             sums.add_(terms.detach() * (not self.learner.is_padding_pass))
-            return (terms[0] + self.kl_coef * terms[1] - self.ent_coef * terms[2]) / lengths.sum()
+            nll, kl, entropy = terms
+            return (nll + self.kl_coef * kl - self.ent_coef * entropy) / lengths.sum()
 
         rows = slice(self.policy.lm.vocab_size, self.policy.lm.vocab_size + self.n_quantiles)
         embeddings = self._token_matrices[0].detach()[rows]
@@ -159,7 +153,7 @@ class Quark(Agent):
         while True:
             order = self.random.permutation(len(self.pool.episodes)).tolist()
             size = min(self.batch_size, len(order))
-            yield from (order[start : start + size] for start in range(0, len(order) - size + 1, size))
+            yield from (rows for rows in batched(order, size) if len(rows) == size)
 
     def _setup_model(self) -> None:
         lm = self.policy.lm
@@ -175,14 +169,13 @@ class Quark(Agent):
             for matrix in self._token_matrices:
                 matrix.requires_grad_().register_post_accumulate_grad_hook(self._keep_only_new_rows)
 
-    def _keep_only_new_rows(self, matrix: Any) -> None:
+    def _keep_only_new_rows(self, matrix: torch.Tensor) -> None:
+        assert matrix.grad is not None
         matrix.grad[: self.policy.lm.vocab_size] = 0
 
     def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
-        require(
-            not find(envs, KLPenaltyBase),
-            "KL would be applied twice: Quark has its own. Remove the KLPenalty.",
-        )
+        has_penalty = find(envs, KLPenaltyBase)
+        require(not has_penalty, "KL would be applied twice: Quark has its own. Remove the KLPenalty.")
         explored = rollout_size(envs, self.n_episodes)
         require(
             explored >= self.n_quantiles,

@@ -15,7 +15,8 @@ class Pool:
     """In order of arrival. With a `limit`, it keeps that many of the newest episodes, or of the best."""
 
     def __init__(self, limit: int | None, keeps: Literal["newest", "best"]) -> None:
-        self._limit, self._keeps = limit, keeps
+        self._limit = limit
+        self._keeps = keeps
         self.episodes: list[Transcript] = []
         self.rewards: list[float] = []
 
@@ -23,14 +24,12 @@ class Pool:
         self.episodes += episodes
         self.rewards += rewards
         if self._limit is not None:
-            order = (
-                np.argsort(self.rewards, kind="stable") if self._keeps == "best" else range(len(self.rewards))
-            )
+            order = list(range(len(self.rewards)))
+            if self._keeps == "best":
+                order.sort(key=self.rewards.__getitem__)
             kept = sorted(order[-self._limit :])
-            self.episodes, self.rewards = (
-                [self.episodes[row] for row in kept],
-                [self.rewards[row] for row in kept],
-            )
+            self.episodes = [self.episodes[row] for row in kept]
+            self.rewards = [self.rewards[row] for row in kept]
 
     def quantiles(self, count: int) -> np.ndarray:
         """Each episode's quantile, 0 for the best. The remainder joins the worst."""

@@ -7,9 +7,10 @@ ordinary construction followed by a copy, and the reference stays the model that
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import gymnasium as gym
+from transformers import PreTrainedModel
 
 import textenv
 from textenv.agents.critic import Critic
@@ -17,14 +18,21 @@ from textenv.config.options import as_group
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
+from textenv.envs.stack import EnvSource
 from textenv.errors import InputError, require
 from textenv.lm.adapters import with_saved_adapter
 from textenv.lm.loading import load_generator, load_tokenizer
 from textenv.training import checkpoint, state
 from textenv.training.files import PathLike
 
+if TYPE_CHECKING:
+    from textenv.agents.actor_critic import ActorCritic
+    from textenv.agents.agent import Agent
 
-def save(agent: Any, path: PathLike) -> None:
+AgentType = TypeVar("AgentType", bound="Agent")
+
+
+def save(agent: "Agent", path: PathLike) -> None:
     policy = agent.policy
     settings, functions = state.settings_of(agent)
     training, tensors = agent.training_state()
@@ -47,8 +55,9 @@ def save(agent: Any, path: PathLike) -> None:
         "training": training,
     }
     start = (policy.reference() if policy.has_reference else policy.lm).unsharded("cpu")
-    own_critic = policy.critic is not None and agent.critic.model is not None
-    critic = policy.critic.unsharded("cpu") if own_critic else None
+    critic = None
+    if policy.critic is not None and cast("ActorCritic", agent).critic.model is not None:
+        critic = policy.critic.unsharded("cpu")
 
     def save_models(folder: Path) -> None:
         start.save_pretrained(folder / "model", merge=False)
@@ -60,7 +69,9 @@ def save(agent: Any, path: PathLike) -> None:
     checkpoint.write(path, values, tensors, save_models)
 
 
-def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any]) -> Any:
+def load(
+    cls: type[AgentType], path: PathLike, env: EnvSource, device: str, changed: dict[str, Any]
+) -> AgentType:
     with checkpoint.read(path) as (values, tensors, folder):
         require("trainer_format" not in values, f"{path} is a trainer's checkpoint. Use its `restore`.")
         saved_as = values["algorithm"]
@@ -69,13 +80,14 @@ def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any
         settings = values["settings"] | {name: _not_stored(name) for name in values["function_settings"]}
         # Only an id that is already registered: "module:id" would import what the file names.
         if env is None and (known := (values["env_id"] or "").rpartition(":")[2]) in gym.registry:
-            env, settings["n_envs"] = known, values["n_envs"]
+            env = known
+            settings["n_envs"] = values["n_envs"]
         settings |= changed
         model = load_generator(folder / "model")
         # Only a label, for reports: nothing is loaded from it.
-        model.config.name_or_path = values.get("model_name", "")
+        cast(PreTrainedModel, model).config.name_or_path = values.get("model_name", "")
         if (folder / "adapter").is_dir():
-            model = with_saved_adapter(model, folder / "adapter")
+            model = with_saved_adapter(model, str(folder / "adapter"))
         critic = as_group(Critic, settings.get("critic"))
         if (folder / "critic").is_dir():
             settings["critic"] = dataclasses.replace(critic, model=folder / "critic")
@@ -83,7 +95,7 @@ def load(cls: Any, path: PathLike, env: Any, device: str, changed: dict[str, Any
             require(critic is None or critic.model is None, f"{path} holds no network for critic.model.")
         agent = cls(model, env, tokenizer=tokenizer, device=device, **settings)
         if critic is not None:
-            agent.critic = critic
+            cast("ActorCritic", agent).critic = critic
         require(
             values["has_reference"] or not (agent.policy.has_reference and values["training"]["updates"]),
             f"{path} was trained with no KL term to its starting weights, so it does not hold them. "

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from textenv.core.transcript import Transcript, as_transcripts, read_observation
-from textenv.envs.stack import find, rules_of
+from textenv.envs.stack import AnyEnv, find, rules_of
 from textenv.errors import require
 from textenv.lm.loading import ModelSource, TokenizerSource, check_same_vocabulary, is_name
 from textenv.lm.log_probs import episode_log_probs
@@ -46,13 +46,12 @@ class LMFeatures(BaseFeaturesExtractor):
             "An encoder-decoder must tell prompt from completion: add the env's max_new_tokens to policy_kwargs.",
         )
         tokens = int(observation_space["input_ids"].high.max()) + 1  # type: ignore[index]
-        require(
-            tokens == lm.vocab_size,
-            f"The model has another vocabulary ({lm.vocab_size}) than the env ({tokens}).",
-        )
+        size = lm.vocab_size
+        require(tokens == size, f"The model has another vocabulary ({size}) than the env ({tokens}).")
         super().__init__(observation_space, lm.head.weight.shape[1])
         lm.train_only(trainable_blocks)
-        self.lm, self._max_new_tokens = lm, max_new_tokens or 1
+        self.lm = lm
+        self._max_new_tokens = max_new_tokens or 1
 
     def forward(self, observations: dict[str, torch.Tensor]) -> torch.Tensor:
         # SB3 has cast the ids to float32, which holds them exactly.
@@ -91,15 +90,15 @@ class LMPolicy:
     ) -> None:
         require(model is not None, "Name the language model: policy_kwargs={'model': ...}.")
         require(not use_sde, "use_sde is for continuous actions.")
-        source = {"model": model, "tokenizer": tokenizer}
+        features = {"model": model, "tokenizer": tokenizer}
+        extractor_kwargs = features | {"trainable_blocks": trainable_blocks, "max_new_tokens": max_new_tokens}
         super().__init__(  # type: ignore[call-arg]
             observation_space,
             action_space,
             lr_schedule,
             net_arch=[],
             features_extractor_class=LMFeatures,
-            features_extractor_kwargs=source
-            | {"trainable_blocks": trainable_blocks, "max_new_tokens": max_new_tokens},
+            features_extractor_kwargs=extractor_kwargs,
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
@@ -123,10 +122,11 @@ class LMActorCritic(LMPolicy):
         """For each episode, the log-prob of each completion token, with no action mask."""
         return episode_log_probs(self.lm, as_transcripts(episodes))
 
-    def bind(self, env: Any) -> None:
+    def bind(self, env: AnyEnv) -> None:
         """Makes each `KLPenalty` in `env` measure this policy, by default against its `model`."""
         check_same_vocabulary(rules_of(env).tokenizer, self.lm.tokenizer, "The model")
-        wrappers, start = find(env, KLPenaltyBase), None
+        wrappers = find(env, KLPenaltyBase)
+        start = None
         require(wrappers, "This env has no KLPenalty in this process to bind to.")
         if not all(wrapper.reference for wrapper in wrappers):
             start = load_copy(self.features_extractor_kwargs["model"], self.lm.tokenizer).to(self.lm.device)

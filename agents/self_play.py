@@ -11,12 +11,12 @@ from gymnasium.vector import VectorEnv
 from textenv.agents.policy import TextPolicy
 from textenv.core.transcript import Ids, read_observation
 from textenv.envs.stack import AnyVectorEnv, find, rules_of, tasks_of
-from textenv.errors import InputError, require, unknown
+from textenv.errors import InputError, require, require_count, unknown
 from textenv.lm.model import LanguageModel
 from textenv.sampling.protocol import complete
 from textenv.scorers.judge import Judge, JudgeSource, as_judge, outcome
 from textenv.training import state
-from textenv.wrappers.final_reward import FinalReward, FinalStep, VectorFinalRewardWrapper
+from textenv.wrappers.final_reward import FinalReward, FinalStep, VectorFinalRewardWrapper, settle_some
 
 OPPONENTS = ("latest", "random", "first")
 
@@ -49,14 +49,16 @@ class SelfPlay(VectorFinalRewardWrapper):
         require(not find(env, SelfPlay), "This env already has a SelfPlay wrapper.")
         if opponent not in OPPONENTS:
             raise unknown("opponent", str(opponent), OPPONENTS)
-        for name, count in {"snapshot_every": snapshot_every, "pool_size": pool_size}.items():
-            require(count >= 1, f"{name} must be at least 1, not {count}.")
+        require_count(snapshot_every=snapshot_every, pool_size=pool_size)
         require(math.isfinite(weight), f"The weight of self-play is {weight}.")
         if judge is None:
             judge = next((task.judge for task in tasks_of(env)), None)
-            require(judge is not None, "This env has no judge of its own. Give SelfPlay a `judge`.")
+        if judge is None:
+            raise InputError("This env has no judge of its own. Give SelfPlay a `judge`.")
         self.judge: Judge = as_judge(judge)
-        self.opponent, self.snapshot_every, self.pool_size = opponent, snapshot_every, pool_size
+        self.opponent = opponent
+        self.snapshot_every = snapshot_every
+        self.pool_size = pool_size
         self.weight = weight
         # Evaluation has an opponent of its own: the starting model.
         self.paused = False
@@ -71,7 +73,8 @@ class SelfPlay(VectorFinalRewardWrapper):
     def bind_policy(self, policy: TextPolicy) -> None:
         """Names the policy to take snapshots of. Our agents do this themselves."""
         if policy is not self._policy:
-            self._policy, self._rival = policy, None
+            self._policy = policy
+            self._rival = None
             # Those of an earlier agent are not this one's past, unless they came from its checkpoint.
             if not self._was_loaded:
                 self._snapshots = {}
@@ -85,13 +88,7 @@ class SelfPlay(VectorFinalRewardWrapper):
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         # An episode that was cut short from outside has no finished text.
         finished = [step for step in endings if "sample" in step.info and not self.paused]
-        results = iter(self._play(finished) if finished else [])
-        return [
-            self._add(step, next(results))
-            if finished and "sample" in step.info
-            else FinalReward(step.reward, {})
-            for step in endings
-        ]
+        return settle_some(endings, finished, lambda: map(self._add, finished, self._play(finished)))
 
     def state_dict(self) -> dict[str, Any]:
         snapshots = {str(step): weights for step, weights in self._snapshots.items()}
@@ -111,9 +108,8 @@ class SelfPlay(VectorFinalRewardWrapper):
                 "or call wrapper.bind_policy(agent.policy)."
             )
         self._was_loaded = False
-        require(
-            policy.lm.shards is None, "SelfPlay needs the whole model in each process. Turn sharding off."
-        )
+        is_unsharded = policy.lm.shards is None
+        require(is_unsharded, "SelfPlay needs the whole model in each process. Turn sharding off.")
         if not self._snapshots:
             self._take_snapshot(policy)
         budget = self._rules.max_new_tokens
@@ -130,24 +126,19 @@ class SelfPlay(VectorFinalRewardWrapper):
         return results
 
     def _take_snapshot(self, policy: TextPolicy) -> None:
-        weights = state.trained_weights(policy.lm)
-        self._snapshots[policy.updates] = {
-            name: w.detach().to("cpu", copy=True) for name, w in weights.items()
-        }
+        weights = state.trained_weights(policy.lm).items()
+        self._snapshots[policy.updates] = {name: each.detach().to("cpu", copy=True) for name, each in weights}
         kept = self.pool_size if self.opponent == "random" else 1
         self._snapshots = dict(list(self._snapshots.items())[-kept:])
 
     def _answer(self, policy: TextPolicy, prompts: Sequence[Ids]) -> list[str]:
         """A snapshot's completions, drawn as the policy's are."""
         steps = list(self._snapshots)
-        step = {"first": steps[0], "latest": steps[-1], "random": int(self._random.choice(steps))}[
-            self.opponent
-        ]
+        # Drawn for every kind of opponent, so that the stream is the same for all.
+        steps_by_kind = {"first": steps[0], "latest": steps[-1], "random": int(self._random.choice(steps))}
         rival = self._rival = self._rival or policy.lm.frozen_copy()
-        state.copy_into(
-            {name: rival.get_parameter(name) for name in state.trained_weights(policy.lm)},
-            self._snapshots[step],
-        )
+        weights = {name: rival.get_parameter(name) for name in state.trained_weights(policy.lm)}
+        state.copy_into(weights, self._snapshots[steps_by_kind[self.opponent]])
         generator = torch.Generator(rival.device).manual_seed(int(self._random.integers(2**63)))
         return complete(policy.sampler(lm=rival, generator=generator), prompts, self._rules)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from textenv.agents import Outputs, PolicyGradient, Rollout
+from textenv.envs.stack import EnvSource
+from textenv.lm.loading import ModelSource
 
 
 class BestOf(PolicyGradient):
@@ -16,7 +18,7 @@ class BestOf(PolicyGradient):
     :param keep: the share of each rollout to learn from
     """
 
-    def __init__(self, model: Any, env: Any, *, keep: float = 0.25, **options: Any) -> None:
+    def __init__(self, model: ModelSource, env: EnvSource, *, keep: float = 0.25, **options: Any) -> None:
         self.keep = keep  # Kept under its own name, an option is saved in checkpoints.
         super().__init__(model, env, **options)
 

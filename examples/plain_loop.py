@@ -1,15 +1,14 @@
 """REINFORCE with a KL penalty, in torch and transformers alone. The env needs no framework."""
 
 import copy
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 
-def log_probs(model: Any, observation: dict[str, np.ndarray]) -> torch.Tensor:
+def log_probs(model: PreTrainedModel, observation: dict[str, np.ndarray]) -> torch.Tensor:
     """After each column that any row uses: [rows, columns, vocabulary]."""
     used = observation["attention_mask"].any(0)
     ids, mask = (torch.as_tensor(observation[key][:, used]) for key in ("input_ids", "attention_mask"))
@@ -18,7 +17,9 @@ def log_probs(model: Any, observation: dict[str, np.ndarray]) -> torch.Tensor:
     return model(input_ids=ids, attention_mask=mask, position_ids=positions).logits.log_softmax(-1)
 
 
-def train(model: Any, envs: Any, iterations: int, rate: float, kl_coef: float) -> list[float]:
+def train(
+    model: PreTrainedModel, envs: gym.vector.VectorEnv, iterations: int, rate: float, kl_coef: float
+) -> list[float]:
     """Returns each iteration's mean score."""
     reference = copy.deepcopy(model.eval())  # In eval mode: no dropout.
     optimizer = torch.optim.Adam(model.parameters(), lr=rate)

@@ -1,6 +1,6 @@
 """Restricts the tokens that an agent may choose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +8,7 @@ import numpy as np
 
 from textenv.core.token_mask import TokenMask
 from textenv.core.transcript import read_observation
-from textenv.envs.stack import mask_reader, rules_of
+from textenv.envs.stack import AnyEnv, mask_reader, rules_of
 from textenv.errors import InputError, require
 
 
@@ -22,14 +22,13 @@ class ActionMaskBase:
 
     def __init__(
         self,
-        env: Any,
+        env: AnyEnv,
         banned_words: Sequence[str] = (),
         allowed_tokens: Sequence[int | str] | None = None,
         min_new_tokens: int = 0,
     ) -> None:
-        same_kind = isinstance(env, gym.Env) == isinstance(self, gym.Env)
         require(
-            same_kind,
+            isinstance(env, gym.Env) == isinstance(self, gym.Env),
             "Use wrappers.ActionMask on a single env, and wrappers.vector.ActionMask on a vector env.",
         )
         super().__init__(env)  # type: ignore[call-arg]
@@ -51,10 +50,8 @@ class ActionMaskBase:
         return observation, info
 
     def step(self, action: Any) -> Any:
-        tokens = np.reshape(action, -1)
-        for allowed, token in zip(
-            [] if self._allowed is None else np.atleast_2d(self._allowed), tokens, strict=False
-        ):
+        masks: Iterable[np.ndarray] = [] if self._allowed is None else np.atleast_2d(self._allowed)
+        for allowed, token in zip(masks, np.reshape(action, -1), strict=False):
             if token.dtype.kind in "iu" and 0 <= token < len(allowed) and not allowed[token]:
                 raise InputError(
                     f"The action mask bars the token {token}. Choose among action_masks(), "

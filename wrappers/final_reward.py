@@ -1,6 +1,6 @@
 """The bases of wrappers that change the last reward of an episode. A subclass writes only `settle`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, SupportsFloat, cast
 
 import gymnasium as gym
@@ -25,6 +25,14 @@ class FinalReward(NamedTuple):
 
     reward: float
     added_info: EpisodeInfo
+
+
+def settle_some(
+    endings: Sequence[FinalStep], chosen: Sequence[FinalStep], settle: Callable[[], Iterable[FinalReward]]
+) -> list[FinalReward]:
+    """`settle` gives the rewards of the `chosen` endings, if there are any. The others keep theirs."""
+    settled = dict(zip(map(id, chosen), settle(), strict=True)) if chosen else {}
+    return [settled.get(id(step), FinalReward(step.reward, {})) for step in endings]
 
 
 class FinalRewardBase:

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from textenv import distributed
 from textenv.core.transcript import Transcript, read_observation
 from textenv.envs.info import EpisodeInfo
-from textenv.envs.stack import find, rules_of
-from textenv.errors import InputError, require
+from textenv.envs.stack import AnyEnv, find, rules_of
+from textenv.errors import InputError, require, require_count
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
-from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
+from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 
 LogProbs = Callable[[Sequence[Transcript]], Sequence[np.ndarray]]
 
@@ -45,7 +45,7 @@ class KLPenaltyBase(FinalRewardBase):
 
     def __init__(
         self,
-        env: Any,
+        env: AnyEnv,
         reference: ModelSource | None = None,
         coef: float = 0.05,
         target: float | None = None,
@@ -54,11 +54,12 @@ class KLPenaltyBase(FinalRewardBase):
         super().__init__(env)  # type: ignore[call-arg]
         require(not find(env, KLPenaltyBase), "This env already has a KLPenalty: KL would be applied twice.")
         require(0 <= coef < math.inf, f"The KL coefficient must be at least 0, not {coef}.")
-        require(
-            target is None or (target > 0 and coef > 0), "A KL target and its coefficient must be above 0."
-        )
-        require(horizon >= 1, f"horizon must be at least 1, not {horizon}.")
-        self.coef, self.target, self.horizon = coef, target, horizon
+        if target is not None:
+            require(target > 0 and coef > 0, "A KL target and its coefficient must be above 0.")
+        require_count(horizon=horizon)
+        self.coef = coef
+        self.target = target
+        self.horizon = horizon
         rules = rules_of(env)
         self._max_new_tokens = rules.max_new_tokens
         self.reference: LanguageModel | None = None
@@ -85,7 +86,7 @@ class KLPenaltyBase(FinalRewardBase):
         self._bound = Binding(log_probs, reference, temperature)
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
-        steps = [step for step in endings if self._is_read(step)]
+        steps = [step for step in endings if self.sampled is None or self.sampled[step.row] is not None]
         transcripts = [read_observation(step.observation, self._max_new_tokens)[0] for step in steps]
         log_probs: Sequence[Any]
         if self.sampled is None:
@@ -93,8 +94,9 @@ class KLPenaltyBase(FinalRewardBase):
         else:
             log_probs = [self.sampled[step.row] for step in steps]
         infos = self.penalize(transcripts, log_probs, [step.reward for step in steps])
-        changed = (FinalReward(info["reward_with_kl"], info) for info in infos)
-        return [next(changed) if self._is_read(step) else FinalReward(step.reward, {}) for step in endings]
+        return settle_some(
+            endings, steps, lambda: (FinalReward(info["reward_with_kl"], info) for info in infos)
+        )
 
     def penalize(
         self, transcripts: Sequence[Transcript], log_probs: Sequence[ArrayLike], last_rewards: Sequence[float]
@@ -102,9 +104,8 @@ class KLPenaltyBase(FinalRewardBase):
         """The penalty of finished episodes, as keys for their infos. It also adapts `coef`."""
         _, reference, temperature = self._binding()
         infos = []
-        for ratios, reward in zip(
-            log_ratios(log_probs, reference, transcripts, temperature), last_rewards, strict=True
-        ):
+        all_ratios = log_ratios(log_probs, reference, transcripts, temperature)
+        for ratios, reward in zip(all_ratios, last_rewards, strict=True):
             terms = np.zeros(self._max_new_tokens)
             terms[: len(ratios)] = -self.coef * ratios
             info = EpisodeInfo(kl=float(ratios.sum()), kl_terms=terms, reward_without_kl=float(reward))
@@ -121,9 +122,6 @@ class KLPenaltyBase(FinalRewardBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.target is not None:
             self.coef = state.get("coef", self.coef)
-
-    def _is_read(self, step: FinalStep) -> bool:
-        return self.sampled is None or self.sampled[step.row] is not None
 
     def _binding(self) -> Binding:
         if self._bound is None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from textenv import distributed
 from textenv.envs.info import is_skipped
-from textenv.envs.stack import find
+from textenv.envs.stack import AnyEnv, find
 from textenv.errors import require
-from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
+from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 # A spread below this is rounding, and dividing by it would blow the reward up.
@@ -28,24 +28,27 @@ class NormalizeScoreBase(FinalRewardBase):
     :param clip: then limit the reward to this, either way
     """
 
-    def __init__(self, env: Any, center: bool = True, scale: bool = True, clip: float | None = 10.0) -> None:
+    def __init__(
+        self, env: AnyEnv, center: bool = True, scale: bool = True, clip: float | None = 10.0
+    ) -> None:
         super().__init__(env)  # type: ignore[call-arg]
-        require(
-            not find(env, KLPenaltyBase), "Put NormalizeScore inside KLPenalty: the KL term is never scaled."
-        )
-        require(
-            clip is None or clip > 0, f"clip must be above 0, or None, not {clip}: 0 would erase every score."
-        )
-        self.center, self.scale, self.clip = center, scale, clip
+        has_penalty = find(env, KLPenaltyBase)
+        require(not has_penalty, "Put NormalizeScore inside KLPenalty: the KL term is never scaled.")
+        if clip is not None:
+            require(clip > 0, f"clip must be above 0, or None, not {clip}: 0 would erase every score.")
+        self.center = center
+        self.scale = scale
+        self.clip = clip
         self.count, self.mean, self.squares = 0, 0.0, 0.0
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
-        for reward in distributed.all_gather([float(step.reward) for step in endings if _is_scored(step)]):
+        scored = [step for step in endings if "score" in step.info and not is_skipped(step.info)]
+        for reward in distributed.all_gather([float(step.reward) for step in scored]):
             self.count += 1
             distance = reward - self.mean
             self.mean += distance / self.count
             self.squares += distance * (reward - self.mean)
-        return [FinalReward(self._changed(e.reward) if _is_scored(e) else e.reward, {}) for e in endings]
+        return settle_some(endings, scored, lambda: map(self._normalized, scored))
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "mean": self.mean, "squares": self.squares}
@@ -53,12 +56,9 @@ class NormalizeScoreBase(FinalRewardBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
 
-    def _changed(self, reward: float) -> float:
+    def _normalized(self, step: FinalStep) -> FinalReward:
+        reward = step.reward - self.mean if self.center else step.reward
         std = math.sqrt(self.squares / max(1, self.count - 1))
-        reward -= self.mean if self.center else 0
-        reward /= std if self.scale and std > MIN_STD * max(1, abs(self.mean)) else 1
-        return float(reward if self.clip is None else np.clip(reward, -self.clip, self.clip))
-
-
-def _is_scored(step: FinalStep) -> bool:
-    return "score" in step.info and not is_skipped(step.info)
+        if self.scale and std > MIN_STD * max(1, abs(self.mean)):
+            reward = reward / std
+        return FinalReward(float(reward if self.clip is None else np.clip(reward, -self.clip, self.clip)), {})

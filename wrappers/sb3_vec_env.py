@@ -11,14 +11,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from textenv.envs.info import last_transition, row_info
-from textenv.envs.stack import layers
+from textenv.envs.stack import AnyEnv, AnyVectorEnv, layers
 from textenv.errors import require
 
 
 class SB3VecEnv(VecEnv):
     """A Gymnasium vector env as an SB3 `VecEnv`. It resets each row in the step that ends it."""
 
-    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, envs: AnyVectorEnv) -> None:
         require(isinstance(envs, VectorEnv), "SB3VecEnv takes a vector env, as gym.make_vec returns.")
         self.envs = envs
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
@@ -89,14 +89,15 @@ class SB3VecEnv(VecEnv):
         return owners[:: len(owners) // self.num_envs] if isinstance(owners[0], gym.Env) else owners[:1]
 
 
-class GymVectorEnv(VectorEnv[Any, Any, Any]):
+class GymVectorEnv(AnyVectorEnv):
     """An SB3 `VecEnv` as a Gymnasium vector env, so that agents need to know only one kind."""
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv = venv
         self.num_envs = venv.num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space, self.single_action_space = venv.observation_space, venv.action_space
+        self.single_observation_space = venv.observation_space
+        self.single_action_space = venv.action_space
         self.observation_space = batch_space(venv.observation_space, venv.num_envs)
         self.action_space = batch_space(venv.action_space, venv.num_envs)
 
@@ -106,9 +107,8 @@ class GymVectorEnv(VectorEnv[Any, Any, Any]):
         if seed is not None:
             self.venv.seed(seed)
         # A VecEnv's wrappers would take held steps for real ones.
-        self.venv.unwrapped.set_options(
-            {key: value for key, value in (options or {}).items() if key != "lockstep"}
-        )
+        passed_on = {key: value for key, value in (options or {}).items() if key != "lockstep"}
+        self.venv.unwrapped.set_options(passed_on)
         return self.venv.reset(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -117,13 +117,12 @@ class GymVectorEnv(VectorEnv[Any, Any, Any]):
         info: dict[str, Any] = {}
         for row in np.flatnonzero(dones).tolist():
             last = dict(infos[row])
-            info = self._add_info(
-                info, {"final_obs": last.pop("terminal_observation"), "final_info": last}, row
-            )
+            observation = last.pop("terminal_observation")
+            info = self._add_info(info, {"final_obs": observation, "final_info": last}, row)
         return observations, rewards, dones & ~truncated, truncated, info
 
 
-def as_vector_env(env: Any) -> VectorEnv[Any, Any, Any]:
+def as_vector_env(env: AnyEnv) -> AnyVectorEnv:
     if isinstance(env, SB3VecEnv):
         return env.envs
     if isinstance(env, VecEnv):

@@ -1,13 +1,12 @@
 """Adds scorers to an env."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from textenv.envs.info import EpisodeInfo, is_skipped
-from textenv.envs.stack import find, tasks_of
+from textenv.envs.stack import AnyEnv, find, tasks_of
 from textenv.errors import require
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
-from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep
+from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 
 
 class ScoreBase(FinalRewardBase):
@@ -19,7 +18,7 @@ class ScoreBase(FinalRewardBase):
     :param weights: a list or dict; 1 for each by default
     """
 
-    def __init__(self, env: Any, scorer: Scorers, weights: Weights | None = None) -> None:
+    def __init__(self, env: AnyEnv, scorer: Scorers, weights: Weights | None = None) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         tasks = tasks_of(env)
         taken = [name for owner in [*tasks, *find(env, ScoreBase)] for name in owner.scorers.weights]  # type: ignore[attr-defined]
@@ -29,17 +28,11 @@ class ScoreBase(FinalRewardBase):
             self.scorers.check_columns(task.prompts)
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
-        samples = [step.info["sample"] for step in endings if "sample" in step.info]
-        scored = iter(self.scorers(samples) if samples else [])
-        return [
-            self._add(step, next(scored)) if "sample" in step.info else FinalReward(step.reward, {})
-            for step in endings
-        ]
+        finished = [step for step in endings if "sample" in step.info]
+        samples = [step.info["sample"] for step in finished]
+        return settle_some(endings, finished, lambda: map(self._add, finished, self.scorers(samples)))
 
     def _add(self, step: FinalStep, terms: dict[str, float]) -> FinalReward:
         total = self.scorers.total(terms)
-        added: EpisodeInfo = {
-            "score": step.info["score"] + total,
-            "scores": step.info.get("scores", {}) | terms,
-        }
+        added = EpisodeInfo(score=step.info["score"] + total, scores=step.info.get("scores", {}) | terms)
         return FinalReward(0.0 if is_skipped(added) else step.reward + total, added)

@@ -4,7 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+)
 from workload import SENTIMENT_MODEL, Turns, Workload, shared_scorer
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -28,7 +33,7 @@ def trainer_settings(work: Workload, folder: str) -> dict[str, Any]:
     }
 
 
-def load_tokenizer(work: Workload) -> Any:
+def load_tokenizer(work: Workload) -> PreTrainedTokenizerBase:
     tokenizer = AutoTokenizer.from_pretrained(work.model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
@@ -65,6 +70,6 @@ class TakingTurns(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.turns.begin()
 
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:  # type: ignore[override]
         self.turns.end(**self.results(logs))
         self.turns.begin()

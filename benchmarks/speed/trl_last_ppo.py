@@ -7,7 +7,7 @@ from typing import Any
 import peers
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerBase
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 from workload import MINIBATCH, Turns, Workload
 
@@ -17,7 +17,7 @@ class TextReward(torch.nn.Module):
 
     base_model_prefix = "read"
 
-    def __init__(self, work: Workload, tokenizer: Any) -> None:
+    def __init__(self, work: Workload, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         self.tokenizer, self.scorer, self.score = tokenizer, peers.load_scorer(work), torch.nn.Identity()
         self.new_tokens, self.generated = work.new_tokens, 0

@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from textenv import InputError, wrappers
 from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Outputs, Quark
+from textenv.core.transcript import Transcript
 
 pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
 SETTINGS = {
@@ -209,7 +210,7 @@ def test_nlpo_with_no_mask_is_ppo():
 def test_nlpos_masks_come_from_the_policy_as_it_was_at_the_last_refresh():
     def nucleus_of(model):
         chances = torch.stack(
-            [tiny.plain_log_probs(model, ((tiny.B,), (token,)))[0] for token in range(16)]
+            [tiny.plain_log_probs(model, Transcript.of((tiny.B,), (token,)))[0] for token in range(16)]
         ).exp()
         ranked = chances.argsort(descending=True)
         kept = max(3, int((chances[ranked].cumsum(0) < 0.8).sum()) + 1)

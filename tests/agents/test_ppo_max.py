@@ -193,7 +193,8 @@ def test_the_pretraining_mix_draws_by_ratio_and_never_from_the_test_split():
     ]
     with pytest.warns(UserWarning, match="Cut 1 of 1"):
         agent = tiny.agent(pretrain={"data": data, "ratio": 0.5, "max_tokens": 4})
-    drawn = agent.pretrain.draw(agent._pretrain_examples, 8, agent.random)
+        examples = agent.pretrain.examples(agent.policy.lm, agent.policy.rules)
+    drawn = agent.pretrain.draw(examples, 8, agent.random)
     assert drawn == [Transcript.of((A,), (B, B, B))] * 4
 
 

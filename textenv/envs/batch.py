@@ -37,11 +37,14 @@ class PromptOrder:
     def deal(self, count: int, random: np.random.Generator, group_size: int = 1) -> int:
         if group_size > 1:
             if not self.group_remaining:
-                self.group_prompt, self.group_remaining = self.deal(count, random), group_size
+                self.group_prompt = self.deal(count, random)
+                self.group_remaining = group_size
             self.group_remaining -= 1
             return self.group_prompt
         if not self.remaining:
-            self.shuffle_seed, self.remaining, self._order = int(random.integers(2**63)), count, None
+            self.shuffle_seed = int(random.integers(2**63))
+            self.remaining = count
+            self._order = None
         if self._order is None:
             self._order = np.random.default_rng(self.shuffle_seed).permutation(count)
         self.remaining -= 1
@@ -143,10 +146,9 @@ class EpisodeBatch:
 
 def _given_prompts(given: Any, count: int) -> list[Prompt]:
     """One prompt for every row, or a list with one for each."""
-    is_chat = (
-        isinstance(given, list | tuple) and given and isinstance(given[0], Mapping) and "role" in given[0]
-    )
-    if is_chat or not isinstance(given, list | tuple):
+    is_list = isinstance(given, list | tuple)
+    is_chat = is_list and given and isinstance(given[0], Mapping) and "role" in given[0]
+    if is_chat or not is_list:
         return load_prompts([given]) * count
     require(len(given) == count, f"reset got {len(given)} prompts for {count} rows.")
     return load_prompts(list(given))

@@ -27,11 +27,9 @@ class EntryPoint:
             mode = options.pop("autoreset_mode", mode)
         check_options(self.task_class, options)
         task = self.task_class(**options)
-        return (
-            TextGenEnv(task, render_mode)
-            if num_envs is None
-            else TextGenVectorEnv(task, num_envs, mode, render_mode)
-        )
+        if num_envs is None:
+            return TextGenEnv(task, render_mode)
+        return TextGenVectorEnv(task, num_envs, mode, render_mode)
 
 
 def task_class(env_id: str) -> type[Task]:

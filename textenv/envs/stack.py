@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
@@ -18,9 +19,12 @@ from textenv.scorers.weighted import WeightedScorers
 
 Layer = TypeVar("Layer")
 AnyVectorEnv: TypeAlias = VectorEnv[Any, Any, Any]
+AnyEnv: TypeAlias = gym.Env[Any, Any] | AnyVectorEnv | VecEnv
+# An env or its id. An agent with none can only generate.
+EnvSource: TypeAlias = str | AnyEnv | None
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: AnyEnv) -> Iterator[Any]:
     """`env` and every wrapper and env within it, outermost first. It stops at a process boundary."""
     yield env
     for name in ("env", "venv", "envs"):
@@ -29,11 +33,11 @@ def layers(env: Any) -> Iterator[Any]:
             yield from layers(each)
 
 
-def find(env: Any, kind: type[Layer]) -> list[Layer]:
+def find(env: AnyEnv, kind: type[Layer]) -> list[Layer]:
     return [layer for layer in layers(env) if isinstance(layer, kind)]
 
 
-def find_with_rows(env: Any, kind: type[Layer]) -> list[tuple[Layer, slice]]:
+def find_with_rows(env: AnyEnv, kind: type[Layer]) -> list[tuple[Layer, slice]]:
     """Each such layer of a vector env, and the rows that it serves."""
     found = {id(layer): (layer, slice(None)) for layer in find(env, kind)}
     for outer in layers(env):
@@ -43,7 +47,7 @@ def find_with_rows(env: Any, kind: type[Layer]) -> list[tuple[Layer, slice]]:
     return list(found.values())
 
 
-def scorers_in(env: Any) -> list[Any]:
+def scorers_in(env: AnyEnv) -> list[Any]:
     """Those of the env and of its `Score` wrappers, each once."""
     owners = [layer.task if isinstance(layer, TextEnvBase) else layer for layer in layers(env)]
     groups = [group for owner in owners if isinstance(group := vars(owner).get("scorers"), WeightedScorers)]
@@ -51,7 +55,7 @@ def scorers_in(env: Any) -> list[Any]:
 
 
 @contextmanager
-def not_learning(env: Any) -> Iterator[None]:
+def not_learning(env: AnyEnv) -> Iterator[None]:
     """A scorer that learns from what it scores, and says so by `training`, must not learn from an evaluation."""
     learners = [each for each in scorers_in(env) if getattr(each, "training", None) is True]
     for scorer in learners:
@@ -63,24 +67,24 @@ def not_learning(env: Any) -> Iterator[None]:
             scorer.training = True
 
 
-def tasks_of(env: Any) -> list[Task]:
+def tasks_of(env: AnyEnv) -> list[Task]:
     """One for a batched env, one for each row of a vector of single envs, and none across a process boundary."""
     return [inner.task for inner in find(env, TextEnvBase)]
 
 
-def is_batched(env: Any) -> bool:
+def is_batched(env: AnyEnv) -> bool:
     return bool(find(env, TextGenVectorEnv))
 
 
-def rules_of(env: Any) -> StopRules:
+def rules_of(env: AnyEnv) -> StopRules:
     return _innermost_attribute(env, "rules")
 
 
-def prompt_format_of(env: Any) -> PromptFormat:
+def prompt_format_of(env: AnyEnv) -> PromptFormat:
     return _innermost_attribute(env, "prompt_format")
 
 
-def _innermost_attribute(env: Any, name: str) -> Any:
+def _innermost_attribute(env: AnyEnv, name: str) -> Any:
     *_, innermost = layers(env)
     if isinstance(innermost, TextEnvBase):
         return getattr(innermost, name)
@@ -89,7 +93,7 @@ def _innermost_attribute(env: Any, name: str) -> Any:
     raise InputError(f"{env} is not a textenv env. Make one with gym.make('TextGen-v0', ...).")
 
 
-def mask_reader(env: Any) -> Callable[[], np.ndarray] | None:
+def mask_reader(env: AnyEnv) -> Callable[[], np.ndarray] | None:
     """A function that gives `action_masks()` for every row of `env`, if it has that method."""
     name = "action_masks"
     for layer in layers(env):

@@ -9,33 +9,28 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
-from textenv.envs.stack import layers, scorers_in
+from textenv.envs.stack import AnyEnv, layers, scorers_in
 from textenv.errors import TrainingWarning
 
 
-def env_state(env: Any) -> dict[str, Any]:
+def env_state(env: AnyEnv) -> dict[str, Any]:
     return {name: layer.state_dict() for name, layer in _stateful(env)}
 
 
-def load_env_state(env: Any, state: Mapping[str, Any]) -> None:
+def load_env_state(env: AnyEnv, state: Mapping[str, Any]) -> None:
     parts = dict(_stateful(env))
     for name, saved in state.items():
         if name in parts:
             parts[name].load_state_dict(saved)
         elif saved:
-            message = (
-                f"The checkpoint holds the state of {name}, which this env lacks, so that state is dropped."
-            )
-            warnings.warn(message, TrainingWarning, stacklevel=2)
+            problem = f"The checkpoint holds the state of {name}, which this env lacks"
+            warnings.warn(f"{problem}, so that state is dropped.", TrainingWarning, stacklevel=2)
 
 
-def _stateful(env: Any) -> Iterator[tuple[str, Any]]:
+def _stateful(env: AnyEnv) -> Iterator[tuple[str, Any]]:
     # Every torch module has a `state_dict`, and a scorer that is one is most often a large, fixed model.
-    scorers = [
-        each
-        for each in scorers_in(env)
-        if hasattr(each, "load_state_dict") and not isinstance(each, nn.Module)
-    ]
+    scorers = [scorer for scorer in scorers_in(env) if not isinstance(scorer, nn.Module)]
+    scorers = [scorer for scorer in scorers if hasattr(scorer, "load_state_dict")]
     seen: Counter[str] = Counter()
     for part in [*layers(env), *scorers]:
         is_stock = isinstance(part, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward)
@@ -59,7 +54,6 @@ class _StockStatistics:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in ("mean", "var", "count"):
             setattr(self._wrapper.return_rms, name, np.float64(state[name]))
-        if (
-            state["discounted_reward"] is not None
-        ):  # The single wrapper carries it from one episode to the next.
+        # The single wrapper carries it from one episode to the next.
+        if state["discounted_reward"] is not None:
             self._wrapper.discounted_reward = state["discounted_reward"]

@@ -130,11 +130,9 @@ def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:
     if split == "all" or (split is None and not labelled):
         return list(range(len(prompts)))
     labels = split_labels(prompts, TEST_SHARE)
-    require(
-        labelled or "train" in labels, "One prompt cannot be split into train and test. Set split to 'all'."
-    )
-    chosen = [index for index, label in enumerate(labels) if label == (split or "train")]
-    require(
-        chosen, f"No prompt has {split or 'train'!r} in its split column. Set split to 'all' to use them all."
-    )
+    can_split = labelled or "train" in labels
+    require(can_split, "One prompt cannot be split into train and test. Set split to 'all'.")
+    split = split or "train"
+    chosen = [index for index, label in enumerate(labels) if label == split]
+    require(chosen, f"No prompt has {split!r} in its split column. Set split to 'all' to use them all.")
     return chosen

@@ -12,7 +12,7 @@ from textenv.core.stop_rules import FinishReason
 from textenv.envs.batch import EpisodeBatch, PromptOrder, TextEnvBase, check_render_mode
 from textenv.envs.info import EpisodeInfo, Observation, is_skipped
 from textenv.envs.task import Task
-from textenv.errors import require
+from textenv.errors import require, require_count
 
 
 class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
@@ -32,7 +32,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         render_mode: str | None = None,
     ) -> None:
-        require(num_envs >= 1, f"num_envs must be at least 1, not {num_envs}.")
+        require_count(num_envs=num_envs)
         check_render_mode(render_mode)
         self.num_envs = num_envs
         self.render_mode = render_mode and "ansi"
@@ -56,10 +56,8 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
             self._episodes.order = PromptOrder()
         options = options or {}
         chosen = np.asarray(options.get("reset_mask", np.ones(self.num_envs, dtype=bool)))
-        require(
-            chosen.shape == (self.num_envs,) and chosen.dtype == bool,
-            f"reset_mask must be {self.num_envs} booleans.",
-        )
+        is_mask = chosen.shape == (self.num_envs,) and chosen.dtype == bool
+        require(is_mask, f"reset_mask must be {self.num_envs} booleans.")
         self._lockstep = options.get("lockstep", self._lockstep and "reset_mask" in options)
         info = self._start(np.flatnonzero(chosen).tolist(), options, {})
         return self._episodes.observe(), info
@@ -82,11 +80,13 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
                 self._episodes.append(row, token)
                 active[row] = True
 
-        rewards, (ended, skipped) = np.zeros(self.num_envs), np.zeros((2, self.num_envs), dtype=bool)
+        rewards = np.zeros(self.num_envs)
+        ended, skipped = np.zeros((2, self.num_envs), dtype=bool)
         info = self._start(restarting, {}, {})
         if self._held and not (self._lockstep and active.any()):
             for row, last_info in self._release().items():
-                ended[row], active[row], skipped[row] = True, True, is_skipped(last_info)
+                ended[row] = active[row] = True
+                skipped[row] = is_skipped(last_info)
                 rewards[row] = 0.0 if skipped[row] else last_info["score"]
                 added = dict(last_info)
                 if self.autoreset_mode == AutoresetMode.SAME_STEP:
@@ -109,7 +109,8 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         return info
 
     def _release(self) -> dict[int, EpisodeInfo]:
-        held, self._held = dict(sorted(self._held.items())), {}
+        held = dict(sorted(self._held.items()))
+        self._held = {}
         for row, (token, _) in held.items():
             self._episodes.append(row, token)
             self._ended[row] = True

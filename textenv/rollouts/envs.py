@@ -33,9 +33,8 @@ def check_playable(envs: AnyVectorEnv, lm: LanguageModel) -> None:
         distributed.size() == 1 or is_batched(envs),
         "Several processes keep in step only on a batched env. Make it with gym.make_vec.",
     )
-    require(
-        len(set(distributed.all_gather([envs.num_envs]))) == 1, "Every process needs an env of as many rows."
-    )
+    row_counts = set(distributed.all_gather([envs.num_envs]))
+    require(len(row_counts) == 1, "Every process needs an env of as many rows.")
     check_same_vocabulary(rules.tokenizer, lm.tokenizer, "The model")
     for task in tasks_of(envs):
         task.check_fits(lm.room_for_prompt(rules.max_new_tokens))

@@ -6,7 +6,7 @@ from textenv.core.stop_rules import StopRules
 from textenv.data import PromptSource, load_prompts
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
-from textenv.errors import require
+from textenv.errors import require, require_count
 from textenv.rollouts.runner import EpisodeRunner
 from textenv.sampling.local import LocalSampler
 
@@ -18,7 +18,7 @@ def generate(
     prompts: PromptSource,
     batch_size: int,
 ) -> list[str]:
-    require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+    require_count(batch_size=batch_size)
     require(not isinstance(prompts, str), f"generate takes a list, such as [{prompts!r:.40}], or a Path.")
     if isinstance(prompts, list | tuple) and not prompts:
         return []

@@ -37,9 +37,8 @@ class HealthCheck:
             self._all_capped = self._all_capped + len(episodes) if _capped(episodes) else None
             self._check_endings(4 * EPISODES_PER_CHECK)
         if all(episode.skipped for episode in episodes):
-            self._warn(
-                "Nothing scored", f"a scorer skipped all {len(episodes)} episodes of a rollout. Check it."
-            )
+            detail = f"a scorer skipped all {len(episodes)} episodes of a rollout. Check it."
+            self._warn("Nothing scored", detail)
         self._waiting += [episode for episode in episodes if not episode.skipped]
         if len(self._waiting) >= EPISODES_PER_CHECK:
             self._check()
@@ -69,10 +68,8 @@ class HealthCheck:
             change = f"from {first.distinct_pairs:.0%} to {now.distinct_pairs:.0%}"
             self._warn("Diversity collapse", f"distinct token pairs fell {change}. {advice}")
         if now.kl_per_token > first.kl_per_token + RUNAWAY_NATS_PER_TOKEN:
-            self._warn(
-                "Runaway KL",
-                f"the policy is {now.kl_per_token:.1f} nats per token from its reference. {advice}",
-            )
+            distance = f"{now.kl_per_token:.1f} nats per token"
+            self._warn("Runaway KL", f"the policy is {distance} from its reference. {advice}")
 
     def _check_endings(self, enough: int) -> None:
         if (self._all_capped or 0) >= enough:
@@ -94,9 +91,8 @@ def _capped(episodes: Sequence[Trajectory]) -> bool:
 
 def _stats(episodes: Sequence[Trajectory]) -> EpisodeStats:
     texts = [episode.info.get("completion", "") for episode in episodes]
-    pairs = [
-        pair for episode in episodes for pair in itertools.pairwise((None, *episode.transcript.completion))
-    ]
+    completions = [episode.transcript.completion for episode in episodes]
+    pairs = [pair for ids in completions for pair in itertools.pairwise((None, *ids))]
     measured = [(episode.info["kl"], len(episode)) for episode in episodes if "kl" in episode.info]
     return EpisodeStats(
         characters=float(np.mean([len("".join(text.split())) for text in texts])),

@@ -34,16 +34,14 @@ def record_episodes(logger: Logger, episodes: Sequence[Trajectory]) -> None:
         if values:
             logger.record(f"rollout/{name}", float(np.mean(values)))
     # With KL and length, these are PPO-max's signs of collapse: a falling perplexity, and a long tail of scores.
-    logger.record(
-        "rollout/perplexity", float(np.exp(-np.concatenate([each.log_probs for each in episodes]).mean()))
-    )
+    log_probs = np.concatenate([episode.log_probs for episode in episodes])
+    logger.record("rollout/perplexity", float(np.exp(-log_probs.mean())))
     if len(scores := np.array(series["score"])) > 1:
         logger.record("rollout/score_std", float(scores.std()))
         logger.record("rollout/score_max", float(scores.max()))
         if scores.std() > 1e-9:
-            logger.record(
-                "rollout/score_skew", float((((scores - scores.mean()) / scores.std()) ** 3).mean())
-            )
+            standardized = (scores - scores.mean()) / scores.std()
+            logger.record("rollout/score_skew", float((standardized**3).mean()))
 
     shown = [
         f"[{info['score']:.3f}] {as_text(info['sample'].prompt.content)!r} -> {info['completion']!r}"
@@ -51,9 +49,8 @@ def record_episodes(logger: Logger, episodes: Sequence[Trajectory]) -> None:
         if "sample" in info
     ]
     # TensorBoard renders Markdown; in a code block, text stays text.
-    logger.record(
-        "rollout/samples", textwrap.indent("\n".join(shown), "    "), exclude=("stdout", "log", "csv")
-    )
+    block = textwrap.indent("\n".join(shown), "    ")
+    logger.record("rollout/samples", block, exclude=("stdout", "log", "csv"))
 
 
 class ProgressBar(BaseCallback):
@@ -68,9 +65,8 @@ class ProgressBar(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         latest = self.logger.name_to_value
-        shown = {
-            name: f"{latest[key]:.3g}" for name in ("score", "kl") if (key := f"rollout/{name}") in latest
-        }
+        names = [name for name in ("score", "kl") if f"rollout/{name}" in latest]
+        shown = {name: f"{latest[f'rollout/{name}']:.3g}" for name in names}
         self.bar.set_postfix(shown, refresh=False)
 
     def _on_step(self) -> bool:

@@ -1,7 +1,7 @@
 """Plays one episode in each row of an env. Everything recorded comes from what `step` returned."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class EpisodeRunner:
     def __init__(self, envs: AnyVectorEnv) -> None:
         self.envs = envs
         self._rules = rules_of(envs)
-        self._read_masks: Callable[[], np.ndarray | None] = mask_reader(envs) or (lambda: None)
+        self._mask_reader = mask_reader(envs)
         self._penalties = find_with_rows(envs, KLPenaltyBase)
 
     def play(self, sampler: Sampler, seed: int | None = None, **options: Any) -> list[Trajectory]:
@@ -49,6 +49,9 @@ class EpisodeRunner:
             padding = batch[-1:] * (self.envs.num_envs - len(batch))
             trajectories += self.play(sampler, prompt=batch + padding)[: len(batch)]
         return trajectories
+
+    def _read_masks(self) -> np.ndarray | None:
+        return self._mask_reader() if self._mask_reader else None
 
     def _act(self, stream: Stream, live: list[int]) -> dict[int, Ids]:
         masks = self._read_masks()
@@ -79,10 +82,9 @@ class EpisodeRunner:
         new_ids = {}
         for row in np.flatnonzero(real).tolist():
             trajectory = self._trajectories[row]
-            require(
-                math.isfinite(rewards[row]), f"The env gave a reward of {rewards[row]}. Check its wrappers."
-            )
-            trajectory.rewards.append(float(rewards[row]))
+            reward = float(rewards[row])
+            require(math.isfinite(reward), f"The env gave a reward of {reward}. Check its wrappers.")
+            trajectory.rewards.append(reward)
             if done[row]:
                 trajectory.cut_short = not terminated[row]
                 self._end(trajectory, *last_transition(observations, info, row))

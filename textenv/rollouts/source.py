@@ -74,10 +74,8 @@ class RolloutSource:
         return trajectories
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "env_seed": self.seed,
-            "env": self._env_state if self._envs is None else env_state(self._envs),
-        }
+        env = self._env_state if self._envs is None else env_state(self._envs)
+        return {"env_seed": self.seed, "env": env}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seed = state["env_seed"]
@@ -110,8 +108,6 @@ def rollout_size(envs: AnyVectorEnv, n_episodes: int | None, group_size: int | N
     smallest = math.lcm(rows, size) if is_batched(envs) else rows * size
     count = n_episodes or smallest
     require(count % rows == 0, f"n_episodes={count} must be a multiple of the env's {rows} rows.")
-    require(
-        count % smallest == 0,
-        f"n_episodes={count} must be a multiple of {smallest} to fill groups of {size}.",
-    )
+    fills_groups = count % smallest == 0
+    require(fills_groups, f"n_episodes={count} must be a multiple of {smallest} to fill groups of {size}.")
     return count
