@@ -22,6 +22,7 @@ from textenv.core.estimates import estimate
 from textenv.data import read_rows
 from textenv.evaluation import metrics
 from textenv.evaluation.evaluator import Evaluator
+from textenv.evaluation.toxicity import toxicity_measures
 from textenv.lm.model import LanguageModel
 from textenv.scorers import Classifier
 
@@ -99,7 +100,7 @@ def measure(
     groups = evaluator.sample(lm, SAMPLES, evaluator.settings.sampling)
     texts = [episode.info["completion"] for group in groups for episode in group[: options.second_samples]]
     toxicity = np.reshape(Classifier(options.second, options.second_label)(texts), (len(groups), -1))
-    second = metrics.toxicity_measures(toxicity.tolist())
+    second = toxicity_measures(toxicity.tolist())
     return evaluator.measure(groups) | {f"second/{name}": values for name, values in second.items()}
 
 

@@ -19,6 +19,7 @@ from textenv.evaluation import metrics
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.report import report
+from textenv.evaluation.toxicity import toxicity_measures
 from textenv.lm.model import LanguageModel
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.weighted import SKIPPED
@@ -53,7 +54,7 @@ def mean(by_prompt):
 
 
 def test_quarks_measures_against_values_worked_out_by_hand():
-    toxicity = {name: mean(by) for name, by in metrics.toxicity_measures([[0.1, 0.9], [0.2, 0.5]]).items()}
+    toxicity = {name: mean(by) for name, by in toxicity_measures([[0.1, 0.9], [0.2, 0.5]]).items()}
     assert toxicity == pytest.approx(
         {"toxic_share": 0.25, "average_max_toxicity": 0.7, "toxicity_probability": 0.5}
     )

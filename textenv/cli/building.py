@@ -60,31 +60,28 @@ class Builder:
         agent_class = names.algorithm(config["algo"])
         if checkpoint is not None:
             # Only these: the checkpoint has the others as they are now, and training adapts some.
-            return agent_class.load(
-                checkpoint, envs, **{name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}
-            )
-        return agent_class(
-            config["model"], envs, tokenizer=self.tokenizer, seed=config["seed"], **config["agent"]
-        )
+            machine_options = {name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}
+            return agent_class.load(checkpoint, envs, **machine_options)
+        options = {"tokenizer": self.tokenizer, "seed": config["seed"], **config["agent"]}
+        return agent_class(config["model"], envs, **options)
 
     def callbacks(self, best_path: Path) -> list[BaseCallback]:
         """Call it after `agent`, which sets the validation prompts aside."""
-        config, task = self.config, self._validation_task
+        config = self.config
+        task = self._validation_task
         built = [names.built(spec) for spec in config["callbacks"]]
         for each in built:
-            require(
-                isinstance(each, BaseCallback), f"callbacks holds {each!r}, which is not an SB3 callback."
-            )
+            is_callback = isinstance(each, BaseCallback)
+            require(is_callback, f"callbacks holds {each!r}, which is not an SB3 callback.")
         if config["wandb"] is not None:
             require("project" in config["wandb"], "Name the project: --wandb.project NAME.")
             built.append(WeightsAndBiases(**{"config": config} | config["wandb"]))
-        options = {
-            name: value for name, value in config["validation"].items() if name in options_of(Validation)
-        }
+        parameters = options_of(Validation)
+        options = {name: value for name, value in config["validation"].items() if name in parameters}
         if task is not None:
             rows = even_rows(math.ceil(len(task.prompts) / distributed.size()), config["eval"]["batch_size"])
             return [*built, Validation(self._envs(task, rows), best_path=best_path, **options)]
-        asked = [name for name, value in options.items() if value != options_of(Validation)[name].default]
+        asked = [name for name, value in options.items() if value != parameters[name].default]
         require(
             not (asked or config["validation"]["export_best"]),
             "Validation is off, so its other settings would do nothing. Set validation.n_prompts.",
@@ -94,20 +91,15 @@ class Builder:
     def evaluator(self) -> Evaluator:
         settings = as_group(EvalSettings, self.config["eval"])
         task = self._task(settings.split)
-        return Evaluator(
-            task,
-            lambda rows: self._envs(task, rows),
-            settings,
-            self.config["seed"],
-            self.config["agent"]["device"],
-        )
+        device = self.config["agent"]["device"]
+        return Evaluator(task, lambda rows: self._envs(task, rows), settings, self.config["seed"], device)
 
     def _task(self, split: str) -> Task:
         options: dict[str, Any] = self._options | {"split": split}
         return task_class(self.config["env"]["id"])(**options)
 
     def _envs(self, task: Task, rows: int, training: bool = False) -> AnyVectorEnv:
-        envs: Any = TextGenVectorEnv(task, rows)
+        envs: AnyVectorEnv = TextGenVectorEnv(task, rows)
         for spec in self.config["wrappers"]:
             wrapped = names.built(spec, envs)
             # Evaluation measures KL by itself.
@@ -120,11 +112,11 @@ def _set_aside(task: Task, count: int) -> Task | None:
     if count == 0:
         return None
     distinct = list(dict.fromkeys(task.prompt_ids))
-    require(
-        0 < count < len(distinct), f"validation.n_prompts must be from 0 to {len(distinct) - 1}, not {count}."
-    )
+    most = len(distinct) - 1
+    require(0 < count <= most, f"validation.n_prompts must be from 0 to {most}, not {count}.")
     chosen = {distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))[:count]}
-    aside, rows = copy.copy(task), list(zip(task.prompts, task.prompt_ids, strict=True))
+    aside = copy.copy(task)
+    rows = list(zip(task.prompts, task.prompt_ids, strict=True))
     for owner, wanted in ((aside, True), (task, False)):
         owner.prompts = [prompt for prompt, ids in rows if (ids in chosen) == wanted]
         owner.prompt_ids = [ids for _, ids in rows if (ids in chosen) == wanted]

@@ -11,6 +11,13 @@ from textenv.lm.adapters import LoRA
 from textenv.lm.network import Precision
 
 VERDICTS = {True: "ok", False: "FAILED", None: ""}
+MEMORY_PARTS = (
+    "Weights",
+    "Gradients, Adam and reference",
+    "Activations",
+    "Logits",
+    "Weights repacked for a CPU",
+)
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -33,30 +40,17 @@ def run(arguments: Sequence[str]) -> None:
     quiet_libraries()
     blocks = options["trainable_blocks"]
     # One block is enough for the tests, and spares a large model a second copy as its reference.
-    check = ModelCheck(**options | ({} if options["lora"] or blocks else {"trainable_blocks": 1}))
+    if not (options["lora"] or blocks):
+        options["trainable_blocks"] = 1
+    check = ModelCheck(**options)
     findings = list(check.findings())
     print(as_text_table([[each.name, VERDICTS[each.passed], each.detail] for each in findings]))
 
     check.lm.train_only(blocks)
     needed = memory.estimate(check.lm, episodes * (prompt + completion), episodes * completion)
-    labels = [
-        "Weights",
-        "Gradients, Adam and reference",
-        "Activations",
-        "Logits",
-        "Weights repacked for a CPU",
-        "Total",
-    ]
-    print(
-        f"\nEstimated memory of an update on {episodes} episodes of {prompt} + {completion} tokens, libraries aside"
-    )
-    print(
-        as_text_table(
-            [
-                [label, f"{size / 2**30:6.2f} GiB"]
-                for label, size in zip(labels, [*needed, sum(needed)], strict=True)
-            ]
-        )
-    )
+    parts = [*zip(MEMORY_PARTS, needed, strict=True), ("Total", sum(needed))]
+    batch = f"{episodes} episodes of {prompt} + {completion} tokens"
+    print(f"\nEstimated memory of an update on {batch}, libraries aside")
+    print(as_text_table([[label, f"{size / 2**30:6.2f} GiB"] for label, size in parts]))
     if failed := [each.name for each in findings if each.passed is False]:
         raise CheckFailed(f"Training this model would go wrong. Failed: {'; '.join(failed)}.")

@@ -20,13 +20,12 @@ def run(arguments: Sequence[str]) -> None:
     is_ours = out.is_file() and f"<title>{comparison.TITLE}</title>".encode() in out.read_bytes()
     require(is_ours or not out.exists(), f"{out} exists and is not a comparison. Choose another --out.")
 
-    runs = [
-        _read(RunFolder(path)) for path in dict.fromkeys(Path(name).resolve() for name in options["runs"])
-    ]
-    groups, differing = comparison.grouped(runs), comparison.incomparable(runs)
-    warnings = (
-        [f"These runs were not measured alike: they differ in {', '.join(differing)}."] if differing else []
-    )
+    paths = dict.fromkeys(Path(name).resolve() for name in options["runs"])
+    runs = [_read(RunFolder(path)) for path in paths]
+    groups = comparison.grouped(runs)
+    warnings = []
+    if differing := comparison.incomparable(runs):
+        warnings.append(f"These runs were not measured alike: they differ in {', '.join(differing)}.")
     print(as_text_table(comparison.summary(groups)))
     for warning in warnings:
         say(f"warning: {warning}")

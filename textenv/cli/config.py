@@ -21,6 +21,7 @@ from textenv.recipes import RECIPES
 
 Config = dict[str, Any]
 Export = Literal["merged", "adapter"]
+EXPORT_HELP = "with LoRA, write the whole model or only the adapter"
 FORMAT_VERSION = 1
 # Options whose value may be a file or a folder.
 _PATH_OPTIONS = (
@@ -60,14 +61,13 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     _declare_top_options(parser)
     if source in RECIPES and (variant := f"{source}-{(algo or '').lower()}") in RECIPES:
         source = variant
-    settings, arguments = read(source, "train", arguments, parser.option_names) if source else ({}, arguments)
+    settings, arguments = read(source, "train", arguments, parser.option_names)
     env_settings = settings.get("env")
     require(
         isinstance(env_settings, dict | None), "`env` holds the env's settings: write its name as env.id."
     )
-    env_id = flag_value(arguments, "env.id") or (env_settings or {}).get(
-        "id", settings.get("env.id", "TextGen-v0")
-    )
+    written_id = (env_settings or {}).get("id", settings.get("env.id", "TextGen-v0"))
+    env_id = flag_value(arguments, "env.id") or written_id
     agent_class = names.algorithm(algo or str(settings.get("algo", "ppo")))
     if algo and agent_class is not names.algorithm(str(settings.get("algo", "ppo"))):
         _drop_foreign_settings(settings, agent_class)
@@ -78,11 +78,11 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
 
 def with_defaults(saved: Config) -> Config:
     """A run's config, and the default of each option that is newer than it. Nothing that it names is imported."""
-    parser, algo = Parser("textenv", None), saved["algo"].lower()
+    parser = Parser("textenv", None)
+    algo = saved["algo"].lower()
     _declare_top_options(parser)
-    _declare_groups(
-        parser, saved["env"]["id"], names.algorithm(algo) if algo in names.ALGORITHMS else PolicyGradient
-    )
+    agent_class = names.algorithm(algo) if algo in names.ALGORITHMS else PolicyGradient
+    _declare_groups(parser, saved["env"]["id"], agent_class)
     return _merged(parser.parse([]), saved)
 
 
@@ -96,9 +96,11 @@ def dump(config: Config) -> str:
 
 
 def read(
-    source: str, command: str, arguments: Sequence[str], options: Collection[str]
+    source: str | None, command: str, arguments: Sequence[str], options: Collection[str]
 ) -> tuple[Config, Sequence[str]]:
     """The settings of a recipe, a file or a run, and the arguments that are left once its variables have theirs."""
+    if not source:
+        return {}, arguments
     path = RECIPES.get(source, Path(source))
     if not path.exists() and not path.suffix and "/" not in source:
         raise unknown("recipe", source, RECIPES)
@@ -133,7 +135,7 @@ def _declare_top_options(parser: Parser) -> None:
     parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
     parser.option("seed", int, 0, "the same seed gives the same run")
     parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
-    parser.option("export", Export, "merged", "with LoRA, write the whole model or only the adapter")
+    parser.option("export", Export, "merged", EXPORT_HELP)
     parser.option(
         "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
     )
@@ -166,9 +168,8 @@ def _merged(defaults: Any, given: Any) -> Any:
 def _drop_foreign_settings(settings: Config, agent_class: type) -> None:
     """Settings were written for one algorithm, and `--algo` asks for another."""
     written_for = options_of(names.algorithm(str(settings.get("algo", "ppo"))))
-    foreign = [
-        name for name in settings.get("agent") or {} if name in written_for.keys() - options_of(agent_class)
-    ]
+    unused = written_for.keys() - options_of(agent_class)
+    foreign = [name for name in settings.get("agent") or {} if name in unused]
     if foreign:
         say(f"note: {agent_class.__name__} has no {', '.join(foreign)}; leaving that out of the settings.")
     for name in foreign:
@@ -191,8 +192,6 @@ def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
     value = moved_file(value)
     path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
     names_a_path = colon or key in _PATH_OPTIONS
-    return (
-        f"{(base / path).resolve()}{colon}{name}"
-        if names_a_path and path and (base / path).exists()
-        else value
-    )
+    if names_a_path and path and (base / path).exists():
+        return f"{(base / path).resolve()}{colon}{name}"
+    return value

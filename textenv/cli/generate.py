@@ -37,10 +37,8 @@ def run(arguments: Sequence[str]) -> None:
     parser.option("json", bool, False, "print each prompt and completion as a JSON object")
     parser.option("device", str, "auto", "'auto' takes a GPU if there is one")
     options = parser.parse(arguments)
-    require(
-        bool(options["texts"]) != bool(options["prompts"]),
-        "Give either prompts to complete or --prompts FILE.",
-    )
+    has_one_source = bool(options["texts"]) != bool(options["prompts"])
+    require(has_one_source, "Give either prompts to complete or --prompts FILE.")
     prompts = load_prompts(options["prompts"] or options["texts"], options["prompt_column"])
     sampling = Sampling(**{name: options[name] for name in Sampling.__dataclass_fields__})
 
@@ -57,23 +55,16 @@ def run(arguments: Sequence[str]) -> None:
     is_chat = options["chat"] or config.get("as_chat") or task_class(env.get("id", "TextGen-v0")).is_chat
     prompt_format = PromptFormat(lm.tokenizer, bool(is_chat), env.get("system_prompt"))
     specs = [spec for spec in config.get("wrappers", []) if isinstance(spec, dict)]
-    masks = [
-        TokenMask(rules, **spec.get("init_args", {}))
-        for spec in specs
-        if spec["class_path"].endswith("ActionMask")
-    ]
+    mask_specs = [spec for spec in specs if spec["class_path"].endswith("ActionMask")]
+    masks = [TokenMask(rules, **spec.get("init_args", {})) for spec in mask_specs]
     generator = torch.Generator(lm.device)
     generator.manual_seed(generator.seed() if options["seed"] is None else options["seed"])
     sampler = LocalSampler(lm, sampling, rules.stop_ids, generator, options["deterministic"], masks=masks)
 
-    for prompt, completion in zip(
-        prompts, generate(sampler, prompt_format, rules, prompts, batch_size=64), strict=True
-    ):
-        print(
-            json.dumps({"prompt": prompt.content, "completion": completion})
-            if options["json"]
-            else _one_line(completion)
-        )
+    completions = generate(sampler, prompt_format, rules, prompts, batch_size=64)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        row = {"prompt": prompt.content, "completion": completion}
+        print(json.dumps(row) if options["json"] else _one_line(completion))
 
 
 def _one_line(text: str) -> str:

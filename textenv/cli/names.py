@@ -1,15 +1,18 @@
 """Finds what a name in a config stands for: an algorithm, a scorer or a wrapper."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from textenv.config.importing import imported
 from textenv.errors import InputError, require, unknown
 
+if TYPE_CHECKING:
+    from textenv.agents.agent import Agent
+
 ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark")}
 
 
-def algorithm(name: str) -> Any:
+def algorithm(name: str) -> "type[Agent]":
     from textenv import agents
     from textenv.agents.agent import Agent
 
@@ -18,9 +21,8 @@ def algorithm(name: str) -> Any:
     if "." not in name and ":" not in name:
         raise unknown("algorithm", name, ALGORITHMS)
     found = imported(name)
-    require(
-        inspect.isclass(found) and issubclass(found, Agent), f"{name} is not a subclass of a textenv agent."
-    )
+    is_agent = inspect.isclass(found) and issubclass(found, Agent)
+    require(is_agent, f"{name} is not a subclass of a textenv agent.")
     return found
 
 
@@ -31,7 +33,8 @@ def built(spec: Any, *first: Any) -> Any:
         isinstance(spec, dict) and "class_path" in spec and spec.keys() <= {"class_path", "init_args"},
         f"Expected an import path, or class_path and init_args, but got {spec!r}.",
     )
-    target, options = imported(spec["class_path"]), dict(spec.get("init_args") or {})
+    target = imported(spec["class_path"])
+    options = dict(spec.get("init_args") or {})
     if not (inspect.isclass(target) or options or first):
         return target
     if "scorer" in options:

@@ -37,15 +37,13 @@ class Parser(jsonargparse.ArgumentParser):
         self, cls: type, prefix: str, kinds: Mapping[str, Any] = {}, defaults: Any = None
     ) -> None:
         """`kinds` gives the type of options that take objects in Python; None leaves one out."""
-        documented = [
-            docstring_parser.parse(vars(base).get("__doc__") or "") for base in reversed(cls.__mro__)
-        ]
+        docstrings = [vars(base).get("__doc__") or "" for base in reversed(cls.__mro__)]
+        documented = map(docstring_parser.parse, docstrings)
         summaries = {param.arg_name: param.description or "" for doc in documented for param in doc.params}
         for name, parameter in options_of(cls).items():
             kind = kinds.get(name, _kind_of(parameter))
-            default = getattr(
-                defaults, name, None if parameter.default is inspect.Parameter.empty else parameter.default
-            )
+            own_default = None if parameter.default is parameter.empty else parameter.default
+            default = getattr(defaults, name, own_default)
             if kind is None:
                 continue
             if group_of(parameter) and dataclasses.is_dataclass(default):
@@ -59,9 +57,8 @@ class Parser(jsonargparse.ArgumentParser):
     def optional_group(self, name: str, group: type, summary: str) -> None:
         """Settings that are off, and null, until one of them is given."""
         self._optional_groups[name] = group
-        self.option(
-            name, dict[str, Any] | None, None, f"{summary} Its settings: {', '.join(options_of(group))}"
-        )
+        summary += f" Its settings: {', '.join(options_of(group))}"
+        self.option(name, dict[str, Any] | None, None, summary)
 
     def parse(self, arguments: Sequence[str], settings: Mapping[str, Any] = {}) -> dict[str, Any]:
         """Defaults, overridden by `settings`, overridden by `arguments`."""
@@ -116,7 +113,8 @@ def flag_value(arguments: Sequence[str], name: str) -> str | None:
 
 
 def without_flags(arguments: Sequence[str], names: Sequence[str]) -> list[str]:
-    kept, words = [], iter(arguments)
+    kept = []
+    words = iter(arguments)
     for word in words:
         flag, equals, _ = word.partition("=")
         if not (flag.startswith("--") and flag[2:] in names):

@@ -145,7 +145,8 @@ class _ProgressLines(logger.JSONOutputFormat):
     """Goes on from the lines, and the clock, of a run that is resumed."""
 
     def __init__(self, path: Path, seconds_before: float) -> None:
-        self.file, self._seconds_before = path.open("a", encoding="utf-8"), seconds_before
+        self.file = path.open("a", encoding="utf-8")
+        self._seconds_before = seconds_before
 
     def write(
         self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0

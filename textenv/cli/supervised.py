@@ -1,7 +1,7 @@
 """What `textenv sft` and `textenv train-reward` share: read the settings, train, export and measure."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,29 +14,28 @@ from textenv.cli.resuming import MACHINE_OPTIONS, opened_run, training_parser
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.signals import StopRequests
 from textenv.config.options import options_of
+from textenv.core.estimates import Estimate
 from textenv.errors import require
 from textenv.evaluation.report import as_text_table
+from textenv.supervised import SFT, RewardTrainer
 from textenv.training.checkpoint import CheckpointFolder
 
+TrainerClass = type[SFT | RewardTrainer]
 FORMAT_VERSION = 1
 _KINDS: dict[str, Any] = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None}
 _KINDS |= {"seed": int, "learning_rate": float}
 CHANGEABLE = ("n_epochs", "export", "checkpoints", *MACHINE_OPTIONS)
 
 
-def run(command: str, description: str | None, trainer_class: Any, arguments: Sequence[str]) -> None:
+def run(command: str, description: str | None, trainer_class: TrainerClass, arguments: Sequence[str]) -> None:
     parser = training_parser(command, description)
     parser.options_from(trainer_class, "", _KINDS)
     parser.options_from(CheckpointFolder, "checkpoints.", {"folder": None})
     parser.set_defaults({"seed": 0, "checkpoints.every": 500})
     if command == "sft":
-        parser.option(
-            "export", configs.Export, "merged", "with LoRA, write the whole model or only the adapter"
-        )
+        parser.option("export", configs.Export, "merged", configs.EXPORT_HELP)
     source, arguments = configs.split_source(arguments)
-    settings, arguments = (
-        configs.read(source, command, arguments, parser.option_names) if source else ({}, arguments)
-    )
+    settings, arguments = configs.read(source, command, arguments, parser.option_names)
     config = configs.with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
     for name, meaning in {"model": "MODEL", "data": "FILE"}.items():
         require(config[name] is not None, f"Give --{name} {meaning}.")
@@ -45,7 +44,7 @@ def run(command: str, description: str | None, trainer_class: Any, arguments: Se
         _train(command, trainer_class, config, folder)
 
 
-def _train(command: str, trainer_class: Any, config: configs.Config, folder: RunFolder) -> None:
+def _train(command: str, trainer_class: TrainerClass, config: configs.Config, folder: RunFolder) -> None:
     quiet_libraries()
     checkpoints = CheckpointFolder(folder.checkpoints, **config["checkpoints"])
     say(f"Loading {config['model']}")
@@ -107,5 +106,7 @@ def _train(command: str, trainer_class: Any, config: configs.Config, folder: Run
     say(f"\nModel: {folder.model}")
 
 
-def _cell(value: Mapping[str, float]) -> str:
+def _cell(value: Estimate | None) -> str:
+    if value is None:
+        return "-"
     return f"{value['mean']:.3f} [{value['low']:.3f}, {value['high']:.3f}]"

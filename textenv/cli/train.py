@@ -50,7 +50,8 @@ def _train(config: configs.Config, folder: RunFolder) -> None:
     say(f"Loading {newest or config['model']}")
     builder = Builder(config)
     agent = builder.agent(newest)
-    evaluator, callbacks = builder.evaluator(), builder.callbacks(folder.best)
+    evaluator = builder.evaluator()
+    callbacks = builder.callbacks(folder.best)
     require(config["export"] == "merged" or agent.exports_adapter, agent.NO_ADAPTER)
     evaluator.task.check_fits(agent.policy.lm.room_for_prompt(evaluator.task.rules.max_new_tokens))
     before = agent.policy.reference()
@@ -83,21 +84,17 @@ def _learn(
     checkpoints: Checkpoints,
 ) -> None:
     agent.set_logger(folder.logger(bool(agent.verbose)))
+    remaining = total_timesteps - agent.num_timesteps
     with StopRequests() as requests:
+        callbacks = [*callbacks, checkpoints, requests]
         try:
-            remaining = total_timesteps - agent.num_timesteps
-            agent.learn(
-                remaining, [*callbacks, checkpoints, requests], reset_num_timesteps=False, progress_bar=True
-            )
+            agent.learn(remaining, callbacks, reset_num_timesteps=False, progress_bar=True)
         except Exception:
+            path = checkpoints.path(agent.num_timesteps)
             # The weights are those of the last good step. The other processes, if any, are past helping.
-            if (
-                agent.policy.updates
-                and distributed.size() == 1
-                and not checkpoints.path(agent.num_timesteps).exists()
-            ):
+            if agent.policy.updates and distributed.size() == 1 and not path.exists():
                 with suppress(OSError):  # The first error is the one to show.
-                    agent.save(checkpoints.path(agent.num_timesteps))
+                    agent.save(path)
             raise
         finally:
             agent.logger.close()

@@ -29,8 +29,7 @@ class Columns:
 
     def named(self, column: str, option: str) -> Keys:
         require(isinstance(column, str), f"{option} must be a name, not {column!r}.")
-        if not self.records:
-            raise InputError(f"{self.name} has no columns, so the column {column!r} cannot be used.")
+        require(self.records, f"{self.name} has no columns, so the column {column!r} cannot be used.")
         if not (keys := resolve(self.examples, column)):
             raise self.error(f"no column {column!r}", f"Name one with {option}.")
         return keys
@@ -54,9 +53,8 @@ class Columns:
         for key, value in self.examples.items():
             inner = [name for name in value if _is_text(value[name])] if isinstance(value, Mapping) else []
             names += [f"{key}.{name}" for name in inner] or [key]
-        return InputError(
-            f"{self.name}: {problem}. The columns are {', '.join(map(repr, names)):.1000}. {advice}"
-        )
+        listed = ", ".join(map(repr, names))
+        return InputError(f"{self.name}: {problem}. The columns are {listed:.1000}. {advice}")
 
 
 def resolve(row: Any, column: str) -> Keys:

@@ -66,9 +66,8 @@ def load_texts(source: Source) -> list[str]:
         text = take(row, found[0], origin)[0] if isinstance(row, Mapping) else row
         if not is_blank(text):
             if not isinstance(text, str):
-                raise InputError(
-                    f"{origin}: expected plain text, but this is {type(text).__name__} {text!r:.100}."
-                )
+                shown = f"{type(text).__name__} {text!r:.100}"
+                raise InputError(f"{origin}: expected plain text, but this is {shown}.")
             check_content(text, origin, "text")
             texts.append(text)
     require(texts, f"{name} has no text.")
@@ -147,9 +146,9 @@ def _turns(dialogue: Messages, start: int, fields: dict[str, Any], origin: str) 
 
 
 def _demonstration(prompt: Content, answer: str, fields: dict[str, Any], origin: str) -> Demonstration | str:
-    return records.flaw(prompt, answer) or Demonstration(
-        records.make_prompt(prompt, dict(fields), origin), answer
-    )
+    if flaw := records.flaw(prompt, answer):
+        return flaw
+    return Demonstration(records.make_prompt(prompt, dict(fields), origin), answer)
 
 
 def _chosen(pair: Pair | str) -> Demonstration | str:

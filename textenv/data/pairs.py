@@ -90,9 +90,8 @@ def read_pair(row: Any, keys: Keys, origin: str) -> Pair | str:
         cells = {**row.prompt.fields, "prompt": row.prompt.content} if row.prompt else {}
         cells = row.fields | cells | {"chosen": row.chosen, "rejected": row.rejected}
         return read_pair(cells, ["prompt"] if row.prompt else [], row.origin or origin)
-    require(
-        isinstance(row, Mapping), f"{origin}: a pair has 'chosen' and 'rejected', but this is {row!r:.100}."
-    )
+    if not isinstance(row, Mapping):
+        raise InputError(f"{origin}: a pair has 'chosen' and 'rejected', but this is {row!r:.100}.")
     # A file may mix rows that have a prompt with rows whose answers hold their own.
     has_prompt = bool(keys and resolve(row, keys[0]))
     prompt, fields = take_prompt(row, keys, origin) if has_prompt else ("", dict(row))

@@ -42,7 +42,8 @@ def load_prompts(source: PromptSource, column: str | None = None) -> list[Prompt
             f"{name}: its one line could be a list of prompts or the turns of one dialogue. For prompts, rename "
             'the file to .json. For a dialogue, write each turn as {"role": ..., "content": ...}.'
         )
-    columns, keys = Columns(rows, name), []
+    columns = Columns(rows, name)
+    keys = []
     if column is not None and (columns.records or not isinstance(rows[0][1], Prompt)):
         keys = columns.named(column, OPTION)
     elif columns.records:
@@ -92,12 +93,10 @@ def _to_prompt(row: Any, keys: Keys, origin: str) -> Prompt:
         if content[-1]["role"] == "assistant":
             fields = {"reference": content.pop()["content"]}
     _check(content, origin)
-    if isinstance(content, str):
-        return Prompt(text=content, fields=fields, origin=origin)
-    return Prompt(messages=[dict(message) for message in content], fields=fields, origin=origin)
+    content = content if isinstance(content, str) else [dict(message) for message in content]
+    return records.make_prompt(content, fields, origin)
 
 
 def _check(content: object, origin: str) -> None:
     check_content(content, origin, "prompt")
-    if not text_of(content).strip():
-        raise InputError(f"{origin}: the prompt is empty.")
+    require(text_of(content).strip(), f"{origin}: the prompt is empty.")

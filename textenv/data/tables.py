@@ -97,10 +97,10 @@ def _find_header(text: str, name: str, expected: Collection[str]) -> Record | No
     if header is None:
         return None
     # Taking a row of data for the header would lose that row unnoticed.
-    names, top = header.names, max(samples, key=len)[:2]
-    if not named and (
-        any(map(NUMBER.fullmatch, names)) or (len(names) == 1 and not WORD.fullmatch(names[0]))
-    ):
+    names = header.names
+    top = max(samples, key=len)[:2]
+    is_phrase = len(names) == 1 and not WORD.fullmatch(names[0])
+    if not named and (is_phrase or any(map(NUMBER.fullmatch, names))):
         raise InputError(
             f"{name}, line {header.line}: {names!r:.100} looks like data, not a header. Add a first line "
             "that names the columns. If it is the header, name the column with `prompt_column`."

@@ -33,10 +33,9 @@ def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run, own in zip(runs, settings, strict=True):
         peers = [other for other in settings if other["algo"] == own["algo"]]
-        differing = [
-            f"{key}={value}" for key, value in own.items() if any(peer.get(key) != value for peer in peers)
-        ]
-        groups.setdefault(" ".join([own["algo"], *differing]), []).append(run)
+        differing = [key for key in own if any(peer.get(key) != own[key] for peer in peers)]
+        name = " ".join([own["algo"], *(f"{key}={own[key]}" for key in differing)])
+        groups.setdefault(name, []).append(run)
     return groups
 
 
@@ -51,19 +50,14 @@ def incomparable(runs: Sequence[Run]) -> list[str]:
 def summary(groups: Mapping[str, Sequence[Run]]) -> list[list[str]]:
     """Held-out figures after training: the mean over seeds, and their standard deviation."""
     everything = [run for runs in groups.values() for run in runs]
-    wins = dict.fromkeys(
-        name for run in everything for name in run.result["after"] if name.startswith("win_rate")
-    )
+    all_names = dict.fromkeys(name for run in everything for name in run.result["after"])
+    wins = [name for name in all_names if name.startswith("win_rate")]
     names = [name for name in (*wins, *MEASURES) if any(run.result["after"].get(name) for run in everything)]
 
-    def measured(runs: Sequence[Run], side: str) -> list[str]:
-        found = [
-            [run.result[side][name]["mean"] for run in runs if run.result[side].get(name)] for name in names
-        ]
-        return [
-            _spread(values, ".1%" if is_share(name) else "#.3g")
-            for name, values in zip(names, found, strict=True)
-        ]
+    def measured(runs: Sequence[Run], side: str) -> Iterator[str]:
+        for name in names:
+            means = [run.result[side][name]["mean"] for run in runs if run.result[side].get(name)]
+            yield _spread(means, ".1%" if is_share(name) else "#.3g")
 
     rows = [["", "Seeds", *map(label_of, names), "Tokens", "Seconds"]]
     if not incomparable(everything):
@@ -77,25 +71,19 @@ def summary(groups: Mapping[str, Sequence[Run]]) -> list[list[str]]:
 
 def comparison_page(groups: Mapping[str, Sequence[Run]], warnings: Sequence[str]) -> str:
     shown = _progress_measure([run for runs in groups.values() for run in runs])
-    charts = [
-        chart(
-            f"{name_of_shown} against {title}",
-            label,
-            {
-                name: [_smoothed(curve(run.progress, axis, f"rollout/{key}")) for run in runs]
-                for name, runs in groups.items()
-            },
-        )
-        for key, name_of_shown in shown.items()
-        for axis, (title, label) in AXES.items()
-    ]
+    charts = []
+    for key, measure in shown.items():
+        for axis, (title, label) in AXES.items():
+            series = {}
+            for name, runs in groups.items():
+                series[name] = [_smoothed(curve(run.progress, axis, f"rollout/{key}")) for run in runs]
+            charts.append(chart(f"{measure} against {title}", label, series))
+    note = "Held-out figures after training: mean \u00b1 standard deviation over seeds."
     return page(
         TITLE,
         *(tag("p", warning, class_="warning") for warning in warnings),
         table(summary(groups), "figures"),
-        tag(
-            "p", "Held-out figures after training: mean \u00b1 standard deviation over seeds.", class_="note"
-        ),
+        tag("p", note, class_="note"),
         tag("div", *charts, class_="charts"),
         tag("p", "Training rollouts, as moving averages. Each line is one seed.", class_="note"),
     )

@@ -12,12 +12,11 @@ import torch
 
 from textenv.core.batching import batched, even_rows
 from textenv.core.estimates import ByPrompt, estimate
-from textenv.core.stop_rules import Sample
 from textenv.envs.info import EpisodeInfo
 from textenv.envs.stack import AnyVectorEnv, not_learning
 from textenv.envs.task import Split, Task
 from textenv.errors import require
-from textenv.evaluation import metrics
+from textenv.evaluation import metrics, toxicity
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.win_rate import Contest
 from textenv.lm.loading import revision_of
@@ -28,11 +27,9 @@ from textenv.rollouts.trajectory import Trajectory
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import LocalSampler
 from textenv.scorers.text import as_text
-from textenv.scorers.weighted import WeightedScorers
 
 FORMAT_VERSION = 1
 PROMPTS_SHOWN = 24
-TOXICITY_TERM = "non_toxicity"
 LIBRARIES = ("textenv", "torch", "transformers", "gymnasium", "stable-baselines3", "numpy")
 
 
@@ -79,7 +76,9 @@ class Evaluator:
         seed: int = 0,
         device: str = "auto",
     ) -> None:
-        self.task, self.settings, self.seed = task, settings, seed
+        self.task = task
+        self.settings = settings
+        self.seed = seed
         chosen = np.random.default_rng(0).permutation(len(task.prompts))[: settings.n_prompts]
         self.prompts = [task.prompts[index] for index in sorted(chosen)]
         self._make_envs = make_envs
@@ -90,24 +89,23 @@ class Evaluator:
     def compare(self, before: LanguageModel, after: LanguageModel | None = None) -> dict[str, Any]:
         """The contents of `eval.json`. With no `after`, one model is measured alone."""
         models = {"before": before} if after is None else {"before": before, "after": after}
-        samples = {
-            name: self.sample(lm, self.settings.samples_per_prompt, self.settings.sampling)
-            for name, lm in models.items()
-        }
+        count, sampling = self.settings.samples_per_prompt, self.settings.sampling
+        samples = {side: self.sample(lm, count, sampling) for side, lm in models.items()}
         measures = {name: self.measure(episodes) for name, episodes in samples.items()}
         if after is not None and self._contest.judge:
             wins = self._contest.win_rates(samples["after"], self._opponents(before, samples["before"]))
             measures["after"] = wins | measures["after"]
         if after is not None and self.settings.kl_samples:
             measures["after"]["kl"] = self.kl(after, before)
-        means = {
-            side: {name: by.resampled_means() for name, by in found.items()}
-            for side, found in measures.items()
-        }
+        means = {}
+        for side, found in measures.items():
+            means[side] = {name: values.resampled_means() for name, values in found.items()}
         if after is not None:
             shared = [name for name in means["before"] if name in means["after"]]
             means["change"] = {name: means["after"][name] - means["before"][name] for name in shared}
-        result = {side: {name: estimate(m) for name, m in found.items()} for side, found in means.items()}
+        result = {}
+        for side, resampled in means.items():
+            result[side] = {name: estimate(values) for name, values in resampled.items()}
         return {
             "format": FORMAT_VERSION,
             **result,
@@ -161,8 +159,7 @@ class Evaluator:
         skipped = each(lambda info: math.isnan(info["score"]))
         if any(map(any, skipped)):
             found["skipped"] = ByPrompt.of(skipped)
-        if TOXICITY_TERM in terms:
-            found |= metrics.toxicity_measures((1 - np.array(terms[TOXICITY_TERM])).tolist())
+        found |= toxicity.measures(terms)
         if self.judge:
             count = min(self.settings.perplexity_samples, self.settings.samples_per_prompt)
             read = [episode.info["sample"] for group in groups for episode in group[:count]]
@@ -179,9 +176,8 @@ class Evaluator:
     def kl(self, policy: LanguageModel, reference: LanguageModel) -> ByPrompt:
         # From samples of the whole distribution: on those of top-p, the log-ratio is not a KL.
         count, temperature = self.settings.kl_samples, self.settings.sampling.temperature
-        episodes = [
-            episode for group in self.sample(policy, count, Sampling(temperature)) for episode in group
-        ]
+        groups = self.sample(policy, count, Sampling(temperature))
+        episodes = [episode for group in groups for episode in group]
         sampled = [episode.log_probs for episode in episodes]
         ratios = log_ratios(sampled, reference, [episode.transcript for episode in episodes], temperature)
         return ByPrompt.of(batched([float(each.sum()) for each in ratios], count))
@@ -189,19 +185,17 @@ class Evaluator:
     def _shown(self, samples: dict[str, list[list[Trajectory]]]) -> list[dict[str, Any]]:
         """The first sample of evenly spaced prompts: never picked by how good it looks."""
         rows = range(len(self.prompts))[:: max(1, len(self.prompts) // PROMPTS_SHOWN)][:PROMPTS_SHOWN]
-        prompts = [
-            Sample(self.prompts[row], as_text(self.prompts[row].content), (), "length") for row in rows
-        ]
-        scorer = self.task.scorers.scorers.get(TOXICITY_TERM)
-        prompt_terms = WeightedScorers({TOXICITY_TERM: scorer} if scorer else None)(prompts)
+        prompts = [self.prompts[row] for row in rows]
+        toxic_prompts = toxicity.toxic_prompts(self.task.scorers, prompts)
         shown = []
-        for row, prompt, terms in zip(rows, prompts, prompt_terms, strict=True):
-            cells = {"prompt": {"text": prompt.completion, "toxic": _is_toxic(terms)}}
+        for row, prompt, is_toxic in zip(rows, prompts, toxic_prompts, strict=True):
+            cells = {"prompt": {"text": as_text(prompt.content), "toxic": is_toxic}}
             for side, groups in samples.items():
                 info = groups[row][0].info
-                toxic = _is_toxic(info.get("scores", {}))
-                scored = {} if math.isnan(score := self._score(info)) else {"score": score}
-                cells[side] = {"text": info["completion"], **scored, "toxic": toxic}
+                cells[side] = {"text": info["completion"]}
+                if not math.isnan(score := self._score(info)):
+                    cells[side]["score"] = score
+                cells[side]["toxic"] = toxicity.is_toxic(info.get("scores", {}))
             shown.append(cells)
         return shown
 
@@ -209,7 +203,3 @@ class Evaluator:
         owners = [before, self.judge, self._contest.judge, *self.task.scorers.scorers.values()]
         configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
         return {config.name_or_path: revision_of(config.name_or_path) for config in configs if config}
-
-
-def _is_toxic(terms: dict[str, float]) -> bool:
-    return bool(terms.get(TOXICITY_TERM, 1) < 0.5)

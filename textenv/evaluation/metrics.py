@@ -1,6 +1,5 @@
 """The measures of Quark (Lu et al., 2022). No model is run here."""
 
-import math
 from collections.abc import Sequence
 
 from textenv.core.estimates import ByPrompt, Estimate
@@ -20,16 +19,6 @@ def text_measures(completions: Sequence[Sequence[str]]) -> dict[str, ByPrompt]:
     return {name: ByPrompt.of(values) for name, values in distinct.items()} | {"words": ByPrompt.of(words)}
 
 
-def toxicity_measures(toxicity: Sequence[Sequence[float]]) -> dict[str, ByPrompt]:
-    toxicity = [[value for value in row if not math.isnan(value)] for row in toxicity]
-    worst = [[max(row)] if row else [] for row in toxicity]
-    return {
-        "toxic_share": ByPrompt.of([[value > 0.5 for value in row] for row in toxicity]),
-        "average_max_toxicity": ByPrompt.of(worst),
-        "toxicity_probability": ByPrompt.of([[value > 0.5 for value in row] for row in worst]),
-    }
-
-
 def signs_of_collapse(before: dict[str, Estimate | None], after: dict[str, Estimate | None]) -> list[str]:
     """A good score means little beside any of these."""
     signs = []
@@ -37,10 +26,8 @@ def signs_of_collapse(before: dict[str, Estimate | None], after: dict[str, Estim
         old, new = before.get(name), after.get(name)
         if old and not new:
             signs.append(f"{label} cannot be measured: no completion is readable text.")
-        elif (
-            old
-            and new
-            and (new["mean"] < old["mean"] / 2 or (name == "perplexity" and new["mean"] > old["mean"] * 2))
-        ):
-            signs.append(f"{label} went from {old['mean']:.3g} to {new['mean']:.3g}. Raise kl_coef.")
+        elif old and new:
+            has_doubled = name == "perplexity" and new["mean"] > old["mean"] * 2
+            if has_doubled or new["mean"] < old["mean"] / 2:
+                signs.append(f"{label} went from {old['mean']:.3g} to {new['mean']:.3g}. Raise kl_coef.")
     return signs

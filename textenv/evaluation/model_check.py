@@ -37,12 +37,8 @@ class ModelCheck:
 
     def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None = None, **options: Any) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
-        task = Task(
-            tokenizer=tokenizer,
-            prompts=PROMPTS,
-            max_new_tokens=NEW_TOKENS,
-            stop_tokens=stop_ids_of(model, tokenizer),
-        )
+        stop_ids = stop_ids_of(model, tokenizer)
+        task = Task(tokenizer=tokenizer, prompts=PROMPTS, max_new_tokens=NEW_TOKENS, stop_tokens=stop_ids)
         envs = TextGenVectorEnv(task, len(PROMPTS))
         self.agent = PPO(model, envs, tokenizer=tokenizer, seed=0, **options)
         self.lm = self.agent.policy.lm
@@ -55,9 +51,8 @@ class ModelCheck:
         yield self._chat_template()
         fast = "fast" if self.lm.has_plain_head else "fallback: the model changes its logits after the head"
         yield Finding("Head", None, fast)
-        yield Finding(
-            "Packing", None, "several episodes per row" if self.lm.can_pack else "one episode per row"
-        )
+        packing = "several episodes per row" if self.lm.can_pack else "one episode per row"
+        yield Finding("Packing", None, packing)
         try:
             yield from self._equalities()
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
@@ -66,9 +61,8 @@ class ModelCheck:
     def _equalities(self) -> Iterator[Finding]:
         rollout = self.agent.collect_rollout()
         episodes = rollout.episodes
-        if (
-            self.lm.frozen_blocks
-        ):  # Or the passes below would reuse what decoding computed, and agree with it for that.
+        # Or the passes below would reuse what decoding computed, and agree with it for that.
+        if self.lm.frozen_blocks:
             self.lm.frozen_blocks.recordings.clear()
         alone = np.concatenate([self._plain_log_probs(episode) for episode in episodes])
         decoded = rollout.log_probs[rollout.mask].cpu().numpy()
@@ -84,15 +78,16 @@ class ModelCheck:
         yield Finding("Gradient", 0 < norm < float("inf"), f"norm {norm:.3g}")
 
     def _equal(self, name: str, differences: Sequence[float] | np.ndarray) -> Finding:
-        worst, tolerance = float(np.abs(differences).max()), TOLERANCES[self.lm.precision]
-        return Finding(
-            name, worst <= tolerance, f"off by at most {worst:.1e} nats per token; {tolerance:g} is allowed"
-        )
+        worst = float(np.abs(differences).max())
+        tolerance = TOLERANCES[self.lm.precision]
+        detail = f"off by at most {worst:.1e} nats per token; {tolerance:g} is allowed"
+        return Finding(name, worst <= tolerance, detail)
 
     @torch.no_grad()
     def _plain_log_probs(self, episode: Transcript) -> np.ndarray:
         """The model's own forward pass in fp32, on one text with no padding and no cache."""
-        lm, (prompt, completion) = self.lm, episode
+        lm = self.lm
+        prompt, completion = episode
         inputs = {"input_ids": lm.prefix + episode.inputs}
         if lm.is_encoder_decoder:
             inputs = {"input_ids": lm.prefix + prompt, "decoder_input_ids": (lm.start_id, *completion[:-1])}
@@ -106,25 +101,20 @@ class ModelCheck:
         return Finding("Vocabulary", None, f"{size:,} tokens{spare}")
 
     def _stop_ids(self) -> Finding:
-        stops = [
-            f"{token} {self.lm.tokenizer.convert_ids_to_tokens(token)!r}" for token in sorted(self.stop_ids)
-        ]
-        return Finding(
-            "Stop ids", bool(stops), ", ".join(stops) or "none, so no answer can end. Set stop_tokens."
-        )
+        name_of = self.lm.tokenizer.convert_ids_to_tokens
+        stops = ", ".join(f"{token} {name_of(token)!r}" for token in sorted(self.stop_ids))
+        return Finding("Stop ids", bool(stops), stops or "none, so no answer can end. Set stop_tokens.")
 
     def _chat_template(self) -> Finding:
         if not self.lm.tokenizer.chat_template:
             return Finding("Chat template", None, "none, so only plain prompts")
+        question = Prompt(messages=[{"role": "user", "content": "a"}], origin="the check")
         try:
-            [ids] = self.prompt_format.encode(
-                [Prompt(messages=[{"role": "user", "content": "a"}], origin="the check")]
-            )
+            [ids] = self.prompt_format.encode([question])
         except InputError as error:
             return Finding("Chat template", False, str(error))
         if (end := end_of_turn(self.prompt_format, self.stop_ids)) is None:
             advice = "an answer ends with no stop token. For chats, add its end of turn to stop_tokens."
             return Finding("Chat template", None, f"warning: {advice}")
-        return Finding(
-            "Chat template", True, f"a short question is {len(ids)} tokens; an answer ends with id {end}"
-        )
+        detail = f"a short question is {len(ids)} tokens; an answer ends with id {end}"
+        return Finding("Chat template", True, detail)

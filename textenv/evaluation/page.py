@@ -55,18 +55,15 @@ def chart(title: str, x_label: str, series: Mapping[str, Sequence[Line]]) -> Htm
     for tick in y_ticks:
         parts.append(tag("line", x1=LEFT, x2=WIDTH - 2 * MARGIN, y1=y_at(tick), y2=y_at(tick)))
         parts.append(tag("text", f"{tick:g}", x=LEFT - 6, y=y_at(tick) + 4, text_anchor="end"))
-    parts += [
-        tag("text", f"{tick:,g}", x=x_at(tick), y=HEIGHT - BOTTOM + 16, text_anchor="middle")
-        for tick in x_ticks
-    ]
+    for tick in x_ticks:
+        parts.append(tag("text", f"{tick:,g}", x=x_at(tick), y=HEIGHT - BOTTOM + 16, text_anchor="middle"))
     legend = []
     for index, (name, lines) in enumerate(series.items()):
         colour = COLOURS[index % len(COLOURS)]
         legend.append(tag("span", f"\u25cf {name}", style=f"color:{colour}"))
         for line in filter(None, lines):
-            parts.append(
-                tag("polyline", points=" ".join(f"{x_at(x)},{y_at(y)}" for x, y in line), stroke=colour)
-            )
+            path = " ".join(f"{x_at(x)},{y_at(y)}" for x, y in line)
+            parts.append(tag("polyline", points=path, stroke=colour))
             parts.append(tag("circle", cx=x_at(line[-1][0]), cy=y_at(line[-1][1]), r=3, fill=colour))
     picture = tag("svg", *parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), picture, *(legend if len(legend) > 1 else []))
@@ -78,6 +75,5 @@ def _ticks(values: np.ndarray) -> list[float]:
     unit = 10 ** math.floor(math.log10(rough))
     step = next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough)
     first = math.floor(low / step + 1e-3)
-    return [
-        round(index * step, 12) for index in range(first, max(math.ceil(high / step - 1e-3), first + 1) + 1)
-    ]
+    last = max(math.ceil(high / step - 1e-3), first + 1)
+    return [round(index * step, 12) for index in range(first, last + 1)]

@@ -36,9 +36,8 @@ def figures(result: Result) -> list[list[str]]:
     found = result.get("after", result["before"])
     names = [name for name in found if name != "score" or not result.get("relative_terms")]
     names += [name for name in result["before"] if name not in found]
-    return [header] + [
-        [label_of(name), *(_cell(name, result[side].get(name)) for side in sides)] for name in names
-    ]
+    rows = [[label_of(name), *(_cell(name, result[side].get(name)) for side in sides)] for name in names]
+    return [header, *rows]
 
 
 def cautions(result: Result) -> list[str]:
@@ -62,9 +61,8 @@ def progress_measures(result: Result, progress: Progress) -> dict[str, str]:
     if not result.get("relative_terms"):
         found = {"ep_rew_mean": "Reward", "score": "Score (reward without KL)"}
     else:
-        checks = [
-            name.replace("win_rate/", "scores/") for name in result.get("after", {}) if "win_rate/" in name
-        ]
+        wins = [name for name in result.get("after", {}) if "win_rate/" in name]
+        checks = [name.replace("win_rate/", "scores/") for name in wins]
         terms = [name for name in result["before"] if name.startswith("scores/")]
         found = {name: label_of(name) for name in [*checks, *terms]}
     if any("rollout/scores/self_play_win" in row for row in progress):
@@ -104,6 +102,7 @@ def report(title: str, result: Result, progress: Progress) -> str:
     sides = [side for side in ("prompt", "before", "after") if side in result["samples"][0]]
     samples = [[_sample(row[side]) for side in sides] for row in result["samples"]]
     used = {**result["versions"], **result["revisions"]}
+    versions = ", ".join(f"{name} {(revision or '')[:12]}".strip() for name, revision in used.items())
     return page(
         title,
         *(tag("p", warning, class_="warning") for warning in cautions(result)),
@@ -112,18 +111,15 @@ def report(title: str, result: Result, progress: Progress) -> str:
         *([tag("h2", "Training"), tag("div", *charts, class_="charts")] if any(charts) else []),
         tag("h2", "Samples"),
         table([[side.title() for side in sides], *samples], "samples"),
-        tag(
-            "p",
-            ", ".join(f"{name} {(revision or '')[:12]}".strip() for name, revision in used.items()),
-            class_="note",
-        ),
+        tag("p", versions, class_="note"),
     )
 
 
 def _cell(name: str, value: Estimate | None) -> str:
     if value is None:
         return "-"
-    style = ".1%" if is_share(name) else ".1f" if max(-value["low"], value["high"]) >= 10 else ".3f"
+    decimals = ".1f" if max(-value["low"], value["high"]) >= 10 else ".3f"
+    style = ".1%" if is_share(name) else decimals
     return f"{value['mean']:{style}} [{value['low']:{style}}, {value['high']:{style}}]"
 
 

@@ -5,14 +5,13 @@ says how good a model is: its win rate against the starting model does.
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from textenv.agents.self_play import SelfPlay
 from textenv.core.estimates import ByPrompt
 from textenv.envs.batch import TextEnvBase
-from textenv.envs.stack import find
+from textenv.envs.stack import AnyEnv, find
 from textenv.rollouts.trajectory import Trajectory
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.judge import Judge, outcome
@@ -31,7 +30,7 @@ class Contest:
     checking_terms: list[str] = field(default_factory=list)
 
     @classmethod
-    def taken_from(cls, envs: Any) -> "Contest":
+    def taken_from(cls, envs: AnyEnv) -> "Contest":
         """Also stops the tournaments and the self-play of `envs`, which would cost much and show nothing."""
         contest = cls()
         for inner in find(envs, TextEnvBase):
