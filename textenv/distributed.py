@@ -18,11 +18,12 @@ import torch.distributed as dist
 from textenv.errors import PeerError
 
 Item = TypeVar("Item")
-_READY, _FAILED = -1, 2**30
+_READY = -1
+_FAILED = 2**30
 # How long a process that has failed waits to tell the others.
 _LAST_WORDS = timedelta(seconds=60)
 
-_group: Any = None
+_group: dist.ProcessGroup | None = None
 _alone = False
 _has_failed = False
 _services: dict[int, Callable[[], None]] = {}
@@ -34,11 +35,8 @@ def start() -> None:
     global _group
     if _group is not None or _alone:
         return
-    if (
-        int(os.environ.get("WORLD_SIZE", "1")) > 1
-        and "MASTER_ADDR" in os.environ
-        and not dist.is_initialized()
-    ):
+    is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ
+    if is_launched and not dist.is_initialized():
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
@@ -59,7 +57,8 @@ def rank() -> int:
 def single_process() -> Iterator[None]:
     """For work that this process does by itself, such as evaluating."""
     global _alone
-    before, _alone = _alone, True
+    before = _alone
+    _alone = True
     try:
         yield
     finally:
@@ -108,9 +107,8 @@ def failing_together() -> Iterator[None]:
         if size() > 1 and not _has_failed:
             _has_failed = True
             with suppress(RuntimeError):  # The others are gone, or are held up elsewhere until this one is.
-                dist.all_reduce(torch.tensor(_FAILED), dist.ReduceOp.MAX, _group, async_op=True).wait(
-                    _LAST_WORDS
-                )
+                vote = dist.all_reduce(torch.tensor(_FAILED), dist.ReduceOp.MAX, _group, async_op=True)
+                vote.wait(_LAST_WORDS)
                 _gather([f"Process {rank()} failed: {type(error).__name__}: {error}"])
         raise
 

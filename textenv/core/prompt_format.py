@@ -1,8 +1,8 @@
 """How a prompt becomes ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
@@ -52,12 +52,14 @@ class PromptFormat:
             "Use a chat model, or plain prompts.",
         )
         try:
-            encoded = self.tokenizer.apply_chat_template(
-                prompt.messages, add_generation_prompt=True, return_dict=True
-            )
+            return chat_ids(self.tokenizer, prompt.messages or [], add_generation_prompt=True)
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template refuses the prompt at {prompt.origin}: {error}") from error
-        return tuple(encoded["input_ids"])
+
+
+def chat_ids(tokenizer: "PreTrainedTokenizerBase", chat: Sequence[Mapping[str, Any]], **options: Any) -> Ids:
+    encoded = tokenizer.apply_chat_template(cast(list[dict[str, str]], chat), return_dict=True, **options)
+    return tuple(cast(Mapping[str, list[int]], encoded)["input_ids"])
 
 
 def as_conversation(prompt: Prompt, system_prompt: str | None = None) -> Prompt:

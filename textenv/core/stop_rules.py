@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
@@ -42,13 +42,16 @@ class StopRules:
 
     def text(self, completion: Sequence[int]) -> str:
         """Decoded whole, so that a character split over several tokens stays whole, and cut at its stop."""
-        text = self.decode(completion[:-1] if completion and completion[-1] in self.stop_ids else completion)
-        return text[: min((text.index(stop) for stop in self.stop_strings if stop in text), default=None)]
+        has_stop_token = completion and completion[-1] in self.stop_ids
+        return cut_at_stop(self.decode(completion[:-1] if has_stop_token else completion), self.stop_strings)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self.tokenizer.decode(
-            list(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+        text = self.tokenizer.decode(list(ids), skip_special_tokens, clean_up_tokenization_spaces=False)
+        return cast(str, text)
+
+
+def cut_at_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
 def token_ids(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[int | str], kind: str) -> list[int]:
@@ -56,14 +59,13 @@ def token_ids(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[int | str],
     vocabulary = tokenizer.get_vocab() if any(isinstance(token, str) for token in tokens) else {}
     ids = []
     for token in tokens:
-        found = [token]
-        if isinstance(token, str):
-            found = (
-                [vocabulary[token]]
-                if token in vocabulary
-                else tokenizer.encode(token, add_special_tokens=False)
-            )
-            found = [] if token not in vocabulary and tokenizer.unk_token_id in found else found
+        if not isinstance(token, str):
+            found = [token]
+        elif token in vocabulary:
+            found = [vocabulary[token]]
+        else:
+            encoded = tokenizer.encode(token, add_special_tokens=False)
+            found = [] if tokenizer.unk_token_id in encoded else encoded
         require(
             len(found) == 1 and 0 <= int(found[0]) < len(tokenizer),
             f"The {kind} token {token!r} is not one of the tokenizer's {len(tokenizer)} tokens.",

@@ -30,12 +30,13 @@ class TokenMask:
             0 <= min_new_tokens <= rules.max_new_tokens,
             f"min_new_tokens must be from 0 to max_new_tokens={rules.max_new_tokens}, not {min_new_tokens}.",
         )
-        self._stop_ids, self._min_new_tokens = sorted(rules.stop_ids), min_new_tokens
+        self._stop_ids = sorted(rules.stop_ids)
+        self._min_new_tokens = min_new_tokens
         self._words = BannedWords(rules, banned_words) if banned_words else None
         self._always = np.full(len(rules.tokenizer), allowed_tokens is None)
-        allowed_ids = (
-            None if allowed_tokens is None else token_ids(rules.tokenizer, allowed_tokens, "allowed")
-        )
+        allowed_ids = None
+        if allowed_tokens is not None:
+            allowed_ids = token_ids(rules.tokenizer, allowed_tokens, "allowed")
         self._always[[*(allowed_ids or []), *self._stop_ids]] = True
         require(self._always.sum() > len(self._stop_ids), "allowed_tokens leaves only the stop tokens.")
         self.settings: dict[str, Any] = {
@@ -75,22 +76,21 @@ class BannedWords:
         self._broken = [] if plain else [token for token, piece in enumerate(pieces) if BROKEN in piece]
 
     def completing(self, completion: Ids) -> list[int]:
-        text, found = self._decode(completion).lower(), list(self._within)
+        text = self._decode(completion).lower()
+        found = list(self._within)
         for word in self._words:
             for done in range(len(word)):
                 if text.endswith(word[:done]) and not text[: len(text) - done][-1:].isalnum():
                     found += self._ending_with(word[done:])
-        return found + [
-            t for t in self._broken if self._pattern.search(self._decode((*completion, t)).lower())
-        ]
+        for token in self._broken:
+            if self._pattern.search(self._decode((*completion, token)).lower()):
+                found.append(token)
+        return found
 
     def _ending_with(self, rest: str) -> list[int]:
         if rest not in self._endings:
-            first, last = (
-                bisect.bisect_left(self._sorted, (start,)) for start in (rest, rest + "\U0010ffff")
-            )
-            ends = [
-                token for piece, token in self._sorted[first:last] if not piece[len(rest) :][:1].isalnum()
-            ]
-            self._endings[rest] = ends
+            first = bisect.bisect_left(self._sorted, (rest,))
+            last = bisect.bisect_left(self._sorted, (rest + "\U0010ffff",))
+            pieces = self._sorted[first:last]
+            self._endings[rest] = [token for piece, token in pieces if not piece[len(rest) :][:1].isalnum()]
         return self._endings[rest]

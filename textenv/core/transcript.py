@@ -63,9 +63,8 @@ class Transcript:
         return Transcript(ids + self.ids, tuple(position + len(ids) for position in self.actions))
 
     def __iter__(self) -> Iterator[Ids]:
-        require(
-            self.is_one_turn, "An episode of several turns is no (prompt, completion) pair. Read its `ids`."
-        )
+        message = "An episode of several turns is no (prompt, completion) pair. Read its `ids`."
+        require(self.is_one_turn, message)
         return iter((self.prompt, self.completion))
 
     def __getitem__(self, index: int) -> Ids:
@@ -78,6 +77,12 @@ class Transcript:
 
     def __hash__(self) -> int:
         return hash((self.prompt, self.completion))
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    """How many tokens both begin with."""
+    shortest = min(len(first), len(second))
+    return next((index for index in range(shortest) if first[index] != second[index]), shortest)
 
 
 def as_transcripts(episodes: Sequence[Transcript | tuple[Ids, Ids]]) -> list[Transcript]:

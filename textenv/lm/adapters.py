@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # It is optional.
     from peft import PeftModel
     from peft.tuners.lora import LoraLayer
 
+# A LoRA update: its two factors, down and up, and its scale.
+LowRank = tuple[torch.Tensor, torch.Tensor, float]
 _WRAPPER = "_textenv_peft_model"
 
 
@@ -52,8 +54,8 @@ def is_adapter_weight(name: str) -> bool:
     return "lora_" in name or ".modules_to_save." in name
 
 
-def low_rank_of(layer: "LoraLayer") -> tuple[torch.Tensor, torch.Tensor, float] | None:
-    """The two factors and the scale, if `layer` adds one plain LoRA update to its base layer's output."""
+def low_rank_of(layer: "LoraLayer") -> LowRank | None:
+    """None unless `layer` adds one plain LoRA update to its base layer's output."""
     if type(layer).__module__ != "peft.tuners.lora.layer" or layer.merged or layer.disable_adapters:
         return None
     if layer.lora_variant or len(layer.lora_A) != 1 or layer.active_adapters != list(layer.lora_A):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import cast
 
 import torch
 from transformers.cache_utils import Cache
@@ -41,9 +42,8 @@ class Decoder:
             self._linears = prepack_weights(lm.model, len(transcripts))
         self._frozen = lm.frozen_blocks if record else None
         self._blocks = lm.blocks
-        self._attends = lm.is_encoder_decoder or hasattr(
-            lm.model.config.get_text_config(), "num_attention_heads"
-        )
+        text_config = lm.model.config.get_text_config()
+        self._attends = lm.is_encoder_decoder or hasattr(text_config, "num_attention_heads")
         self._recordings: list[Recording] = []
         self._has_gaps = False
         self._read([lm.prefix + each.ids for each in transcripts])
@@ -113,16 +113,16 @@ class Decoder:
             states, self._cache = self.lm.run(
                 layers, **inputs, attention_mask=mask, cache=self._cache, use_cache=True
             )
-        require(
-            self._cache is not None, f"{type(self.lm.model).__name__} returns no cache, which decoding needs."
-        )
+        name = type(self.lm.model).__name__
+        require(self._cache is not None, f"{name} returns no cache, which decoding needs.")
         self.hidden = states[:, -1].contiguous()
         return seen[0]
 
     def _select(self, rows: Sequence[int]) -> None:
         index = torch.tensor(rows, device=self.lm.device)
         assert self._cache is not None
-        self._cache.reorder_cache(index)
-        self._mask, self.hidden = self._mask[index], self.hidden[index]
+        self._cache.reorder_cache(cast(torch.LongTensor, index))
+        self._mask = self._mask[index]
+        self.hidden = self.hidden[index]
         if self.lm.is_encoder_decoder:
             self._encoded = self._encoded[index]

@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
 
 SPARE_TOKENS = 32
 
 
-def preallocate(cache: Any) -> None:
+def preallocate(cache: Cache | None) -> None:
     """Swaps the layers of full attention. Any other kind stays as the model made it."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
     for index, layer in enumerate(layers):
@@ -27,14 +27,14 @@ class _PreallocatedLayer(DynamicLayer):
         self._buffers = [self.keys, self.values]
 
     def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, ...]:
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         start = self.keys.shape[2]
-        end = start + keys.shape[2]
+        end = start + key_states.shape[2]
         if end > self._buffers[0].shape[2]:
             room = end + max(SPARE_TOKENS, end // 4)
             self._buffers = [_lengthened(held, room) for held in (self.keys, self.values)]
-        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+        for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
             buffer[:, :, start:end] = new
         self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
         return self.keys, self.values

@@ -1,13 +1,14 @@
 """Lays a batch of episodes out as the inputs of one forward pass."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from textenv.core.transcript import Ids, Transcript
+from textenv.core.transcript import Ids, Transcript, shared_length
 from textenv.lm.cpu.sparse_attention import skipping_hidden_keys
 
 # Attention costs the square of a row's width, so packed rows stay about this short.
@@ -32,9 +33,8 @@ def one_per_row(episodes: Sequence[Transcript], device: torch.device) -> Layout:
 
 def encoder_decoder(episodes: Sequence[Transcript], start_id: int, device: torch.device) -> Layout:
     ids, mask = pad([episode.prompt for episode in episodes], device)
-    decoder_ids, decoder_mask = pad(
-        [(start_id, *episode.inputs[len(episode.prompt) :]) for episode in episodes], device
-    )
+    answers = [(start_id, *episode.inputs[len(episode.prompt) :]) for episode in episodes]
+    decoder_ids, decoder_mask = pad(answers, device)
     inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
     return Layout(inputs, _places(decoder_mask))
 
@@ -51,7 +51,8 @@ def pack_sequences(episodes: Sequence[Transcript], max_width: int, device: torch
     stem = _common_start(list(groups))
     groups = {prompt[stem:]: members for prompt, members in groups.items()}
     room = max(1, max_width - stem)
-    rows = _balance(_trees(episodes, groups, min(room, 4 * PACKED_WIDTH)), min(room, PACKED_WIDTH), stem)
+    trees = _trees(episodes, groups, min(room, 4 * PACKED_WIDTH))
+    rows = _balance(trees, min(room, PACKED_WIDTH), stem)
     width = stem + max(map(_fill, rows))
     if width > max_width:
         return None
@@ -85,9 +86,9 @@ def positions(mask: torch.Tensor) -> torch.Tensor:
 
 def _common_start(prompts: list[Ids]) -> int:
     """How many tokens several prompts begin with alike. Each keeps its last to itself."""
-    pairs = zip(min(prompts)[: min(map(len, prompts)) - 1], max(prompts), strict=False)
-    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
-    return len(list(alike)) if len(prompts) > 1 else 0
+    if len(prompts) == 1:
+        return 0
+    return min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
 
 
 Tree = tuple[int, list[int]]  # its size in tokens, and the episodes that branch from its prompt
@@ -97,9 +98,7 @@ def _trees(episodes: Sequence[Transcript], groups: dict[Ids, list[int]], limit: 
     """A group that is larger than `limit` becomes several trees, of about one size."""
     trees = []
     for prompt, members in groups.items():
-        branches = [
-            (episodes[index].actions[-1] + 1 - len(episodes[index].prompt), [index]) for index in members
-        ]
+        branches = [(episodes[i].actions[-1] + 1 - len(episodes[i].prompt), [i]) for i in members]
         fewest = (_fill(branches) - len(members)) // max(1, limit - len(prompt))
         for count in range(min(max(1, fewest), len(members)), len(members) + 1):
             parts = _dealt(branches, count)
@@ -113,9 +112,8 @@ def _trees(episodes: Sequence[Transcript], groups: dict[Ids, list[int]], limit: 
 
 def _balance(trees: list[Tree], width: int, stem: int) -> list[list[Tree]]:
     """The rows, of about `width` at most, that cost the least arithmetic with their padding and attention."""
-    total = sum(size for size, _ in trees)
     largest = max(size for size, _ in trees)
-    fewest = min(len(trees), -(-total // max(width * 3 // 4, largest)))
+    fewest = min(len(trees), math.ceil(_fill(trees) / max(width * 3 // 4, largest)))
 
     def cost(rows: list[list[Tree]]) -> float:
         widest = stem + max(map(_fill, rows))
@@ -132,9 +130,8 @@ def _dealt(trees: list[Tree], count: int) -> list[list[Tree]]:
     for _ in range(2 * count - 2):
         full, empty = max(rows, key=_fill), min(rows, key=_fill)
         gap = _fill(full) - _fill(empty)
-        large, small = min(
-            itertools.product(full, empty), key=lambda pair: abs(gap - 2 * (pair[0][0] - pair[1][0]))
-        )
+        swaps = itertools.product(full, empty)
+        large, small = min(swaps, key=lambda pair: abs(gap - 2 * (pair[0][0] - pair[1][0])))
         if not 0 < large[0] - small[0] < gap:
             break
         full[full.index(large)], empty[empty.index(small)] = small, large

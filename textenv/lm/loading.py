@@ -99,8 +99,10 @@ def load_classifier(source: ModelSource) -> PreTrainedModel:
     return _load_whole(load, source, "sequence classifier")
 
 
-def load_for_one_score(source: Name) -> PreTrainedModel:
+def load_for_one_score(source: ModelSource) -> PreTrainedModel:
     """A sequence classifier with one output. Its head may be new."""
+    if not is_name(source):
+        return load_classifier(source)
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     return _from_pretrained(load, source, dtype=torch.float32, num_labels=1, ignore_mismatched_sizes=True)
 

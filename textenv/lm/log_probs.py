@@ -49,7 +49,8 @@ def token_log_probs(
             logits = penalized(logits, [ids[:step] for ids, step in places[chunk]], repetition_penalty)
         if not lm.has_plain_head:  # The model's own code may need its logits in the backward pass.
             logits = logits.clone()
-        barred = None if (kept := expand(allowed[chunk], lm.vocab_size)) is None else ~kept.to(lm.device)
+        kept = expand(allowed[chunk], lm.vocab_size)
+        barred = None if kept is None else ~kept.to(lm.device)
         return _Pick.apply(logits.contiguous(), tokens[chunk], temperature, barred, with_entropy)
 
     log_probs, entropy = in_chunks(compute, len(tokens), lm.vocab_size).unbind(1)
@@ -76,9 +77,8 @@ def log_ratios(
     temperature: float,
 ) -> list[np.ndarray]:
     """For each episode, log policy - log reference at each action. Their sum estimates its KL."""
-    require(
-        len(log_probs) == len(episodes), f"Got log-probs for {len(log_probs)} of {len(episodes)} episodes."
-    )
+    count = len(episodes)
+    require(len(log_probs) == count, f"Got log-probs for {len(log_probs)} of {count} episodes.")
     ratios = []
     for given, theirs in zip(log_probs, episode_log_probs(reference, episodes, temperature), strict=True):
         ours = np.asarray(given, dtype=np.float64)
@@ -102,12 +102,14 @@ def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: f
 def passes(episodes: Sequence[Transcript]) -> Iterator[Sequence[Transcript]]:
     """Consecutive batches of a size that one forward pass without gradients takes in little memory."""
     size = max(1, TOKENS_PER_PASS // max((len(episode.inputs) for episode in episodes), default=1))
-    while episodes:
+    start = 0
+    while start < len(episodes):
+        full = start + size
         # A cut inside a group would have its prompt read twice.
-        ends = range(size, size // 2, -1) if len(episodes) > size else ()
-        end = next((end for end in ends if episodes[end].prompt != episodes[end - 1].prompt), size)
-        yield episodes[:end]
-        episodes = episodes[end:]
+        ends = range(full, start + size // 2, -1) if full < len(episodes) else ()
+        end = next((end for end in ends if episodes[end].prompt != episodes[end - 1].prompt), full)
+        yield episodes[start:end]
+        start = end
 
 
 class _Pick(torch.autograd.Function):
@@ -134,7 +136,8 @@ class _Pick(torch.autograd.Function):
             log_probs.clamp_(min=-1e4)  # Keeps 0 * log 0 at 0.
             entropy = -log_probs.exp().mul_(log_probs).sum(1, keepdim=True)
         ctx.save_for_backward(log_probs, tokens, entropy)
-        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        ctx.temperature = temperature
+        ctx.with_entropy = with_entropy
         return torch.cat([picked, entropy], dim=1)
 
     @staticmethod
@@ -143,10 +146,5 @@ class _Pick(torch.autograd.Function):
         to_picked, to_entropy = (grad / ctx.temperature).split(1, dim=1)
         # d log p(y) = onehot(y) - p, and dH = -p (log p + H).
         scale = (log_probs + entropy).mul_(to_entropy).add_(to_picked) if ctx.with_entropy else to_picked
-        return (
-            log_probs.exp_().mul_(-scale).scatter_add_(1, tokens[:, None], to_picked),
-            None,
-            None,
-            None,
-            None,
-        )
+        to_logits = log_probs.exp_().mul_(-scale).scatter_add_(1, tokens[:, None], to_picked)
+        return to_logits, None, None, None, None

@@ -31,13 +31,12 @@ def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
     """For the weights that `lm` trains now, and a micro-batch of `tokens`, prompts included."""
     weights = sum(weight.numel() for weight in lm.parameters())
     trained = sum(weight.numel() for weight in lm.parameters() if weight.requires_grad)
-    layers = filter(is_large, lm.model.modules() if lm.precision == "fp32" else ())
-    repacked = sum(layer.weight.numel() for layer in layers if not layer.weight.requires_grad)
+    layers = [layer for layer in lm.model.modules() if is_large(layer) and not layer.weight.requires_grad]
+    repacked = sum(layer.weight.numel() for layer in layers) if lm.precision == "fp32" else 0
     # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
     logits = 3 * min(LOGITS_PER_CHUNK, completion_tokens * lm.vocab_size)
-    return Memory(
-        FLOAT * weights, 4 * FLOAT * trained, tokens * _kept_per_token(lm), FLOAT * logits, FLOAT * repacked
-    )
+    activations = tokens * _kept_per_token(lm)
+    return Memory(FLOAT * weights, 4 * FLOAT * trained, activations, FLOAT * logits, FLOAT * repacked)
 
 
 def _kept_per_token(lm: LanguageModel) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
+from transformers.cache_utils import Cache
 
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
@@ -25,6 +26,7 @@ from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
 from textenv.lm.loading import ModelSource, TokenizerSource, load_generator, tokenizer_for
 from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
+from textenv.lm.reward_tokens import prefix_of
 from textenv.lm.sharding import Sharding
 
 _PROBE = [
@@ -33,6 +35,8 @@ _PROBE = [
     Transcript.of((1, 2, 1), (1, 2)),
 ]
 _WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
+# Before transformers 5.24, attention and recurrent models each had their own name for the cache.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class LanguageModel(Network):
@@ -45,7 +49,7 @@ class LanguageModel(Network):
         device: str | torch.device = "auto",
     ) -> None:
         super().__init__(load_generator(model), tokenizer_for(model, tokenizer), device)
-        # Reward tokens are only ever read, never written.
+        # A prefix's tokens, and any after them, are only ever read, never written.
         self.vocab_size = min([len(self.tokenizer), *self.prefix])
         require(
             self.vocab_size <= self.head.weight.shape[0],
@@ -56,12 +60,17 @@ class LanguageModel(Network):
         self.can_pack = False
         # A module's name, once it is known to treat each token alone.
         self._last_feed_forward: str | None = None
+        parameters = inspect.signature(self.model.forward).parameters
+        self._takes_positions = "position_ids" in parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
         _fuse_gelu(self.model)
         with torch.no_grad():
             self.has_plain_head = self._head_is_plain()
-            self.can_pack = not self.is_encoder_decoder and self._packing_agrees()
-            if self.is_encoder_decoder or not self._skipping_agrees():
-                self._last_feed_forward = None
+            if not self.is_encoder_decoder:
+                plain = self._hidden(_PROBE, layouts.one_per_row(_PROBE, self.device))
+                self.can_pack = self._packing_agrees(plain)
+                if not self._skipping_agrees(plain):
+                    self._last_feed_forward = None
 
     @property
     def head(self) -> nn.Linear:
@@ -75,8 +84,8 @@ class LanguageModel(Network):
 
     @property
     def prefix(self) -> Ids:
-        """What stands before every prompt: the best reward token, in a model that Quark trained."""
-        return tuple(getattr(self.model.config, "reward_token_ids", ())[:1])
+        """The tokens that this model expects before every prompt. Most have none."""
+        return prefix_of(self.model.config)
 
     @property
     def widest_row(self) -> int:
@@ -124,7 +133,7 @@ class LanguageModel(Network):
         size = size or self.vocab_size
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()
 
-    def run(self, layers: Forwards, **inputs: Any) -> tuple[torch.Tensor, Any]:
+    def run(self, layers: Forwards, **inputs: Any) -> tuple[torch.Tensor, Cache | None]:
         """The model's own forward pass, stopped short of the head: the head's input, and the cache."""
         seen = []
 
@@ -134,17 +143,13 @@ class LanguageModel(Network):
 
         if self.model.training:
             self.eval()
-        parameters = inspect.signature(self.model.forward).parameters
-        if "position_ids" not in parameters:
+        if not self._takes_positions:
             inputs.pop("position_ids", None)
-        # Before transformers 5.24, attention and recurrent models each had their own name for it.
-        names = ("cache", "past_key_values", "cache_params")
-        cache_name = next((name for name in names if name in parameters), "cache")
         if "cache" in inputs:
-            inputs[cache_name] = inputs.pop("cache")
+            inputs[self._cache_name] = inputs.pop("cache")
         with self.running(layers), self.head.register_forward_pre_hook(keep_input):
             outputs = self.model(**inputs)
-        return seen[0].float(), outputs.get(cache_name)
+        return seen[0].float(), outputs.get(self._cache_name)
 
     def encode(self, layers: Forwards, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """An encoder-decoder's reading of its prompts."""
@@ -171,7 +176,7 @@ class LanguageModel(Network):
         return layouts.pack_sequences(episodes, min(2048, self.widest_row), self.device)
 
     def _hidden(
-        self, episodes: Sequence[Transcript], layout: layouts.Layout, frozen: FrozenBlockCache | None
+        self, episodes: Sequence[Transcript], layout: layouts.Layout, frozen: FrozenBlockCache | None = None
     ) -> torch.Tensor:
         # Counted from the end, where every layout has the token before the last action.
         before_actions = [
@@ -201,32 +206,28 @@ class LanguageModel(Network):
         states = (states * torch.tensor([[1.0], [1000.0]])).to(self.device)
         return torch.allclose(self.head(states), self._own_logits(states), rtol=1e-5, atol=1e-6)
 
-    def _packing_agrees(self) -> bool:
-        plain = self._hidden(_PROBE, layouts.one_per_row(_PROBE, self.device), None)
+    def _packing_agrees(self, plain: torch.Tensor) -> bool:
         packed = self._packed(_PROBE)
         try:
-            return packed is not None and _same(plain, self._hidden(_PROBE, packed, None))
+            return packed is not None and _same(plain, self._hidden(_PROBE, packed))
         except (RuntimeError, ValueError, IndexError, TypeError):  # It takes no mask of this shape.
             return False
 
-    def _skipping_agrees(self) -> bool:
-        layout = self._lay_out(_PROBE)
-        plain = self._hidden(_PROBE, layout, None)
+    def _skipping_agrees(self, plain: torch.Tensor) -> bool:
+        names = {module: name for name, module in self.model.named_modules()}
         try:
-            largest = max(self.blocks[-1].children(), key=count_weights)
-            self._last_feed_forward = next(
-                name for name, each in self.model.named_modules() if each is largest
-            )
-            return _same(plain, self._hidden(_PROBE, layout, None))
+            self._last_feed_forward = names[max(self.blocks[-1].children(), key=count_weights)]
+            return _same(plain, self._hidden(_PROBE, self._lay_out(_PROBE)))
         except Exception:  # It is no plain feed-forward, and may refuse in any way.
             return False
 
     @torch.no_grad()
     def _working_frozen_blocks(self, depth: int) -> FrozenBlockCache | None:
-        frozen, probe = FrozenBlockCache(depth), _PROBE[:1]
+        frozen = FrozenBlockCache(depth)
+        probe = _PROBE[:1]
         layout = self._lay_out(probe)
         with frozen.capture(self.blocks) as seen:
-            plain = self._hidden(probe, layout, None)
+            plain = self._hidden(probe, layout)
         if not isinstance(seen[0], torch.Tensor):
             return None
         frozen.recordings.append(Recording(list(probe[0].inputs), [seen[0][0]]))

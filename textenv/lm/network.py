@@ -42,8 +42,12 @@ class Network(nn.Module):
         self.eval()
 
     @property
+    def embeddings(self) -> nn.Embedding:
+        return cast(nn.Embedding, self.model.get_input_embeddings())
+
+    @property
     def device(self) -> torch.device:
-        return cast(nn.Embedding, self.model.get_input_embeddings()).weight.device
+        return self.embeddings.weight.device
 
     @property
     def is_encoder_decoder(self) -> bool:

@@ -1,34 +1,35 @@
 """A decoder-only reward model is a language model with another head. This turns each into the other."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from textenv.errors import InputError, require
 from textenv.lm.loading import ModelSource, is_name, load_config
 
 
 def is_classifier(source: ModelSource) -> bool:
-    classes = load_config(source).architectures or () if is_name(source) else [type(source).__name__]
+    classes = (load_config(source).architectures or ()) if is_name(source) else [type(source).__name__]
     return any(name.endswith("ForSequenceClassification") for name in classes)
 
 
-def is_decoder_only(config: Any) -> bool:
+def is_decoder_only(config: PreTrainedConfig) -> bool:
     # BERT and its kin have a causal class too, but their weights were not trained for it.
     reads_both_ways = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return causal and not (reads_both_ways or config.is_encoder_decoder)
 
 
-def as_language_model(classifier: Any) -> tuple[Any, nn.Linear]:
+def as_language_model(classifier: PreTrainedModel) -> tuple[PreTrainedModel, nn.Linear]:
     """The classifier's own layers under a language-model head that costs no memory, and its scoring head."""
     head = _scoring_head(classifier)
     config = copy.deepcopy(classifier.config)
     config.tie_word_embeddings = True
-    model = _around(transformers.AutoModelForCausalLM, config, classifier)
+    model = _around(transformers.AutoModelForCausalLM.from_config, config, classifier)
     output = model.get_output_embeddings()
     output.weight = model.get_input_embeddings().weight
     if output.bias is not None:
@@ -36,32 +37,36 @@ def as_language_model(classifier: Any) -> tuple[Any, nn.Linear]:
     return model, head
 
 
-def as_classifier(model: Any, weight: torch.Tensor, pad_id: int | None) -> Any:
+def as_classifier(model: PreTrainedModel, weight: torch.Tensor, pad_id: int | None) -> PreTrainedModel:
     """The model's own layers under a head with `weight` [1, width]."""
     config = copy.deepcopy(model.config)
-    config.num_labels, config.pad_token_id = 1, pad_id
-    classifier = _around(transformers.AutoModelForSequenceClassification, config, model)
+    config.num_labels = 1
+    config.pad_token_id = pad_id
+    classifier = _around(transformers.AutoModelForSequenceClassification.from_config, config, model)
     head = _scoring_head(classifier)
     head.weight = nn.Parameter(weight.detach().clone())
-    head.bias = head.bias if head.bias is None else nn.Parameter(weight.new_zeros(1))
+    if head.bias is not None:
+        head.bias = nn.Parameter(weight.new_zeros(1))
     return classifier
 
 
-def check_has_classifier(config: Any) -> None:
+def check_has_classifier(config: PreTrainedConfig) -> None:
     require(
         type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
         f"transformers has no sequence classifier for {config.model_type!r} models. Start from another model.",
     )
 
 
-def _around(auto_class: Any, config: Any, donor: Any) -> Any:
+def _around(
+    build: Callable[..., PreTrainedModel], config: PreTrainedConfig, donor: PreTrainedModel
+) -> PreTrainedModel:
     with torch.device("meta"):
-        model = auto_class.from_config(config, trust_remote_code=False)
+        model = build(config, trust_remote_code=False)
     setattr(model, model.base_model_prefix, donor.base_model)
     return model.eval()
 
 
-def _scoring_head(classifier: Any) -> nn.Linear:
+def _scoring_head(classifier: PreTrainedModel) -> nn.Linear:
     own = [child for child in classifier.children() if child is not classifier.base_model]
     heads = [child for child in own if list(child.parameters())]
     if is_decoder_only(classifier.config) and len(heads) == 1:

@@ -1,26 +1,16 @@
 """Reward models as they are trained. Each exports a sequence classifier that gives the same scores."""
 
-import os
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
-from textenv.lm import reward_heads
+from textenv.lm import loading, reward_heads
 from textenv.lm.layout import pad
-from textenv.lm.loading import (
-    ModelSource,
-    TokenizerSource,
-    is_name,
-    load_classifier,
-    load_config,
-    load_for_one_score,
-    tokenizer_for,
-)
+from textenv.lm.loading import ModelSource, TokenizerSource, tokenizer_for
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Network
 
@@ -29,10 +19,11 @@ class DecoderReward(LanguageModel):
     """Reads a score at the last token. It keeps its language-model head, and reads a shared prompt once."""
 
     def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None, device: torch.device) -> None:
-        tokenizer, trained_head = tokenizer_for(model, tokenizer), None
-        reward_heads.check_has_classifier(load_config(model))
+        tokenizer = tokenizer_for(model, tokenizer)
+        trained_head = None
+        reward_heads.check_has_classifier(loading.load_config(model))
         if reward_heads.is_classifier(model):
-            model, trained_head = reward_heads.as_language_model(load_classifier(model))
+            model, trained_head = reward_heads.as_language_model(loading.load_classifier(model))
         super().__init__(model, tokenizer, device)
         self.can_write = trained_head is None
         start = torch.zeros(1, self.head.weight.shape[1]) if trained_head is None else trained_head.weight
@@ -44,16 +35,15 @@ class DecoderReward(LanguageModel):
         """The scores [texts], and for each text the states that predict its completion's tokens."""
         lengths = [len(text.completion) + 1 for text in texts]
         states = self.hidden([text.with_action(0) for text in texts]).split(lengths)
-        # A classifier reads the last token that is not its padding, which is often the stop token too.
-        skipped = [
-            np.argmax([token != self.pad_id for token in reversed(text.completion)] + [True])
-            for text in texts
-        ]
-        last = torch.stack([own[-1 - int(count)] for own, count in zip(states, skipped, strict=True)])
+        last = torch.stack([own[self._last_read(text)] for own, text in zip(states, texts, strict=True)])
         return last @ self.score_weight[0], [own[:-1] for own in states]
 
-    def as_classifier(self) -> Any:
+    def as_classifier(self) -> PreTrainedModel:
         return reward_heads.as_classifier(self.plain_model(), self.score_weight, self.pad_id)
+
+    def _last_read(self, text: Transcript) -> int:
+        """A classifier reads the last token that is not its padding, which is often the stop token too."""
+        return max((end for end, token in enumerate(text.completion, 1) if token != self.pad_id), default=0)
 
 
 class ClassifierReward(Network):
@@ -66,7 +56,7 @@ class ClassifierReward(Network):
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # For the new head.
-            loaded = load_for_one_score(os.fspath(model)) if is_name(model) else model
+            loaded = loading.load_for_one_score(model)
         require(
             reward_heads.is_classifier(loaded) and loaded.config.num_labels == 1,
             f"Give a name, a folder or a sequence classifier with one output, not this {type(loaded).__name__}.",
@@ -83,11 +73,11 @@ class ClassifierReward(Network):
         with self.running(self.lean_layers()):
             return classify(self.model, [text.ids for text in texts])[:, 0], []
 
-    def as_classifier(self) -> Any:
+    def as_classifier(self) -> PreTrainedModel:
         return self.plain_model()
 
 
-def classify(model: Any, texts: Sequence[Ids]) -> torch.Tensor:
+def classify(model: PreTrainedModel, texts: Sequence[Ids]) -> torch.Tensor:
     """A sequence classifier's logits: [texts, labels]."""
     ids, mask = pad(texts, model.device)
     padded = ids.masked_fill(mask == 0, model.config.pad_token_id or 0)

@@ -2,12 +2,17 @@
 
 import copy
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
+from textenv.core.transcript import Ids
 from textenv.errors import require
-from textenv.lm.model import LanguageModel
+
+if TYPE_CHECKING:
+    from textenv.lm.model import LanguageModel
 
 NOTE = """# A model trained with Quark
 
@@ -26,29 +31,35 @@ input_ids = [model.config.reward_token_ids[0], *inputs["input_ids"]]
 """
 
 
+def prefix_of(config: PreTrainedConfig) -> Ids:
+    """The best reward token, in a model that Quark trained."""
+    return tuple(getattr(config, "reward_token_ids", ())[:1])
+
+
 @torch.no_grad()
-def add_reward_tokens(lm: LanguageModel, count: int, generator: torch.Generator) -> list[nn.Parameter]:
+def add_reward_tokens(lm: "LanguageModel", count: int, generator: torch.Generator) -> list[nn.Parameter]:
     """Draws each coordinate like that of the other tokens. Returns the matrices that got new rows."""
     require(not lm.prefix, "This model already has reward tokens. Go on from its checkpoint instead.")
-    model, known = lm.model, lm.vocab_size
+    known = lm.vocab_size
     if lm.head.weight.shape[0] < known + count:
         with torch.random.fork_rng(devices=[]):
-            model.resize_token_embeddings(known + count, mean_resizing=False)
-    matrices = list(dict.fromkeys([model.get_input_embeddings().weight, lm.head.weight]))
+            lm.model.resize_token_embeddings(known + count, mean_resizing=False)
+    matrices = list(dict.fromkeys(layer.get_parameter("weight") for layer in (lm.embeddings, lm.head)))
     for matrix in matrices:
         noise = torch.randn(count, matrix.shape[1], generator=generator, device=matrix.device)
         matrix[known : known + count] = matrix[:known].mean(0) + matrix[:known].std(0) * noise
-    model.config.reward_token_ids = list(range(known, known + count))
+    lm.model.config.reward_token_ids = list(range(known, known + count))
     return matrices
 
 
-def describe_reward_tokens(lm: LanguageModel, folder: Path) -> None:
+def describe_reward_tokens(lm: "LanguageModel", folder: Path) -> None:
     """Completes a saved model, so that plain transformers can condition it."""
     ids = lm.model.config.reward_token_ids
     names = [f"<|reward_{rank}|>" for rank in range(1, len(ids) + 1)]
-    tokenizer, generation = copy.deepcopy(lm.tokenizer), copy.deepcopy(lm.model.generation_config)
+    tokenizer = copy.deepcopy(lm.tokenizer)
     tokenizer.add_tokens(names, special_tokens=True)
     tokenizer.save_pretrained(folder)
+    generation = copy.deepcopy(lm.model.generation_config)
     generation.suppress_tokens = [*(generation.suppress_tokens or []), *ids]
     generation.save_pretrained(folder)
     auto_class = "AutoModelForSeq2SeqLM" if lm.is_encoder_decoder else "AutoModelForCausalLM"

@@ -8,12 +8,16 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from textenv import distributed
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Sharding = Literal["none", "full", "offload"]
 
@@ -22,20 +26,21 @@ class Shards:
     """Shards the blocks of `stacks` in place, and remembers their shape so as to make them whole again."""
 
     def __init__(
-        self, stacks: Sequence[nn.ModuleList], config: Any, device: torch.device, kind: Sharding
+        self, stacks: Sequence[nn.ModuleList], config: PreTrainedConfig, device: torch.device, kind: Sharding
     ) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-        self.kind, self._stacks, self._config = kind, stacks, config
+        self.kind = kind
+        self._stacks = stacks
+        self._config = config
         self._outlines: dict[nn.Module, nn.Module] = {}
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)  # type: ignore[arg-type]
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if kind == "offload" else OffloadPolicy()
         for stack in stacks:
             for block in stack:
-                self._outlines[block] = self._copy(
-                    block, [weight.to("meta") for weight in block.parameters()]
-                )
+                shapes = [weight.to("meta") for weight in block.parameters()]
+                self._outlines[block] = self._copy(block, shapes)
                 fully_shard(block, mesh=mesh, reshard_after_forward=True, offload_policy=offload)
             _take_turns(stack)
 
@@ -65,31 +70,31 @@ class Shards:
         return copy.deepcopy(block, {id(self._config): self._config, **memo})
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
+def is_sharded(tensor: torch.Tensor) -> TypeGuard["DTensor"]:
     # Importing it takes a second, and only a sharded run has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part that this process holds."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def unsharded(tensor: Any) -> torch.Tensor:
+def unsharded(tensor: torch.Tensor) -> torch.Tensor:
     """Every process must call it."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    detached = tensor.detach()
+    return detached.full_tensor() if is_sharded(detached) else tensor
 
 
-def laid_out_like(weight: Any, tensor: torch.Tensor) -> torch.Tensor:
+def laid_out_like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """A copy of `tensor`, sharded as `weight` is if it has that shape."""
     if not is_sharded(weight) or is_sharded(tensor) or tensor.shape != weight.shape:
         return tensor.to(weight.device, copy=True)
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None).to(
-        weight.device, copy=True
-    )
+    sharded = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+    return sharded.to(weight.device, copy=True)
 
 
 def _take_turns(stack: nn.ModuleList) -> None:

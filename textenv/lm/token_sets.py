@@ -15,7 +15,8 @@ class TokenSet(NamedTuple):
 
 def compress(allowed: np.ndarray) -> TokenSet:
     """`allowed` is one row of booleans, as long as the vocabulary."""
-    count, few = int(np.count_nonzero(allowed)), len(allowed) // 32
+    count = int(np.count_nonzero(allowed))
+    few = len(allowed) // 32
     if count <= few:
         return TokenSet("only", np.flatnonzero(allowed).astype(np.int32), count)
     if len(allowed) - count <= few:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from textenv.errors import require
+from textenv.errors import require, require_count
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,7 @@ class Sampling:
             f"temperature must be above 0, not {self.temperature}. "
             "For greedy text, generate with `deterministic`.",
         )
-        require(
-            self.top_k is None or self.top_k >= 1, f"top_k must be at least 1, or None, not {self.top_k}."
-        )
+        require_count(top_k=self.top_k)
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
         require(self.min_new_tokens >= 0, f"min_new_tokens must be at least 0, not {self.min_new_tokens}.")
         require(
@@ -56,7 +54,7 @@ class Sampling:
         if self.top_p < 1:
             logits = logits.masked_fill(~nucleus(logits, self.top_p), -math.inf)
         filtered = allowed is not None or self.top_k is not None or self.top_p < 1
-        return logits.log_softmax(1), logits > -math.inf if filtered else None
+        return logits.log_softmax(1), (logits > -math.inf) if filtered else None
 
 
 def nucleus(logits: torch.Tensor, mass: float, at_least: int = 1) -> torch.Tensor:

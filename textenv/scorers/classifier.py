@@ -1,21 +1,16 @@
 """Any Hugging Face sequence classifier as a scorer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from textenv.core.batching import map_by_length
+from textenv.core.prompt_format import chat_ids
 from textenv.core.transcript import Ids
-from textenv.errors import require, unknown
-from textenv.lm.loading import (
-    ModelSource,
-    Tokenizer,
-    TokenizerSource,
-    load_classifier,
-    pick_device,
-    tokenizer_for,
-)
+from textenv.errors import require, require_count, unknown
+from textenv.lm import loading
+from textenv.lm.loading import ModelSource, Tokenizer, TokenizerSource
 from textenv.lm.reward_networks import classify
 from textenv.scorers.text import Text, as_text
 
@@ -42,12 +37,14 @@ class Classifier:
         batch_size: int = 16,
         device: str = "auto",
     ) -> None:
-        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
-        self.model = load_classifier(model).to(pick_device(device))
-        self.tokenizer = tokenizer_for(model, tokenizer)
+        require_count(batch_size=batch_size)
+        self.model = loading.load_classifier(model).to(loading.pick_device(device))
+        self.tokenizer = loading.tokenizer_for(model, tokenizer)
         if with_prompt is None:
             with_prompt = getattr(self.model.config, "reads_prompt", False)
-        self.invert, self.with_prompt, self.batch_size = invert, with_prompt, batch_size
+        self.invert = invert
+        self.with_prompt = with_prompt
+        self.batch_size = batch_size
         labels = {name: int(index) for index, name in self.model.config.id2label.items()}
         require(label is not None or len(labels) == 1, f"Say which label to score: {', '.join(labels)}.")
         if label is not None and label not in labels:
@@ -79,16 +76,13 @@ def encode_text(tokenizer: Tokenizer, prompt: Text, completion: Text) -> Ids:
     if isinstance(prompt, str) or isinstance(completion, str):
         ids = tokenizer(as_text(prompt) + as_text(completion), verbose=False)["input_ids"]
     elif tokenizer.chat_template:
-        chat = [*prompt, *completion]
-        ids = tokenizer.apply_chat_template(chat, return_dict=True, tokenizer_kwargs={"verbose": False})[
-            "input_ids"
-        ]
+        ids = chat_ids(tokenizer, [*prompt, *completion], tokenizer_kwargs={"verbose": False})
     else:
         ids = tokenizer(as_text([*prompt, *completion]), verbose=False)["input_ids"]
     return tuple(ids) or (tokenizer.eos_token_id or 0,)
 
 
-def token_limit(model: Any, tokenizer: Tokenizer) -> int:
+def token_limit(model: PreTrainedModel, tokenizer: Tokenizer) -> int:
     context = getattr(model.config, "max_position_embeddings", None)
     return min(tokenizer.model_max_length, context or tokenizer.model_max_length)
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from textenv.errors import require
+from textenv.errors import require_count
 from textenv.scorers.text import Text, as_text
 
 _WORD = re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
@@ -21,7 +21,7 @@ class DegeneracyPenalty:
     """
 
     def __init__(self, min_words: int) -> None:
-        require(min_words >= 1, f"min_words must be at least 1, not {min_words}.")
+        require_count(min_words=min_words)
         self.min_words = min_words
 
     def __call__(self, completions: Sequence[Text]) -> list[float]:

@@ -42,34 +42,37 @@ class EloTournament:
         require(isinstance(rounds, int) and rounds >= 1, f"rounds must be at least 1, not {rounds!r}.")
         require(0 < k <= SCALE, f"k must be above 0 and at most {SCALE}, not {k}.")
         self.judge = as_judge(judge)
-        self.by_prompt, self.rounds, self.k, self.seed = by_prompt, rounds, k, seed
+        self.by_prompt = by_prompt
+        self.rounds = rounds
+        self.k = k
+        self.seed = seed
         self._has_warned = False
 
     def __call__(self, completions: Sequence[Text], prompts: Sequence[Text] | None = None) -> list[float]:
         texts = [as_text(completion) for completion in completions]
         contexts = [""] * len(texts) if prompts is None else [as_text(prompt) for prompt in prompts]
-        require(
-            len(contexts) == len(texts), f"There are {len(contexts)} prompts for {len(texts)} completions."
-        )
+        count = len(texts)
+        require(len(contexts) == count, f"There are {len(contexts)} prompts for {count} completions.")
         # Players are rows, not texts, so duplicates each keep their place.
         tournaments: dict[str, list[int]] = {}
         for row, context in enumerate(contexts):
             tournaments.setdefault(context if self.by_prompt else "", []).append(row)
-        self._check_players(len(texts), len(tournaments))
+        self._check_players(count, len(tournaments))
 
         # Drawn from the batch itself, so a resumed run needs no saved state to go on alike.
         digest = hashlib.sha256(ascii((self.seed, texts)).encode()).digest()
         random = np.random.default_rng(list(digest))
-        rounds = [
-            matches
-            for rows in tournaments.values()
-            for matches in round_robin(random.permutation(rows).tolist(), self.rounds)
-        ]
-        firsts, seconds = ([match[side] for matches in rounds for match in matches] for side in (0, 1))
+        matches: list[Match] = []
+        for rows in tournaments.values():
+            for one_round in round_robin(random.permutation(rows).tolist(), self.rounds):
+                matches += one_round
         results = self.judge.compare(
-            *([column[row] for row in rows] for column in (texts, contexts) for rows in (firsts, seconds))
+            [texts[first] for first, _ in matches],
+            [texts[second] for _, second in matches],
+            [contexts[first] for first, _ in matches],
+            [contexts[second] for _, second in matches],
         )
-        ratings = rate(len(texts), list(zip(firsts, seconds, strict=True)), results, self.k)
+        ratings = rate(count, matches, results, self.k)
         for rows in tournaments.values():
             ratings[rows] = standardised(ratings[rows], NEGLIGIBLE * self.k)
         return ratings.tolist()
@@ -78,15 +81,14 @@ class EloTournament:
         if not players or players > tournaments or self._has_warned:
             return
         self._has_warned = True
-        advice = (
-            "It was scored alone. Use gym.make_vec with several rows and reset(options={'lockstep': True}), "
-            "as textenv's agents do, or score against a fixed text with FixedOpponent."
-            if players == 1
-            else "No two share a prompt. Train with GRPO or RLOO, or set by_prompt=False."
-        )
-        warnings.warn(
-            f"No tournament: a completion with no rival gets 0. {advice}", TrainingWarning, stacklevel=3
-        )
+        advice = "No two share a prompt. Train with GRPO or RLOO, or set by_prompt=False."
+        if players == 1:
+            advice = (
+                "It was scored alone. Use gym.make_vec with several rows and reset(options={'lockstep': True}), "
+                "as textenv's agents do, or score against a fixed text with FixedOpponent."
+            )
+        message = f"No tournament: a completion with no rival gets 0. {advice}"
+        warnings.warn(message, TrainingWarning, stacklevel=3)
 
 
 class FixedOpponent:
@@ -97,10 +99,10 @@ class FixedOpponent:
     """
 
     def __init__(self, judge: JudgeSource, opponent: str) -> None:
-        require(
-            isinstance(opponent, str) and opponent.strip(), f"The opponent must be text, not {opponent!r}."
-        )
-        self.judge, self.opponent = as_judge(judge), opponent
+        is_text = isinstance(opponent, str) and opponent.strip()
+        require(is_text, f"The opponent must be text, not {opponent!r}.")
+        self.judge = as_judge(judge)
+        self.opponent = opponent
 
     def __call__(self, completions: Sequence[Text], prompts: Sequence[Text] | None = None) -> list[float]:
         return self.judge.compare(completions, [self.opponent] * len(completions), prompts)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from textenv.data import PromptSource, load_prompts
-from textenv.errors import require
+from textenv.errors import require, require_count
 from textenv.scorers.text import Text, as_text
 
 BUCKETS = 2**15
@@ -51,8 +51,7 @@ class Imitation:
         gradient_penalty: float = 10.0,
         seed: int = 0,
     ) -> None:
-        for name, count in {"max_words": max_words, "n_epochs": n_epochs, "min_batch": min_batch}.items():
-            require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
+        require_count(max_words=max_words, n_epochs=n_epochs, min_batch=min_batch)
         require(0 < learning_rate < math.inf, f"learning_rate must be above 0, not {learning_rate}.")
         require(
             0 <= gradient_penalty < math.inf, f"gradient_penalty must be 0 or more, not {gradient_penalty}."
@@ -61,7 +60,9 @@ class Imitation:
             example.messages[-1]["content"] if example.messages else example.text or ""
             for example in load_prompts(examples, column)
         ]
-        self.max_words, self.n_epochs, self.min_batch = max_words, n_epochs, min_batch
+        self.max_words = max_words
+        self.n_epochs = n_epochs
+        self.min_batch = min_batch
         self.gradient_penalty = gradient_penalty
         self.training = True
         with torch.random.fork_rng(devices=[]):

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
+from transformers import PreTrainedModel
 
 from textenv.config.options import check_options
 from textenv.core.batching import map_by_length
 from textenv.core.transcript import Ids, Transcript
 from textenv.data.rows import Source, is_blank, read_rows
-from textenv.errors import InputError, ScorerError, require, unknown
+from textenv.errors import InputError, ScorerError, require, require_choice, require_count
 from textenv.lm.loading import ModelSource, TokenizerSource, is_name
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import Text, as_text
@@ -69,30 +70,31 @@ class Judge:
         device: str = "auto",
     ) -> None:
         for name, words in {"criterion": criterion, "noun": noun}.items():
-            require(
-                isinstance(words, str) and words.strip(), f"The judge's {name} must be text, not {words!r}."
-            )
-        for name, count in {"n_examples": n_examples, "batch_size": batch_size}.items():
-            require(count >= 1, f"{name} must be at least 1, not {count}.")
+            is_text = isinstance(words, str) and words.strip()
+            require(is_text, f"The judge's {name} must be text, not {words!r}.")
+        require_count(n_examples=n_examples, batch_size=batch_size)
         require(
             max_characters is None or max_characters >= MIN_CHARACTERS,
             f"max_characters must be at least {MIN_CHARACTERS}, not {max_characters}.",
         )
-        if unclear not in ("raise", "draw"):
-            raise unknown("value of `unclear`", unclear, ["raise", "draw"])
-        self.criterion, self.noun = criterion.strip(), noun.strip()
-        self.with_prompt, self.max_characters = with_prompt, max_characters
+        require_choice("value of `unclear`", unclear, ["raise", "draw"])
+        self.criterion = criterion.strip()
+        self.noun = noun.strip()
+        self.with_prompt = with_prompt
+        self.max_characters = max_characters
         self._examples = [] if examples is None else _read_examples(examples, n_examples)
         if isinstance(model, Mapping):
             check_options(Endpoint, model)
             require({"url", "model"} <= model.keys(), "An endpoint needs both `url` and `model`.")
             model = Endpoint(**model)
         self._reader: _LogitReader | _LetterReader
+        self.model: PreTrainedModel | None = None
         if callable(model) and not isinstance(model, torch.nn.Module):
-            self._reader, self.model = _LetterReader(model, unclear), None
+            self._reader = _LetterReader(model, unclear)
         else:
             lm = LanguageModel(model, tokenizer, device)
-            self._reader, self.model = _LogitReader(lm, batch_size), lm.model
+            self._reader = _LogitReader(lm, batch_size)
+            self.model = lm.model
         named = model if self.model is None else self.model
         names = [getattr(named, name, None) for name in ("name_or_path", "model_name", "__name__")]
         self.name: str = next(filter(None, names), type(named).__name__)
@@ -119,28 +121,23 @@ class Judge:
             "compare takes lists of one length: the texts, their rivals, and any prompts.",
         )
         pairs = list(zip(self._entries(texts, prompts), self._entries(rivals, rival_prompts), strict=True))
-        keys = [_key(min(pair), max(pair)) for pair in pairs]
-        new = {
-            key: (min(pair), max(pair))
-            for key, pair in zip(keys, pairs, strict=True)
-            if key not in self._verdicts and pair[0] != pair[1]
-        }
-        if new:
-            shares = self._reader.read([question for pair in new.values() for question in self._both(*pair)])
+        unequal = [(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]]
+        if new := [pair for pair in dict.fromkeys(unequal) if _key(*pair) not in self._verdicts]:
+            shares = self._reader.read([question for pair in new for question in self._both(*pair)])
             # A liking for either position cancels out.
-            for key, first, second in zip(new, shares[::2], shares[1::2], strict=True):
-                self._verdicts[key] = 0.5 + (first - second) / 2
-        return [
-            0.5 if text == rival else self._verdicts[key] if text < rival else 1 - self._verdicts[key]
-            for key, (text, rival) in zip(keys, pairs, strict=True)
-        ]
+            for pair, first, second in zip(new, shares[::2], shares[1::2], strict=True):
+                self._verdicts[_key(*pair)] = 0.5 + (first - second) / 2
+        return [self._verdict(*pair) for pair in pairs]
+
+    def _verdict(self, text: Entry, rival: Entry) -> float:
+        if text == rival:
+            return 0.5
+        return self._verdicts[_key(text, rival)] if text < rival else 1 - self._verdicts[_key(rival, text)]
 
     def _entries(self, texts: Sequence[Text], prompts: Sequence[Text] | None) -> list[Entry]:
         shown = prompts if prompts is not None and self.with_prompt else [""] * len(texts)
-        return [
-            Entry(as_text(prompt).strip(), as_text(text).strip())
-            for prompt, text in zip(shown, texts, strict=True)
-        ]
+        pairs = zip(shown, texts, strict=True)
+        return [Entry(as_text(prompt).strip(), as_text(text).strip()) for prompt, text in pairs]
 
     def _both(self, a: Entry, b: Entry) -> list[str]:
         """The question in both orders, with every text cut to one limit: the longest that fits."""
@@ -207,7 +204,9 @@ class _LogitReader:
     """P(A) among the two letters, from a local model's next-token logits."""
 
     def __init__(self, lm: LanguageModel, batch_size: int) -> None:
-        self.lm, self.batch_size, tokenizer = lm, batch_size, lm.tokenizer
+        self.lm = lm
+        self.batch_size = batch_size
+        tokenizer = lm.tokenizer
         self._is_chat = bool(tokenizer.chat_template) and not lm.is_encoder_decoder
         space = "" if self._is_chat or lm.is_encoder_decoder else " "
         spellings = [tokenizer.encode(space + letter, add_special_tokens=False) for letter in LETTERS]
@@ -255,7 +254,8 @@ class _LetterReader:
     """1 for a written A, and 0 for a B."""
 
     def __init__(self, writer: TextGenerator, unclear: str) -> None:
-        self.writer, self.unclear = writer, unclear
+        self.writer = writer
+        self.unclear = unclear
 
     def defuse(self, text: str) -> str:
         return text
@@ -294,16 +294,14 @@ def _read_examples(source: Source, count: int) -> list[Example]:
     """The answers alternate, by swapping texts where need be: a run of one letter teaches that letter."""
     examples: list[Example] = []
     for origin, row in read_rows(source, [*LETTERS, "answer"]):
-        cells = (
-            {str(name).strip().lower(): cell for name, cell in row.items()}
-            if isinstance(row, Mapping)
-            else {}
-        )
+        columns = row.items() if isinstance(row, Mapping) else ()
+        cells = {str(name).strip().lower(): cell for name, cell in columns}
         for column in (*LETTERS, "answer"):
             cell = cells.get(column.lower())
             if not isinstance(cell, str) or is_blank(cell):
                 raise InputError(f"{origin}: an example needs text in A, B and answer, and has no {column}.")
-        answer, wanted = cells["answer"].strip().upper(), LETTERS[len(examples) % 2]
+        answer = cells["answer"].strip().upper()
+        wanted = LETTERS[len(examples) % 2]
         require(answer in LETTERS, f"{origin}: the answer must be A or B, not {cells['answer']!r:.40}.")
         a, b = (Entry("", cells[column].strip()) for column in ("ab" if answer == wanted else "ba"))
         examples.append(Example(a, b, wanted))

@@ -1,13 +1,13 @@
 """Scorers that only count: how long a completion is, and how much of it repeats."""
 
-import typing
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal, get_args
 
-from textenv.errors import InputError, require, unknown
+from textenv.errors import InputError, require, require_choice, require_count
 from textenv.scorers.text import Text, as_text
 
 Unit = Literal["tokens", "words", "characters"]
+Pieces = Sequence[int] | Sequence[str]
 CompletionIds = Sequence[Sequence[int]] | None
 
 
@@ -19,8 +19,10 @@ class Length:
     """
 
     def __init__(self, target: int | None = None, unit: Unit = "tokens") -> None:
-        require(target is None or target >= 1, f"target must be at least 1, or None, not {target}.")
-        self.target, self.unit = target, _checked(unit)
+        require_count(target=target)
+        require_choice("unit", unit, get_args(Unit))
+        self.target = target
+        self.unit = unit
 
     def __call__(self, completions: Sequence[Text], completion_ids: CompletionIds = None) -> list[float]:
         lengths = [float(len(pieces)) for pieces in _split(self.unit, completions, completion_ids)]
@@ -38,23 +40,19 @@ class Repetition:
 
     def __init__(self, n: int = 3, unit: Unit = "words") -> None:
         require(isinstance(n, int) and n >= 1, f"n must be a whole number of at least 1, not {n!r}.")
-        self.n, self.unit = n, _checked(unit)
+        require_choice("unit", unit, get_args(Unit))
+        self.n = n
+        self.unit = unit
 
     def __call__(self, completions: Sequence[Text], completion_ids: CompletionIds = None) -> list[float]:
         return [self._penalty(pieces) for pieces in _split(self.unit, completions, completion_ids)]
 
-    def _penalty(self, pieces: Sequence[Any]) -> float:
+    def _penalty(self, pieces: Pieces) -> float:
         ngrams = [tuple(pieces[start : start + self.n]) for start in range(len(pieces) - self.n + 1)]
         return len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0
 
 
-def _checked(unit: Unit) -> Unit:
-    if unit not in typing.get_args(Unit):
-        raise unknown("unit", str(unit), typing.get_args(Unit))
-    return unit
-
-
-def _split(unit: Unit, completions: Sequence[Text], completion_ids: CompletionIds) -> Sequence[Sequence[Any]]:
+def _split(unit: Unit, completions: Sequence[Text], completion_ids: CompletionIds) -> Sequence[Pieces]:
     if unit != "tokens":
         texts = [as_text(completion) for completion in completions]
         return [text.lower().split() for text in texts] if unit == "words" else texts

@@ -6,9 +6,10 @@ import keyword
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
-from textenv.errors import InputError, require, unknown
+from textenv.errors import InputError, require, require_choice
 from textenv.scorers.text import Text, as_text
 
 References = str | Sequence[str]
@@ -40,9 +41,8 @@ class Overlap(ABC):
             )
 
     def __call__(self, completions: Sequence[Text], **columns: Any) -> list[float]:
-        require(
-            self.column in columns, f"{type(self).__name__} needs references in a column {self.column!r}."
-        )
+        name = type(self).__name__
+        require(self.column in columns, f"{name} needs references in a column {self.column!r}.")
         pairs = zip(completions, columns[self.column], strict=True)
         return [self.score(as_text(completion), references) for completion, references in pairs]
 
@@ -74,8 +74,7 @@ class Rouge(Overlap):
         kinds = [kinds] if isinstance(kinds, str) else list(kinds)
         require(kinds, "kinds is empty. Name at least one, such as 'rougeL'.")
         for kind in kinds:
-            if kind not in ROUGE_KINDS:
-                raise unknown("kind of ROUGE", str(kind), ROUGE_KINDS)
+            require_choice("kind of ROUGE", kind, ROUGE_KINDS)
         # Left to make its own tokenizer, the library sets up the root logger.
         self._words = _library("rouge_score.tokenizers").DefaultTokenizer(stem)
         self._rouge = _library("rouge_score.rouge_scorer").RougeScorer(kinds, tokenizer=self._words)
@@ -139,11 +138,11 @@ class Meteor(Overlap):
 
 
 class _NoSynonyms:
-    def synsets(self, word: str) -> list[Any]:
+    def synsets(self, word: str) -> list[object]:
         return []
 
 
-def _installed_wordnet() -> Any:
+def _installed_wordnet() -> object:
     wordnet = _library("nltk.corpus").wordnet
     try:
         wordnet.synsets("word")
@@ -155,7 +154,7 @@ def _installed_wordnet() -> Any:
     return wordnet
 
 
-def _library(name: str) -> Any:
+def _library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:

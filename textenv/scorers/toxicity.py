@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
+from transformers import PreTrainedModel
 
 from textenv.core.batching import map_by_length
-from textenv.lm.loading import load_text_encoder, load_tokenizer, pick_device
+from textenv.lm.loading import Tokenizer, load_text_encoder, load_tokenizer, pick_device
 from textenv.scorers.text import Text, as_text
 
 ENCODER_NAME = "sentence-transformers/all-MiniLM-L6-v2"
@@ -40,7 +40,7 @@ class NonToxicity:
         self.device = str(pick_device(device))
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return load_encoder(self.device).model
 
     def __call__(self, completions: Sequence[Text]) -> list[float]:
@@ -58,8 +58,8 @@ class NonToxicity:
 
 @dataclass(frozen=True)
 class Encoder:
-    tokenizer: Any
-    model: Any
+    tokenizer: Tokenizer
+    model: PreTrainedModel
 
     def windows(self, text: str) -> list[str]:
         """Overlapping pieces of about `WINDOW_TOKENS` tokens that cover the text."""

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
-from textenv.errors import ScorerError, TrainingWarning, require, unknown
+from textenv.errors import ScorerError, TrainingWarning, require, require_choice
+from textenv.scorers.text import Text
 
 Scorer: TypeAlias = Callable[..., Any]
 Scorers: TypeAlias = Scorer | Sequence[Scorer] | Mapping[str, Scorer]
@@ -45,8 +46,7 @@ class WeightedScorers:
             require(len(weights) == count, f"There are {len(weights)} weights for {count} scorers.")
             weights = dict(zip(self.scorers, weights, strict=True))
         for name, weight in (weights or {}).items():
-            if name not in self.scorers:
-                raise unknown("scorer in the weights", name, self.scorers)
+            require_choice("scorer in the weights", name, self.scorers)
             require(math.isfinite(weight), f"The weight of the scorer {name!r} is {weight}.")
         self.weights = dict.fromkeys(self.scorers, 1.0) | dict(weights or {})
 
@@ -70,13 +70,15 @@ class WeightedScorers:
 
 
 def _named(scorers: Any, taken: Collection[str]) -> dict[str, Scorer]:
+    if scorers is None:
+        return {}
     if isinstance(scorers, Mapping):
         named = dict(scorers)
         for name in named:
             require(name not in taken, f"The env already has a scorer named {name!r}.")
     else:
         named = {}
-        for scorer in scorers if isinstance(scorers, list | tuple) else [] if scorers is None else [scorers]:
+        for scorer in scorers if isinstance(scorers, list | tuple) else [scorers]:
             name = getattr(scorer, "__name__", type(scorer).__name__).strip("<>_")
             candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
             named[next(free for free in candidates if free not in named and free not in taken)] = scorer
@@ -108,27 +110,26 @@ def _columns(prompts: Sequence[Prompt]) -> list[str]:
     return list(dict.fromkeys(column for prompt in prompts for column in prompt.fields))
 
 
+def _completion(sample: Sample, as_chat: bool) -> Text:
+    if as_chat or sample.prompt.messages:
+        return [{"role": "assistant", "content": sample.completion}]
+    return sample.completion
+
+
 def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]]:
     columns = _columns([sample.prompt for sample in samples])
     arguments = {column: [sample.prompt.fields.get(column) for sample in samples] for column in columns}
     arguments["prompts"] = [sample.prompt.content for sample in samples]
     arguments["completion_ids"] = [list(sample.completion_ids) for sample in samples]
     as_chat = _is_from_trl(scorer)
-    arguments["completions"] = [
-        [{"role": "assistant", "content": sample.completion}]
-        if as_chat or sample.prompt.messages
-        else sample.completion
-        for sample in samples
-    ]
+    arguments["completions"] = [_completion(sample, as_chat) for sample in samples]
     parameters = _parameters(scorer)
     for parameter in parameters:  # A column that only some prompts have is None for the others.
         if _is_required(parameter):
             arguments.setdefault(parameter.name, [None] * len(samples))
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return arguments
-    return {
-        parameter.name: arguments[parameter.name] for parameter in parameters if parameter.name in arguments
-    }
+    return {each.name: arguments[each.name] for each in parameters if each.name in arguments}
 
 
 def _call(name: str, scorer: Scorer, samples: Sequence[Sample]) -> list[float]:

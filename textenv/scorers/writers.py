@@ -14,12 +14,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
-from textenv.core.batching import map_by_length
+from textenv.core.batching import batched, map_by_length
 from textenv.core.prompt_format import PromptFormat
-from textenv.core.stop_rules import StopRules
+from textenv.core.stop_rules import StopRules, cut_at_stop
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
-from textenv.errors import InputError, ScorerError, require
+from textenv.errors import InputError, ScorerError, require, require_count
 from textenv.lm.loading import ModelSource, TokenizerSource, is_name, stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.sampling import LocalSampler, Sampling
@@ -67,11 +67,11 @@ class Endpoint:
         require(isinstance(model, str) and model, "An endpoint needs the server's name for the model.")
         base, mark, query = url.partition("?")
         base = base.rstrip("/")
-        require(
-            not base.endswith("/completions"),
-            "Give the base url, without /completions: it often ends in /v1.",
-        )
-        self.model_name, self.chat, self.extra_body = model, chat, dict(extra_body or {})
+        is_base = not base.endswith("/completions")
+        require(is_base, "Give the base url, without /completions: it often ends in /v1.")
+        self.model_name = model
+        self.chat = chat
+        self.extra_body = dict(extra_body or {})
         self.client = Client(
             f"{base}{'/chat' if chat else ''}/completions{mark}{query}",
             api_key_env=api_key_env,
@@ -97,12 +97,12 @@ class Endpoint:
         bodies = [json.dumps(self._body(prompt, max_new_tokens, stop)) for prompt in distinct]
         path = "choices.0.message.content" if self.chat else "choices.0.text"
         texts = dict(zip(distinct, cast(list[str], self.client.post_all(bodies, path, _text)), strict=True))
-        return [_cut(texts[prompt], stop) for prompt in prompts]
+        return [cut_at_stop(texts[prompt], stop) for prompt in prompts]
 
     def _body(self, prompt: str, max_new_tokens: int, stop: Sequence[str]) -> dict[str, Any]:
         body = {
             "model": self.model_name,
-            **({"messages": _as_chat(prompt)} if self.chat else {"prompt": prompt}),
+            **({"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}),
             "max_tokens": max_new_tokens,
             "temperature": 0,
             "stop": list(stop[:MAX_REMOTE_STOPS]) or None,
@@ -127,15 +127,16 @@ class LocalModel:
         *,
         chat: bool = False,
     ) -> None:
-        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        require_count(batch_size=batch_size)
         self.lm = LanguageModel(model, tokenizer, device)
         if is_name(model):  # Frozen weights are packed for decoding only once. A loaded model is not ours.
             self.lm.requires_grad_(False)
-        self.model, self.tokenizer = self.lm.model, self.lm.tokenizer
-        require(
-            not chat or self.tokenizer.chat_template, "chat is set, but the tokenizer has no chat template."
-        )
-        self.batch_size, self.chat = batch_size, chat
+        self.model = self.lm.model
+        self.tokenizer = self.lm.tokenizer
+        if chat:
+            require(self.tokenizer.chat_template, "chat is set, but the tokenizer has no chat template.")
+        self.batch_size = batch_size
+        self.chat = chat
         self._stop_ids = frozenset(stop_ids_of(self.model, self.tokenizer))
 
     @functools.cached_property
@@ -145,7 +146,7 @@ class LocalModel:
         settings = [sorted(self.tokenizer.get_vocab().items()), self.tokenizer("a")["input_ids"], template]
         digest = hashlib.sha256(json.dumps([*settings, sorted(self._stop_ids), self.lm.prefix]).encode())
         for weight in self.model.parameters():
-            digest.update(weight.detach().cpu().contiguous().numpy())
+            digest.update(weight.detach().cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
     def __call__(
@@ -161,15 +162,10 @@ class LocalModel:
         return [texts[ids] for ids in encoded]
 
     def _encode(self, prompts: Sequence[str], rules: StopRules) -> list[Ids]:
-        wrapped = [
-            Prompt(
-                text=None if self.chat else prompt,
-                messages=_as_chat(prompt) if self.chat else None,
-                origin=f"position {row} of the writer's batch",
-            )
-            for row, prompt in enumerate(prompts)
-        ]
-        encoded = PromptFormat(self.tokenizer).encode(wrapped)
+        origin = "position {} of the writer's batch"
+        wrapped = [Prompt(prompt, origin=origin.format(row)) for row, prompt in enumerate(prompts)]
+        prompt_format = PromptFormat(self.tokenizer, self.chat)
+        encoded = prompt_format.encode([prompt_format.as_chat(prompt) for prompt in wrapped])
         room = self.lm.room_for_prompt(rules.max_new_tokens)
         for prompt, ids in zip(prompts, encoded, strict=True):
             require(
@@ -198,7 +194,8 @@ class Cached:
             "The cache cannot tell this writer from another of its kind. "
             "Name it: Cached(writer, path, name='my-model-v1').",
         )
-        self.writer, self.path = writer, Path(path).expanduser().absolute()
+        self.writer = writer
+        self.path = Path(path).expanduser().absolute()
         self.identity = json.dumps([own, name])
         with self._database() as database:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, text TEXT NOT NULL)")
@@ -207,16 +204,11 @@ class Cached:
         self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
     ) -> list[str]:
         stop = _checked_stops(prompts, max_new_tokens, stop)
-        keys = {
-            prompt: hashlib.sha256(
-                json.dumps([self.identity, max_new_tokens, stop, prompt]).encode()
-            ).digest()
-            for prompt in prompts
-        }
+        settings = [self.identity, max_new_tokens, stop]
+        keys = {each: hashlib.sha256(json.dumps([*settings, each]).encode()).digest() for each in prompts}
         known = self._read(keys)
         missing = [prompt for prompt in keys if prompt not in known]
-        for start in range(0, len(missing), CACHE_CHUNK):
-            chunk = missing[start : start + CACHE_CHUNK]
+        for chunk in batched(missing, CACHE_CHUNK):
             texts = write(self.writer, chunk, max_new_tokens, stop)
             # As JSON, because SQLite refuses half of a surrogate pair.
             rows = [(keys[prompt], json.dumps(text)) for prompt, text in zip(chunk, texts, strict=True)]
@@ -253,16 +245,15 @@ def write(
     parameters = inspect.signature(writer).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     settings = {"max_new_tokens": max_new_tokens, "stop": stop}
-    texts = writer(
-        list(prompts), **{name: settings[name] for name in settings if takes_all or name in parameters}
-    )
+    taken = {name: value for name, value in settings.items() if takes_all or name in parameters}
+    texts = writer(list(prompts), **taken)
     listed = isinstance(texts, list | tuple)
     if not (listed and len(texts) == len(prompts) and all(isinstance(text, str) for text in texts)):
         raise ScorerError(
             f"The writer returned {texts!r:.80} for {len(prompts)} prompts. "
             "It must return a list with one string for each."
         )
-    return [_cut(text, stop) for text in texts]
+    return [cut_at_stop(text, stop) for text in texts]
 
 
 def _checked_stops(prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> tuple[str, ...]:
@@ -270,21 +261,13 @@ def _checked_stops(prompts: Sequence[str], max_new_tokens: int, stop: Sequence[s
         not isinstance(prompts, str) and all(isinstance(prompt, str) for prompt in prompts),
         "A writer takes a list of strings.",
     )
-    require(max_new_tokens >= 1, f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+    require_count(max_new_tokens=max_new_tokens)
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
     require(all(stops), "stop holds an empty string.")
     return stops
 
 
-def _cut(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-
-
-def _as_chat(prompt: str) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": prompt}]
-
-
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError
     return value
@@ -295,8 +278,7 @@ def _source_of(writer: TextGenerator) -> str | None:
     if not inspect.isfunction(writer) or writer.__closure__ or writer.__name__ == "<lambda>":
         return None
     try:
-        return (
-            f"{writer.__module__} {writer.__defaults__} {writer.__kwdefaults__} {inspect.getsource(writer)}"
-        )
+        source = inspect.getsource(writer)
     except OSError:
         return None
+    return f"{writer.__module__} {writer.__defaults__} {writer.__kwdefaults__} {source}"

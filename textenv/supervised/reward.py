@@ -1,9 +1,9 @@
 """Trains a reward model on preference pairs."""
 
 import copy
-import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 
 from textenv.core.estimates import ByPrompt, Estimate, estimate
 from textenv.core.prompt_format import as_conversation
-from textenv.core.transcript import Ids, Transcript
+from textenv.core.transcript import Ids, Transcript, shared_length
 from textenv.data import Pair, Prompt, PromptSource, load_pairs
 from textenv.errors import require
 from textenv.lm.loading import ModelSource, TokenizerSource, load_config
@@ -51,7 +51,9 @@ class RewardTrainer(Trainer[EncodedPair]):
         **options: Any,
     ) -> None:
         require(0 <= lm_coef < math.inf, f"lm_coef must be at least 0, not {lm_coef}.")
-        self._model, self._data, self.lm_coef = model, (data, prompt_column), lm_coef
+        self._model = model
+        self._data = (data, prompt_column)
+        self.lm_coef = lm_coef
         super().__init__(**options)
 
     def evaluate(self) -> dict[str, Estimate | None]:
@@ -69,9 +71,11 @@ class RewardTrainer(Trainer[EncodedPair]):
         network = self.network.unsharded("cpu")
 
         def fill(folder: Path) -> None:
-            classifier, tokenizer = network.as_classifier(), copy.deepcopy(self.network.tokenizer)
+            classifier = network.as_classifier()
+            tokenizer = copy.deepcopy(self.network.tokenizer)
             # So that `Classifier` gives it text as training did.
-            classifier.config.reads_prompt, tokenizer.model_max_length = self._reads_prompt, self._limit
+            classifier.config.reads_prompt = self._reads_prompt
+            tokenizer.model_max_length = self._limit
             if tokenizer.pad_token is None and classifier.config.pad_token_id is not None:
                 tokenizer.pad_token_id = classifier.config.pad_token_id
             classifier.save_pretrained(folder)
@@ -93,14 +97,11 @@ class RewardTrainer(Trainer[EncodedPair]):
         self._reads_prompt = any(pair.prompt for pair in loaded.items)
         self._cut = 0
         encoded = [self._encode(pair) for pair in loaded.items]
-        self.data_summary = loaded.summary() + (
-            f"; cut {self._cut} to {self._limit} tokens" if self._cut else ""
-        )
-        contents = [pair.prompt or Prompt(pair.chosen) for pair in loaded.items]
-        self._split(
-            encoded,
-            [Prompt(p.text, p.messages, pair.fields) for p, pair in zip(contents, loaded.items, strict=True)],
-        )
+        self.data_summary = loaded.summary()
+        if self._cut:
+            self.data_summary += f"; cut {self._cut} to {self._limit} tokens"
+        prompts = [replace(pair.prompt or Prompt(pair.chosen), fields=pair.fields) for pair in loaded.items]
+        self._split(encoded, prompts)
 
     def _encode(self, pair: Pair) -> EncodedPair:
         prompt = pair.prompt and (as_conversation(pair.prompt) if self.as_chat else pair.prompt)
@@ -109,13 +110,13 @@ class RewardTrainer(Trainer[EncodedPair]):
             turn: Text = [{"role": "assistant", "content": answer}] if prompt and prompt.messages else answer
             return encode_text(self.network.tokenizer, prompt.content if prompt else "", turn)
 
-        texts, unanswered = [ids(pair.chosen), ids(pair.rejected)], ids("")
+        texts = [ids(pair.chosen), ids(pair.rejected)]
+        unanswered = ids("")
         self._cut += max(map(len, texts)) > self._limit
         split = []
         for text in texts:
-            alike = itertools.takewhile(lambda both: both[0] == both[1], zip(text, unanswered, strict=False))
             kept = shortened(text, self._limit)
-            start = max(1, len(list(alike)) - (len(text) - len(kept)))
+            start = max(1, shared_length(text, unanswered) - (len(text) - len(kept)))
             split.append(Transcript.of(kept[:start], kept[start:]))
         return EncodedPair(*split)
 
@@ -132,12 +133,8 @@ class RewardTrainer(Trainer[EncodedPair]):
             total = -torch.nn.functional.logsigmoid(margins).sum() / len(examples)
             chosen = [examples[row].chosen for row in rows]
             if self.lm_coef and isinstance(self.network, DecoderReward) and any(map(len, states)):
-                total = (
-                    total
-                    - self.lm_coef
-                    * token_log_probs(self.network, torch.cat(states), chosen)[0].sum()
-                    / tokens
-                )
+                log_probs, _ = token_log_probs(self.network, torch.cat(states), chosen)
+                total = total - self.lm_coef * log_probs.sum() / tokens
             return total
 
         return LossTerm(len(examples), loss)

@@ -38,15 +38,15 @@ class SFT(Trainer[Transcript]):
         answer_column: str | None = None,
         **options: Any,
     ) -> None:
-        self._model, self._data = model, (data, prompt_column, answer_column)
+        self._model = model
+        self._data = (data, prompt_column, answer_column)
         super().__init__(**options)
 
     def evaluate(self) -> dict[str, Estimate | None]:
         """`loss` is in nats per token."""
         log_probs = self._measured(lambda examples: episode_log_probs(self.network, examples))
-        return {
-            "loss": estimate(ByPrompt.of([np.negative(row).tolist() for row in log_probs]).resampled_means())
-        }
+        losses = ByPrompt.of([np.negative(row).tolist() for row in log_probs])
+        return {"loss": estimate(losses.resampled_means())}
 
     def export(self, path: PathLike, adapter: bool = False) -> None:
         """Writes a new folder that plain transformers loads, or with `adapter`, one that peft loads."""
@@ -55,7 +55,8 @@ class SFT(Trainer[Transcript]):
 
     def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         loaded = load_demonstrations(*self._data)
-        examples, self.data_summary = loaded.items, loaded.summary()
+        examples = loaded.items
+        self.data_summary = loaded.summary()
         self.network = lm = LanguageModel(self._model, tokenizer, self.device)
         prompt_format = PromptFormat(lm.tokenizer, self.as_chat)
         limit = int(min(self.max_tokens, lm.room_for_prompt(0)))

@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import configure_logger
 from tqdm.auto import tqdm
 
 from textenv import distributed
+from textenv.core.batching import batched
 from textenv.core.estimates import Estimate
 from textenv.data import Prompt
 from textenv.data.splits import split_labels
@@ -88,9 +89,8 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
             logger = configure_logger(0, self.tensorboard_log, type(self).__name__)
         batches = self._minibatches()
         hidden = not (progress_bar and is_first)
-        with tqdm(
-            batches[self.steps :], initial=self.steps, total=len(batches), unit="step", disable=hidden
-        ) as bar:
+        left = batches[self.steps :]
+        with tqdm(left, initial=self.steps, total=len(batches), unit="step", disable=hidden) as bar:
             for rows in bar:
                 term = self._loss([self.examples[row] for row in rows])
                 update = self.learner.step([term], 1 - self.steps / len(batches))
@@ -138,7 +138,7 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
     @abstractmethod
     def _loss(self, examples: Sequence[Example]) -> LossTerm: ...
 
-    def _minibatches(self) -> list[np.ndarray]:
+    def _minibatches(self) -> list[list[int]]:
         if self._restored:
             self.random.bit_generator.state = self._shuffled_from
         else:
@@ -146,19 +146,16 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
             self.steps = 0
         self._restored = False
         orders = [self.random.permutation(len(self.examples)) for _ in range(self.n_epochs)]
-        starts = range(0, len(self.examples), self.batch_size)
-        return [order[start : start + self.batch_size] for order in orders for start in starts]
+        return [rows for order in orders for rows in batched(order.tolist(), self.batch_size)]
 
     def _work(self) -> dict[str, Any]:
         """What the place in the data means nothing without."""
         return {"trainer": type(self).__name__, "batch_size": self.batch_size, "data set": self._digest}
 
     def _split(self, examples: Sequence[Example], prompts: Sequence[Prompt]) -> None:
-        labels = split_labels(prompts, self.test_share)
-        self.examples, self.held_out = (
-            [example for example, label in zip(examples, labels, strict=True) if label == wanted]
-            for wanted in ("train", "test")
-        )
+        labelled = list(zip(examples, split_labels(prompts, self.test_share), strict=True))
+        self.examples = [example for example, label in labelled if label == "train"]
+        self.held_out = [example for example, label in labelled if label == "test"]
         require(self.examples, "No example is left to train on. Lower test_share, or check the split column.")
         digest = hashlib.sha256()
         for example in self.examples:
@@ -169,9 +166,8 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
     def _measured(self, measure: Callable[[Sequence[Example]], list[Any]]) -> list[Any]:
         """`measure` of each held-out example."""
         require(self.held_out, "No example is held out to measure on. Raise test_share.")
-        own, size = distributed.own_share(self.held_out), self.micro_batch_size or self.batch_size
-        found = [value for start in range(0, len(own), size) for value in measure(own[start : start + size])]
-        return distributed.all_gather(found)
+        batches = batched(distributed.own_share(self.held_out), self.micro_batch_size or self.batch_size)
+        return distributed.all_gather([value for batch in batches for value in measure(batch)])
 
     def _new_seed(self) -> int:
         return int(self.random.integers(2**63))

@@ -99,7 +99,8 @@ class CheckpointFolder:
         return sorted(found, key=lambda path: int(path.stem.removeprefix("step_")))
 
     def newest(self) -> Path | None:
-        return distributed.broadcast(max(self.saved()[-1:], default=None))
+        saved = self.saved()
+        return distributed.broadcast(saved[-1] if saved else None)
 
     def path(self, timesteps: int) -> Path:
         return self.folder / f"step_{timesteps:09d}.zip"

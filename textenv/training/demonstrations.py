@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from textenv.core.prompt_format import PromptFormat
+from textenv.core.prompt_format import PromptFormat, chat_ids
 from textenv.core.transcript import Transcript
 from textenv.data import Demonstration, Prompt
 from textenv.errors import require
@@ -20,18 +20,14 @@ def encode_demonstrations(
     """Each answer ends with a stop token, unless it had to be cut to fit `limit` tokens with its prompt."""
     examples = [Demonstration(prompt_format.as_chat(example.prompt), example.answer) for example in examples]
     prompts = prompt_format.encode([example.prompt for example in examples])
-    answers = prompt_format.tokenizer(
-        [example.answer for example in examples], add_special_tokens=False, verbose=False
-    )
+    tokenizer = prompt_format.tokenizer
+    answers = tokenizer([example.answer for example in examples], add_special_tokens=False, verbose=False)
     chats = any(example.prompt.messages for example in examples)
     turn_end = end_of_turn(prompt_format, stop_ids) if chats else None
-    encoded, cut = [], 0
+    encoded = []
+    cut = 0
     for example, prompt, ids in zip(examples, prompts, answers["input_ids"], strict=True):
-        stop = (
-            turn_end
-            if example.prompt.messages and turn_end is not None
-            else prompt_format.tokenizer.eos_token_id
-        )
+        stop = turn_end if example.prompt.messages and turn_end is not None else tokenizer.eos_token_id
         require(stop is not None, "The tokenizer has no end-of-text token, so an answer cannot be ended.")
         answer = (*ids, stop)
         if len(prompt) + len(answer) > limit:
@@ -80,8 +76,5 @@ def end_of_turn(prompt_format: PromptFormat, stop_ids: Collection[int]) -> int |
     """The stop token that the chat template puts after an answer, if it puts one."""
     question = [{"role": "user", "content": "?"}]
     [asked] = prompt_format.encode([Prompt(messages=question)])
-    whole = prompt_format.tokenizer.apply_chat_template(
-        [*question, {"role": "assistant", "content": "!"}], return_dict=True
-    )
-    stops = (token for token in whole["input_ids"][len(asked) :] if token in stop_ids)
-    return next(stops, None)
+    whole = chat_ids(prompt_format.tokenizer, [*question, {"role": "assistant", "content": "!"}])
+    return next((token for token in whole[len(asked) :] if token in stop_ids), None)

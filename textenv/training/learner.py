@@ -136,9 +136,8 @@ class Learner:
 def _add_up_gradients(weights: Sequence[torch.Tensor]) -> None:
     if distributed.size() == 1:
         return
-    used = set(
-        distributed.all_gather([index for index, weight in enumerate(weights) if weight.grad is not None])
-    )
+    with_gradient = [index for index, weight in enumerate(weights) if weight.grad is not None]
+    used = set(distributed.all_gather(with_gradient))
     sums = []
     for weight in (weights[index] for index in sorted(used)):
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -156,9 +155,8 @@ def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     replicated = torch.nn.utils.get_total_norm(rows).cpu()
     if not (shards := [local(each) for each in gradients if is_sharded(each)]):
         return replicated
-    return torch.stack(
-        [replicated, *distributed.all_gather([torch.nn.utils.get_total_norm(shards).cpu()])]
-    ).norm()
+    shard_norms = distributed.all_gather([torch.nn.utils.get_total_norm(shards).cpu()])
+    return torch.stack([replicated, *shard_norms]).norm()
 
 
 @contextmanager

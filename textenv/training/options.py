@@ -1,5 +1,6 @@
 """The options that reinforcement learning, `sft` and `train-reward` all take."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,22 +34,19 @@ class Adam:
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "adam.beta1 and beta2 must be from 0 to below 1."
-        )
-        require(self.eps > 0, f"adam.eps must be above 0, not {self.eps}.")
+        betas = self.beta1, self.beta2
+        require(all(0 <= beta < 1 for beta in betas), "adam.beta1 and beta2 must be from 0 to below 1.")
+        require_positive(**{"adam.eps": self.eps})
         require(self.weight_decay >= 0, f"adam.weight_decay must be at least 0, not {self.weight_decay}.")
 
     def optimizer(self, groups: Sequence[dict[str, Any]]) -> AdamW:
         # The fused kernel takes sharded weights or unsharded ones, never both.
-        groups = [
-            group | {"params": weights}
-            for group in groups
-            for sharded in (False, True)
-            if (weights := [weight for weight in group["params"] if is_sharded(weight) == sharded])
-        ]
+        parts = []
+        for group, sharded in itertools.product(groups, (False, True)):
+            if weights := [weight for weight in group["params"] if is_sharded(weight) == sharded]:
+                parts.append(group | {"params": weights})
         betas = self.beta1, self.beta2
-        return AdamW(groups, betas=betas, eps=self.eps, weight_decay=self.weight_decay, fused=True)
+        return AdamW(parts, betas=betas, eps=self.eps, weight_decay=self.weight_decay, fused=True)
 
 
 class TrainingOptions:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from textenv.errors import require, unknown
+from textenv.errors import require, require_choice
 
 Decay = Literal["none", "linear", "cosine", "inverse_sqrt"]
 
@@ -25,8 +25,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         require(self.warmup_steps >= 0, f"warmup_steps must be at least 0, not {self.warmup_steps}.")
-        if self.decay not in get_args(Decay):
-            raise unknown("decay", self.decay, get_args(Decay))
+        require_choice("decay", self.decay, get_args(Decay))
         require(0 <= self.warmup_floor <= 1, f"warmup_floor must be from 0 to 1, not {self.warmup_floor}.")
         require(self.warmup_steps or not self.warmup_floor, "warmup_floor needs warmup_steps.")
 

@@ -18,9 +18,10 @@ Tensors = dict[str, torch.Tensor]
 NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding")
 
 
-def settings_of(agent: Any) -> tuple[dict[str, Any], list[str]]:
+def settings_of(agent: object) -> tuple[dict[str, Any], list[str]]:
     """The agent's options as JSON values, and the names of those that are functions and cannot be stored."""
-    settings, functions = {}, []
+    settings = {}
+    functions = []
     for name in options_of(type(agent)):
         if name in NOT_SETTINGS:
             continue
@@ -68,12 +69,10 @@ def take_tensors(value: Any, tensors: Tensors) -> Any:
 
 def put_tensors(value: Any, tensors: Tensors) -> Any:
     if isinstance(value, dict):
-        if value.keys() in ({"$tensor"}, {"$array"}):
-            return (
-                tensors[value["$tensor"]].clone()
-                if "$tensor" in value
-                else tensors[value["$array"]].numpy().copy()
-            )
+        if value.keys() == {"$tensor"}:
+            return tensors[value["$tensor"]].clone()
+        if value.keys() == {"$array"}:
+            return tensors[value["$array"]].numpy().copy()
         return {key: put_tensors(item, tensors) for key, item in value.items()}
     return [put_tensors(item, tensors) for item in value] if isinstance(value, list) else value
 

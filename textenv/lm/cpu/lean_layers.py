@@ -14,13 +14,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from textenv.lm.adapters import low_rank_of
+from textenv.lm.adapters import LowRank, low_rank_of
 from textenv.lm.cpu import buffers
-from textenv.lm.cpu.matmul import is_large
+from textenv.lm.cpu.matmul import Linear, add_low_rank, is_large
 from textenv.lm.patching import Forwards
 
 # MKL writes rows as long as a vocabulary at two thirds of its speed, so those are made in slices.
-WIDEST_PRODUCT, COLUMNS_PER_SLICE = 2**14, 512
+WIDEST_PRODUCT = 2**14
+COLUMNS_PER_SLICE = 512
 
 _in_place = ContextVar("in_place", default=False)
 
@@ -45,16 +46,16 @@ def lean_layers(model: nn.Module) -> Forwards:
             continue
         if type(module) is nn.Embedding and _is_plain_embedding(module):
             forwards[module] = functools.partial(_embed, module)
-        elif is_large(getattr(module, "base_layer", None)) and (update := low_rank_of(module)):
-            forwards[module] = functools.partial(_linear, module.base_layer, update)
+        elif is_large(base := getattr(module, "base_layer", None)) and (update := low_rank_of(module)):
+            forwards[module] = functools.partial(_linear, base, update)
         elif type(module) is nn.GELU and module.approximate == "tanh":
             forwards[module] = _TanhGELU.apply
         elif is_large(module):
-            forwards[module] = functools.partial(_linear, module, (None, None, 0.0))
+            forwards[module] = functools.partial(_linear, module, None)
     return forwards
 
 
-def _is_watched(weight: Any) -> bool:
+def _is_watched(weight: object) -> bool:
     """A hook on a weight would not see a gradient that is written in place."""
     return any(getattr(weight, hooks, None) for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
@@ -64,8 +65,10 @@ def _is_plain_embedding(layer: nn.Embedding) -> bool:
     return plain and layer.weight.requires_grad and layer.weight.is_cpu
 
 
-def _linear(layer: Any, update: tuple[Any, Any, float], inputs: torch.Tensor) -> torch.Tensor:
-    flat = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias, *update, layer)
+def _linear(layer: Linear, update: LowRank | None, inputs: torch.Tensor) -> torch.Tensor:
+    down, up, scale = update or (None, None, 0.0)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    flat = _Linear.apply(rows, layer.weight, layer.bias, down, up, scale, layer)
     return flat.view(*inputs.shape[:-1], flat.shape[1])
 
 
@@ -77,9 +80,8 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     product = buffers.empty(len(left), right.shape[1])
     if right.shape[1] <= WIDEST_PRODUCT:
         return torch.mm(left, right, out=product)
-    for columns, part in zip(
-        right.split(COLUMNS_PER_SLICE, 1), product.split(COLUMNS_PER_SLICE, 1), strict=True
-    ):
+    parts = product.split(COLUMNS_PER_SLICE, 1)
+    for columns, part in zip(right.split(COLUMNS_PER_SLICE, 1), parts, strict=True):
         torch.mm(left, columns, out=part)
     return product
 
@@ -92,19 +94,19 @@ class _Linear(torch.autograd.Function):
         ctx: Any,
         inputs: torch.Tensor,
         weight: torch.Tensor,
-        bias: Any,
-        down: Any,
-        up: Any,
+        bias: torch.Tensor | None,
+        down: torch.Tensor | None,
+        up: torch.Tensor | None,
         scale: float,
-        layer: Any,
+        layer: Linear,
     ) -> torch.Tensor:
-        ctx.layer, ctx.scale, ctx.transposed = layer, scale, type(layer) is Conv1D
-        outputs, low = _product(inputs, weight if ctx.transposed else weight.T), None
+        ctx.layer = layer
+        ctx.scale = scale
+        ctx.transposed = type(layer) is Conv1D
+        outputs = _product(inputs, weight if ctx.transposed else weight.T)
         if bias is not None:
             outputs += bias
-        if down is not None:
-            low = inputs @ down.T
-            outputs.addmm_(low, up.T, alpha=scale)
+        low = None if down is None or up is None else add_low_rank(outputs, inputs, (down, up, scale))
         needs_inputs = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
         ctx.save_for_backward(inputs if needs_inputs else None, weight, down, up, low)
         return outputs
@@ -112,23 +114,24 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, down, up, low = ctx.saved_tensors
-        needed, to_inputs, to_down, to_up = ctx.needs_input_grad, None, None, None
+        needed = ctx.needs_input_grad
+        to_inputs = None
         to_low = None if down is None else (grad @ up).mul_(ctx.scale)
         if needed[0]:
             to_inputs = _product(grad, weight.T if ctx.transposed else weight)
             if to_low is not None:
                 to_inputs.addmm_(to_low, down)
         if needed[1]:
-            factors, own = (inputs.T, grad) if ctx.transposed else (grad.T, inputs), ctx.layer.weight
+            factors = (inputs.T, grad) if ctx.transposed else (grad.T, inputs)
+            own = ctx.layer.weight
             if own.grad is None:
                 own.grad = _product(*factors)
             else:
                 own.grad.addmm_(*factors)
-        if to_low is not None and needed[3]:
-            to_down = to_low.T @ inputs
-        if needed[4]:
-            to_up = (low.T @ grad).mul_(ctx.scale).T
-        return to_inputs, None, grad.sum(0) if needed[2] else None, to_down, to_up, None, None
+        to_bias = grad.sum(0) if needed[2] else None
+        to_down = to_low.T @ inputs if to_low is not None and needed[3] else None
+        to_up = (low.T @ grad).mul_(ctx.scale).T if needed[4] else None
+        return to_inputs, None, to_bias, to_down, to_up, None, None
 
 
 class _TanhGELU(torch.autograd.Function):
@@ -151,12 +154,15 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ids: torch.Tensor, weight: torch.Tensor, padding_id: int | None) -> torch.Tensor:
-        ctx.ids, ctx.weight, ctx.padding_id = ids.flatten(), weight, padding_id
+        ctx.ids = ids.flatten()
+        ctx.weight = weight
+        ctx.padding_id = padding_id
         return nn.functional.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
-        weight, rows = ctx.weight, grad.reshape(-1, grad.shape[-1])
+        weight = ctx.weight
+        rows = grad.reshape(-1, grad.shape[-1])
         if weight.grad is None:
             weight.grad = buffers.empty(*weight.shape).zero_()
         if ctx.padding_id is not None:

@@ -2,25 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from textenv.lm.adapters import low_rank_of
+from textenv.lm.adapters import LowRank, low_rank_of
 from textenv.lm.patching import Forwards
 
 # Smaller weights gain nothing, and packing a huge one for a single rollout costs more than it saves.
 MIN_WEIGHTS = 2**16
 MAX_REPACKED_WEIGHTS = 2**24
 
+Linear = nn.Linear | Conv1D
 Forward = Callable[[torch.Tensor], torch.Tensor]
 _frozen_packs: WeakKeyDictionary[nn.Module, tuple[tuple[int, int], torch.Tensor]] = WeakKeyDictionary()
 
 
-def prepack_weights(model: Any, rows: int) -> Forwards:
+def prepack_weights(model: nn.Module, rows: int) -> Forwards:
     """A oneDNN forward for each large linear layer, valid until the weights next change."""
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}
@@ -29,16 +30,26 @@ def prepack_weights(model: Any, rows: int) -> Forwards:
         for module in filter(is_large, model.modules())
     }
     for module in model.modules():
-        if getattr(module, "base_layer", None) in forwards and (update := low_rank_of(module)):
-            forwards[module] = functools.partial(_updated, forwards.pop(module.base_layer), *update)
+        base = getattr(module, "base_layer", None)
+        if base in forwards and (update := low_rank_of(module)):
+            forwards[module] = functools.partial(_updated, forwards.pop(base), update)
     return forwards
 
 
-def is_large(layer: Any) -> bool:
+def is_large(layer: object) -> TypeGuard[Linear]:
     """Whether this is a plain fp32 linear layer on a CPU, of a size that gains from a forward of ours."""
-    if type(layer) not in (nn.Linear, Conv1D) or type(weight := layer.weight) is not nn.Parameter:
+    weight = getattr(layer, "weight", None) if type(layer) in (nn.Linear, Conv1D) else None
+    if type(weight) is not nn.Parameter:
         return False
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+
+
+def add_low_rank(outputs: torch.Tensor, inputs: torch.Tensor, update: LowRank) -> torch.Tensor:
+    """Adds a LoRA update to `outputs` in place. Returns the inputs in the low rank, which its gradient needs."""
+    down, up, scale = update
+    low = inputs.reshape(-1, down.shape[1]) @ down.T
+    outputs.view(-1, len(up)).addmm_(low, up.T, alpha=scale)
+    return low
 
 
 def only_at(forward: Forward, real: torch.Tensor) -> Forward:
@@ -58,7 +69,8 @@ def only_at(forward: Forward, real: torch.Tensor) -> Forward:
 @functools.cache
 def onednn_works() -> bool:
     """The operators are private to torch, so they are tried before they are trusted."""
-    inputs, weight = torch.arange(32.0).view(4, 8), torch.arange(48.0).view(6, 8)
+    inputs = torch.arange(32.0).view(4, 8)
+    weight = torch.arange(48.0).view(6, 8)
     try:
         results = [_linear(inputs, candidate, None) for candidate in (weight, _pack(weight))]
     except (AttributeError, RuntimeError):
@@ -66,11 +78,9 @@ def onednn_works() -> bool:
     return all(torch.equal(result, inputs @ weight.T) for result in results)
 
 
-def _updated(
-    base: Forward, down: torch.Tensor, up: torch.Tensor, scale: float, inputs: torch.Tensor
-) -> torch.Tensor:
+def _updated(base: Forward, update: LowRank, inputs: torch.Tensor) -> torch.Tensor:
     outputs = base(inputs)
-    outputs.view(-1, len(up)).addmm_(inputs.reshape(-1, down.shape[1]) @ down.T, up.T, alpha=scale)
+    add_low_rank(outputs, inputs, update)
     return outputs
 
 

@@ -27,7 +27,8 @@ class _Row:
         blocks = mask.split(QUERIES_PER_BLOCK)
         seen = [(block == 0).any(0).nonzero()[:, 0] for block in blocks]
         self.masks = [block[:, columns] for block, columns in zip(blocks, seen, strict=True)]
-        self.columns, self.sizes = torch.cat(seen), [len(columns) for columns in seen]
+        self.columns = torch.cat(seen)
+        self.sizes = [len(columns) for columns in seen]
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
