@@ -99,10 +99,11 @@ def test_the_cache_grows_and_drops_rows_and_changes_nothing(family, monkeypatch)
 
 
 def test_a_new_token_does_not_copy_the_cache():
-    decoder, places = Decoder(wrapped(tiny.model()), [Transcript((A, B))]), []
+    lm, places = wrapped(tiny.model()), []
+    decoder = Decoder(lm, [Transcript((A, B))])
+    lm.model.register_forward_hook(lambda _, __, outputs: places.append(outputs.cache.layers[0].keys))
     for _ in range(3):
         decoder.advance([0], [(A,)])
-        places.append(decoder._cache.layers[0].keys)
     assert len({keys.data_ptr() for keys in places}) == 1
 
 

@@ -89,10 +89,11 @@ def test_a_start_that_all_prompts_have_is_read_once_and_changes_nothing(family):
         *(Transcript.of(start + prompt, completion) for prompt, completion in EPISODES),
     ]
     lm = wrapped(tiny.model(family))
-    assert (
-        lm._lay_out(episodes).inputs["input_ids"].numel()
-        <= lm._lay_out(EPISODES).inputs["input_ids"].numel() + 25
-    )
+    read = []
+    lm.embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0].numel()))
+    lm.hidden(episodes)
+    lm.hidden(EPISODES)
+    assert read[0] <= read[1] + 25
     for ours, episode in zip(episode_log_probs(lm, episodes), episodes, strict=True):
         np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)
 

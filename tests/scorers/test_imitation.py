@@ -22,8 +22,10 @@ def trained(batches=2, examples=EXAMPLES, **options):
 
 def test_the_reward_is_minus_log_d_and_comes_to_favour_the_examples():
     scorer = trained(6)
-    logits = scorer.discriminator(scorer.discriminator.embed(scorer._features(PROBES)))
+    seen = []
+    scorer.discriminator.register_forward_hook(lambda _, __, output: seen.append(output))
     example, *others = rewards = scorer(PROBES)
+    logits = seen[0]
     assert rewards == pytest.approx((-logits.sigmoid().log()).tolist(), abs=1e-6)
     assert example > math.log(2) > max(others) > 0
 

@@ -53,7 +53,7 @@ def test_sft_learns_the_mean_over_answer_and_stop_tokens_alone(family, micro_bat
         tiny.model(family), ANSWERS, micro_batch_size=micro_batch_size, max_grad_norm=1e9, **OPTIONS
     )
     model = tiny.model(family)
-    counted = [((A, B), (C, EOS)), ((D,), (A, B, C, EOS))]
+    counted = [Transcript.of((A, B), (C, EOS)), Transcript.of((D,), (A, B, C, EOS))]
     (-torch.cat([tiny.plain_log_probs(model, text) for text in counted]).mean()).backward()
     torch.testing.assert_close(
         first_gradient(trainer), [weight.grad for weight in model.parameters()], atol=1e-5, rtol=1e-3
@@ -93,7 +93,7 @@ def test_sft_follows_its_schedule_and_measures_only_held_out_rows():
         schedule={"decay": "linear"},
         **OPTIONS,
     )
-    expected = -tiny.plain_log_probs(tiny.model(), ((A, B), (C, EOS))).mean().item()
+    expected = -tiny.plain_log_probs(tiny.model(), Transcript.of((A, B), (C, EOS))).mean().item()
     assert trainer.evaluate()["loss"]["mean"] == pytest.approx(expected, rel=1e-5)
     rates = []
     trainer.optimizer.register_step_pre_hook(
@@ -119,7 +119,8 @@ def test_the_reward_loss_against_plain_transformers_even_on_a_badly_wrong_pair(m
         model.model(torch.tensor([[A, B, C]]))[0][0, -1] - model.model(torch.tensor([[A, D]]))[0][0, -1]
     ) @ weight
     pair_loss = (torch.nn.functional.softplus(-margin) + torch.nn.functional.softplus(margin)) / 2
-    text_loss = -torch.cat([tiny.plain_log_probs(model, ((A,), answer)) for answer in ((B, C), (D,))]).mean()
+    chosen = [Transcript.of((A,), (B, C)), Transcript.of((A,), (D,))]
+    text_loss = -torch.cat([tiny.plain_log_probs(model, text) for text in chosen]).mean()
     (pair_loss + 0.5 * text_loss).backward()
     expected = [weight.grad[None], *(each.grad for each in model.parameters())]
     assert weight.grad.norm() > 0.01

@@ -8,6 +8,7 @@ import transformers
 
 from textenv import InputError
 from textenv.agents import PPO
+from textenv.core.transcript import Transcript
 
 
 @pytest.mark.parametrize(
@@ -95,10 +96,8 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
 def test_the_export_is_a_plain_model_folder_and_overwrites_nothing(tmp_path):
     agent = tiny.agent(learning_rate=1e-2).learn(60)
     agent.export(tmp_path / "model")
-    exported, episode = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"),
-        ((7, 8), (9, 7)),
-    )
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    episode = Transcript.of((7, 8), (9, 7))
     found = tiny.plain_log_probs(exported, episode)
     torch.testing.assert_close(found, tiny.plain_log_probs(agent.policy.lm.model, episode))
     assert not torch.allclose(found, tiny.plain_log_probs(tiny.model(), episode))
