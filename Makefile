@@ -15,7 +15,7 @@ OLDEST_TESTS := \
 	tests/supervised/test_supervised.py \
 	tests/training/test_checkpoints.py
 
-.PHONY: train test test-fast test-oldest lint install
+.PHONY: train test test-fast test-oldest lint docs install
 
 train: $(VENV)/.installed
 	$(BIN)/textenv train toxicity --out "$(OUT)"
@@ -37,6 +37,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/mypy --cache-dir .mypy_cache/scripts --ignore-missing-imports $$(find benchmarks examples -name '*.py')
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/sphinx-build -W -E -q docs build/docs
 
 install: $(VENV)/.installed
 
