@@ -28,7 +28,10 @@ TRL_VENV = Path(".venv-trl-0.11.4")
 
 
 class Side:
-    def __init__(self, name: str, work: Workload, trl_venv: Path = TRL_VENV) -> None:
+    def __init__(
+        self, name: str, work: Workload, trl_venv: Path = TRL_VENV, source: Path | None = None
+    ) -> None:
+        """`source` is a folder that holds another version of textenv."""
         self.name = name
         python, extra = _installed(name, trl_venv.absolute())
         self._process = subprocess.Popen(
@@ -36,7 +39,7 @@ class Side:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | extra,
+            env=os.environ | extra | ({"PYTHONPATH": str(source)} if source else {}),
         )
         self._send(dataclasses.asdict(work))
         self._receive()
