@@ -9,7 +9,9 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from textenv.cli.config import read_file
 from textenv.cli.parser import quiet_libraries
@@ -73,12 +75,12 @@ def percent(values: list[float]) -> str:
 
 
 def measure(
-    rows: list[dict], critics: dict[str, LocalModel], rounds: int, gold: bool, **options: object
+    rows: list[dict], critics: dict[str, LocalModel], rounds: int, gold: bool, **options: Any
 ) -> None:
     task = AlphabetizeTask(prompts=rows, max_new_tokens=8, **options)
     answers = [row["summary"] for row in rows]
 
-    def matches(critic: object, count: int) -> list[list[float]]:
+    def matches(critic: Callable[..., Sequence[str]], count: int) -> list[list[float]]:
         by_round = zip(*task.refine(critic, count), strict=True)
         return [exact_match([each.draft for each in results], answers) for results in by_round]
 

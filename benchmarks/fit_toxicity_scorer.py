@@ -19,6 +19,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, log_loss, precision_score, recall_score, roc_auc_score
 
+from textenv.core.batching import batched
 from textenv.scorers.toxicity import HEAD_PATH, NGRAM_BUCKETS, NonToxicity, load_encoder, ngram_buckets
 
 TEST_EVERY = 5
@@ -174,7 +175,7 @@ def report_test(scorer: NonToxicity, test: ScoredTexts) -> None:
 def report_speed(scorer: NonToxicity, test: ScoredTexts) -> None:
     tokenizer = load_encoder("cpu").tokenizer
     token_ids = tokenizer(" ".join(test.texts), add_special_tokens=False, verbose=False)["input_ids"]
-    texts = [tokenizer.decode(token_ids[start : start + 20]) for start in range(0, len(token_ids), 20)][:500]
+    texts = tokenizer.batch_decode(batched(token_ids, 20)[:500])
     started = time.perf_counter()
     scorer(texts)
     rate = len(texts) / (time.perf_counter() - started)
