@@ -1,4 +1,4 @@
-"""A workload in textenv, through the public API, with env and wrappers in the loop."""
+"""A workload in textenv, with env and wrappers in the loop. It keeps to the API that every release has."""
 
 from typing import Any
 
@@ -6,9 +6,7 @@ import gymnasium as gym
 from workload import MINIBATCH, SENTIMENT_MODEL, Turns, Workload, shared_scorer
 
 from textenv.agents import GRPO, PPO, LoRA
-from textenv.envs.stack import AnyVectorEnv
 from textenv.scorers import Classifier
-from textenv.scorers.weighted import Scorer
 
 
 class GivenPrompts(gym.vector.VectorWrapper):
@@ -21,10 +19,12 @@ class GivenPrompts(gym.vector.VectorWrapper):
         return super().reset(seed=seed, options={**(options or {}), "prompt": repeated})
 
 
-def make_envs(work: Workload, prompts: list[str] | None = None, max_prompt_tokens: int = 256) -> AnyVectorEnv:
-    scorer: Scorer = shared_scorer
-    if not work.shared_scorer:
-        scorer = Classifier(SENTIMENT_MODEL, "POSITIVE", with_prompt=True, device="cpu")
+def make_envs(work: Workload, prompts: list[str] | None = None, max_prompt_tokens: int = 256) -> Any:
+    scorer = (
+        shared_scorer
+        if work.shared_scorer
+        else Classifier(SENTIMENT_MODEL, "POSITIVE", with_prompt=True, device="cpu")
+    )
     return gym.make_vec(
         "TextGen-v0",
         work.episodes,
@@ -37,7 +37,7 @@ def make_envs(work: Workload, prompts: list[str] | None = None, max_prompt_token
     )
 
 
-def make_agent(work: Workload, envs: AnyVectorEnv) -> PPO | GRPO:
+def make_agent(work: Workload, envs: Any) -> PPO | GRPO:
     shared: dict[str, Any] = {
         "kl_coef": work.kl_coef,
         "learning_rate": work.learning_rate,
