@@ -55,9 +55,17 @@ def _usual_role(role: str) -> str:
     return plain if plain in ("system", "user", "assistant") else role
 
 
+def message_text(message: Mapping[str, Any]) -> str:
+    """A message's content as one text, without its reasoning and tool calls."""
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        return "".join(part.get("text") or "" for part in content)
+    return content or ""
+
+
 def text_of(content: Any) -> str:
     if isinstance(content, list | tuple):
-        return "".join(message["content"] for message in content)
+        return "".join(map(message_text, content))
     return content or ""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from textenv.data.content import Content
+from textenv.data.content import Content, Messages
 from textenv.errors import InputError
 
 Item = TypeVar("Item")
@@ -21,7 +21,11 @@ SAME_ANSWER = "with the same answer twice"
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """Plain `text` or chat `messages`, with the row's other columns and the place it came from."""
+    """Plain `text` or chat `messages`, with the row's other columns and the place it came from.
+
+    Each message is whole and in transformers' form: its `content` is text, a list of text parts, or None
+    or absent beside `tool_calls`. A row's `tools`, `documents` and `chat_template_kwargs` are in `fields`.
+    """
 
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -39,21 +43,31 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Demonstration:
-    """An answer to imitate. The row's other columns and its place are the prompt's."""
+    """An answer to imitate. The row's other columns and its place are the prompt's.
+
+    `messages` is the answer as whole chat messages, with any reasoning and tool calls, or None if the
+    answer was plain text. `answer` is their text, which is empty if they only call a tool.
+    """
 
     prompt: Prompt
     answer: str
+    messages: Messages | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """A better and a worse answer to one prompt. Two plain texts may come with no prompt."""
+    """A better and a worse answer to one prompt. Two plain texts may come with no prompt.
+
+    `chosen_messages` and `rejected_messages` are the answers as whole chat messages, or None for plain text.
+    """
 
     prompt: Prompt | None
     chosen: str
     rejected: str
     fields: dict[str, Any] = field(default_factory=dict)
     origin: str = field(default="", compare=False)
+    chosen_messages: Messages | None = None
+    rejected_messages: Messages | None = None
 
 
 @dataclass(frozen=True)
