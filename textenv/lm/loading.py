@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
@@ -15,6 +15,7 @@ from typing_extensions import TypeIs
 
 from textenv.errors import InputError, require
 from textenv.lm import adapters
+from textenv.lm.copies import light_copy
 
 Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
 # A hub name or a folder.
@@ -137,6 +138,16 @@ def stop_ids_of(source: ModelSource, tokenizer: Tokenizer) -> list[int]:
     listed = [ids] if isinstance(ids, int) else ids or []
     found = {*listed, tokenizer.eos_token_id}
     return sorted(token for token in found if token is not None and token < len(tokenizer))
+
+
+def as_ids(ids: int | Sequence[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def borrow(model: nn.Module, device: str | torch.device = "auto") -> nn.Module:
+    """A caller's model, to read with. Theirs stays as it is; with "auto", ours is on the same device."""
+    duplicate = light_copy(model).eval()
+    return duplicate if device == "auto" else duplicate.to(pick_device(device))
 
 
 def _name_of(model: ModelSource) -> Name:

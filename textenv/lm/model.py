@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from textenv.lm import layout as layouts
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.cpu.matmul import only_at
 from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
-from textenv.lm.loading import ModelSource, TokenizerSource, load_generator, tokenizer_for
+from textenv.lm.loading import ModelSource, TokenizerSource, borrow, is_name, load_generator, tokenizer_for
 from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.reward_tokens import prefix_of
@@ -71,6 +71,22 @@ class LanguageModel(Network):
                 self.can_pack = self._packing_agrees(plain)
                 if not self._skipping_agrees(plain):
                     self._last_feed_forward = None
+
+    @classmethod
+    def for_reading(
+        cls,
+        model: ModelSource,
+        tokenizer: TokenizerSource | None = None,
+        device: str | torch.device = "auto",
+    ) -> Self:
+        """A frozen reference, judge or writer. A loaded `model` is never moved, cast or changed.
+
+        The two share their memory, unless `model` is in another precision or on another device.
+        """
+        if not is_name(model):
+            model = borrow(load_generator(model))
+            device = next(model.parameters()).device if device == "auto" else device
+        return cls(model, tokenizer, device).requires_grad_(False)
 
     @property
     def head(self) -> nn.Linear:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self, cast, get_args
@@ -10,11 +10,11 @@ from typing import Any, Literal, Self, cast, get_args
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from textenv import distributed
-from textenv.errors import require, require_choice
-from textenv.lm import adapters
+from textenv.errors import InputError, require, require_choice
+from textenv.lm import adapters, export
 from textenv.lm.adapters import LoRA
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.loading import Tokenizer, pick_device
@@ -39,6 +39,9 @@ class Network(nn.Module):
         self.precision: Precision = "fp32"
         self.activation_checkpointing = False
         self.shards: Shards | None = None
+        # Where training ends an answer, and so where an export must. With no ids, the model's own stops stay.
+        self.stop_ids: Collection[int] = ()
+        self.stop_strings: Sequence[str] = ()
         self.eval()
 
     @property
@@ -157,15 +160,30 @@ class Network(nn.Module):
         """The transformers model, with its adapter merged in or left out."""
         return adapters.without_adapter(self._adapted[0], merge) if self._adapted else self.model
 
+    def generation_config(self) -> GenerationConfig:
+        """That of an export."""
+        own = self.model.generation_config
+        return (
+            export.stopping_at(own, self.stop_ids, self.stop_strings) if self.stop_ids else copy.deepcopy(own)
+        )
+
+    def check_readable(self, ids: Collection[int], origin: str) -> None:
+        """A tokenizer may have special tokens that its model has no embedding for."""
+        if (last := max(ids, default=0)) >= self.embeddings.weight.shape[0]:
+            raise InputError(
+                f"{origin} holds the token {self.tokenizer.convert_ids_to_tokens(last)!r} (id {last}), which the "
+                "model has no embedding for. Leave it out, or call resize_token_embeddings."
+            )
+
     def save_pretrained(self, folder: Path, merge: bool = True) -> None:
-        self.plain_model(merge).save_pretrained(folder)
+        export.write_model(self.plain_model(merge), folder, self.generation_config())
         self.tokenizer.save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
         require(self._adapted, "This model has no adapter to export. Train with `lora`, or export it whole.")
         self._adapted[0].save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # An empty form that peft writes.
-        self.model.generation_config.save_pretrained(folder)
+        export.write_generation_config(self.generation_config(), folder)
         self.tokenizer.save_pretrained(folder)
 
     def _copy(self, replaced: Mapping[int, object]) -> Self:
