@@ -36,7 +36,7 @@ class TextPolicy(nn.Module):
         self.lm = lm
         self.sampling = sampling
         # An env, or a checkpoint, replaces these two with its own.
-        self.prompt_format = PromptFormat(lm.tokenizer)
+        self.prompt_format = PromptFormat(lm.tokenizer, is_encoder_decoder=lm.is_encoder_decoder)
         self.rules = StopRules(lm.tokenizer, 20, frozenset(stop_ids_of(lm.model, lm.tokenizer)))
         self.value_head: ValueHead | None = None
         # The value head reads this network, or with none, the model.
@@ -84,6 +84,8 @@ class TextPolicy(nn.Module):
         """Takes on the training env's format, stop rules and masks, for `predict` and `generate`."""
         self.prompt_format = prompt_format_of(envs)
         self.rules = rules_of(envs)
+        self.lm.stop_ids = self.rules.stop_ids
+        self.lm.stop_strings = self.rules.stop_strings
         masks = [wrapper.token_mask for wrapper in find(envs, ActionMaskBase)]
         self.masks = list({str(mask.settings): mask for mask in masks}.values())
         self.observation_width = envs.single_observation_space["input_ids"].shape[0]  # type: ignore[index]

@@ -1,9 +1,13 @@
 """How a prompt becomes ids."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
+from textenv.core.chat_template import ChatTemplate, Message, check_template_kwargs, content_text
+from textenv.core.encoding import added_around
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import InputError, require
@@ -14,57 +18,165 @@ if TYPE_CHECKING:  # It imports torch.
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """With `is_chat`, plain text is a user's turn, and `system_prompt` goes before chats that have none."""
+    """With `is_chat`, plain text is a user's turn, and `system_prompt` goes before chats that have none.
+
+    :param chat_template_kwargs: variables of the template. Those in a prompt's own column come first.
+    :param is_encoder_decoder: a plain prompt is then a whole text, and keeps the EOS that the tokenizer adds
+    """
 
     tokenizer: "PreTrainedTokenizerBase"
     is_chat: bool = False
     system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    is_encoder_decoder: bool = False
+
+    def __post_init__(self) -> None:
+        check_template_kwargs(self.chat_template_kwargs, "chat_template_kwargs")
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def around(self) -> tuple[Ids, Ids]:
+        """What stands before and after a plain prompt. To a causal model, an EOS would say that it is over."""
+        start, end = added_around(self.tokenizer)
+        return start, end if self.is_encoder_decoder else ()
 
     def as_chat(self, prompt: Prompt) -> Prompt:
         """The prompt as it is, unless this format is for chats."""
         return as_conversation(prompt, self.system_prompt) if self.is_chat else prompt
 
+    def is_continued(self, prompt: Prompt) -> bool:
+        """Whether a completion goes on with the prompt's text, instead of beginning a text of its own."""
+        if self.is_encoder_decoder:
+            return False
+        return prompt.text is not None or bool(self.options(prompt).get("continue_final_message"))
+
+    def options(self, prompt: Prompt) -> dict[str, Any]:
+        """What the template gets besides the prompt's messages."""
+        return template_options(prompt.fields, self.chat_template_kwargs, prompt.origin)
+
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
-        texts = [prompt.text for prompt in prompts if prompt.text is not None]
-        plain = iter(self.tokenizer(texts, verbose=False)["input_ids"] if texts else [])
-        encoded = [self._encode_chat(p) if p.text is None else tuple(next(plain)) for p in prompts]
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            require(ids, f"The prompt at {prompt.origin} is empty for this tokenizer.")
+        plain = iter(self._encode_texts([prompt.text for prompt in prompts if prompt.text is not None]))
+        encoded = [self._encode_chat(p) if p.text is None else next(plain) for p in prompts]
+        if not all(encoded):
+            raise InputError(
+                f"The prompt at {prompts[encoded.index(())].origin} is empty for this tokenizer."
+            )
         return encoded
 
-    def shorten(self, prompt: Prompt, ids: Ids, limit: int) -> Ids:
-        """Drops a chat's oldest turns, then the oldest tokens. The start token and the end always stay."""
-        messages = list(prompt.messages or [])
-        first = int(bool(messages) and messages[0]["role"] == "system")
-        while len(ids) > limit and any(message["role"] == "user" for message in messages[first + 1 :]):
-            del messages[first]
-            if messages[first]["role"] == "user":
-                ids = self._encode_chat(Prompt(messages=messages, origin=prompt.origin))
-        if len(ids) <= limit:
-            return ids
-        start = ids[:1] if ids[0] == self.tokenizer.bos_token_id and limit > 1 else ()
-        return start + ids[len(start) - limit :]
-
-    def _encode_chat(self, prompt: Prompt) -> Ids:
+    def render(self, prompt: Prompt, answer: Sequence[Message] = ()) -> str:
+        """Text for `template.encode`: a chat up to where its answer begins, or with that answer."""
         require(
             self.tokenizer.chat_template,
             f"The prompt at {prompt.origin} is a chat, but the tokenizer has no chat template. "
             "Use a chat model, or plain prompts.",
         )
+        options = self.options(prompt)
+        asks = not answer and not options.get("continue_final_message")
         try:
-            return chat_ids(self.tokenizer, prompt.messages or [], add_generation_prompt=True)
+            return self.template.render(
+                [*(prompt.messages or []), *answer], add_generation_prompt=asks, **options
+            )
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template refuses the prompt at {prompt.origin}: {error}") from error
 
+    def warn_of_unused(self, prompts: Sequence[Prompt]) -> None:
+        """Names the template's options that change nothing for these prompts."""
+        chats = [prompt for prompt in prompts if prompt.text is None]
+        if not chats and (self.chat_template_kwargs or prompts[0].fields.get("chat_template_kwargs")):
+            warnings.warn("chat_template_kwargs has no effect, because no prompt is a chat.", stacklevel=3)
+        names = {name for chat in chats for name in self.options(chat)}
+        if self.template.source and "chat_template" not in names:
+            for name in sorted(names - {"continue_final_message"}):
+                if name not in self.template.source:
+                    warnings.warn(f"The chat template does not read {name!r}.", stacklevel=3)
 
-def chat_ids(tokenizer: "PreTrainedTokenizerBase", chat: Sequence[Mapping[str, Any]], **options: Any) -> Ids:
-    encoded = tokenizer.apply_chat_template(cast(list[dict[str, str]], chat), return_dict=True, **options)
-    return tuple(cast(Mapping[str, list[int]], encoded)["input_ids"])
+    def shorten(self, prompt: Prompt, ids: Ids, limit: int) -> Ids:
+        """Drops a chat's oldest turns, then the oldest tokens. The start token and the end always stay."""
+        messages = prompt.messages or []
+        shorter = _shorter_chats(messages)
+        while len(ids) > limit and (fewer := next(shorter, None)):
+            messages = fewer
+            ids = self._encode_chat(replace(prompt, messages=messages))
+        if len(ids) <= limit:
+            return ids
+        require(
+            not any(message["role"] == "tool" for message in messages),
+            f"The chat at {prompt.origin} cannot be cut to {limit} tokens without parting a tool's result from "
+            "its call. Allow more tokens.",
+        )
+        starts = (self.tokenizer.bos_token_id, *self.around[0][:1])
+        start = ids[:1] if ids[0] in starts and limit > 1 else ()
+        return start + ids[len(start) - limit :]
+
+    def _encode_texts(self, texts: list[str]) -> list[Ids]:
+        if not texts:
+            return []
+        start, end = self.around
+        rows = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = list(map(tuple, rows["input_ids"]))
+        # A text that is already templated has its own.
+        if start:
+            encoded = [ids if ids[: len(start)] == start else start + ids for ids in encoded]
+        if end:
+            encoded = [ids if ids[-len(end) :] == end else ids + end for ids in encoded]
+        return encoded
+
+    def _encode_chat(self, prompt: Prompt) -> Ids:
+        return self.template.encode(self.render(prompt))
+
+
+def chat_ids(tokenizer: "PreTrainedTokenizerBase", chat: Sequence[Message], **options: Any) -> Ids:
+    """The ids of `apply_chat_template(chat, **options)`, in which what the messages spell stays text."""
+    template = _template_of(tokenizer, str(tokenizer.chat_template))
+    return template.encode(template.render(chat, **options))
+
+
+@lru_cache(maxsize=8)
+def _template_of(tokenizer: "PreTrainedTokenizerBase", source: str) -> ChatTemplate:
+    """`source` is in the key, because a tokenizer can be given another template."""
+    return ChatTemplate(tokenizer)
+
+
+def template_options(
+    fields: Mapping[str, Any], defaults: Mapping[str, Any] | None = None, origin: str = "A row"
+) -> dict[str, Any]:
+    """A row's `tools`, `documents` and `chat_template_kwargs`, as keywords of `chat_ids`."""
+    columns = {name: fields[name] for name in ("tools", "documents") if fields.get(name)}
+    own = check_template_kwargs(fields.get("chat_template_kwargs"), f"{origin}: chat_template_kwargs")
+    return check_template_kwargs(defaults, "chat_template_kwargs") | columns | own
 
 
 def as_conversation(prompt: Prompt, system_prompt: str | None = None) -> Prompt:
     """Plain text becomes a user's turn, and a chat with no system turn gets `system_prompt`."""
     messages = prompt.messages or [{"role": "user", "content": prompt.text}]
-    if system_prompt is not None and messages[0]["role"] != "system":
+    if system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
         messages = [{"role": "system", "content": system_prompt}, *messages]
     return replace(prompt, text=None, messages=messages)
+
+
+def _shorter_chats(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Ever shorter forms of a chat. Each has the instructions, the last question, and a call for each result."""
+    roles = [message["role"] for message in messages]
+    first = next((index for index, role in enumerate(roles) if role not in ("system", "developer")), 0)
+    kept = messages
+    for index in range(first + 1, len(messages)):
+        if roles[index] == "user" and roles[index + 1 : index + 2] != ["tool"]:
+            kept = messages[:first] + messages[index:]
+            yield kept
+    calls = [index for index, message in enumerate(kept) if message.get("tool_calls")]
+    whole = kept
+    for index in calls[1:]:
+        kept = whole[: calls[0]] + whole[index:]
+        yield kept
+    # Cutting tokens from the start would take the call, so the texts lose their ends instead.
+    while any(message["role"] == "tool" for message in kept):
+        texts = [content_text(message.get("content")) for message in kept]
+        longest = texts.index(max(texts, key=len))
+        if len(texts[longest]) < 2:
+            return
+        cut = kept[longest] | {"content": texts[longest][: len(texts[longest]) * 9 // 10]}
+        kept = [*kept[:longest], cut, *kept[longest + 1 :]]
+        yield kept

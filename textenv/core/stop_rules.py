@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, cast
 
+from textenv.core.encoding import ordinary_token
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import require
@@ -26,28 +28,67 @@ class Sample:
 
 @dataclass(frozen=True)
 class StopRules:
+    """With `is_continued`, a completion is read as what follows a prompt's text, and so may begin with a space."""
+
     tokenizer: "PreTrainedTokenizerBase"
     max_new_tokens: int
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...] = ()
+    keep_special_tokens: bool = False
 
-    def finish_reason(self, completion: Sequence[int]) -> FinishReason | None:
+    def finish_reason(self, completion: Sequence[int], is_continued: bool = False) -> FinishReason | None:
         if completion[-1] in self.stop_ids:
             return "stop_token"
         if self.stop_strings:
-            text = self.decode(completion, skip_special_tokens=False)
+            text = self._searched(completion, is_continued)
             if any(stop in text for stop in self.stop_strings):
                 return "stop_string"
         return "length" if len(completion) >= self.max_new_tokens else None
 
-    def text(self, completion: Sequence[int]) -> str:
+    def text(self, completion: Sequence[int], is_continued: bool = False) -> str:
         """Decoded whole, so that a character split over several tokens stays whole, and cut at its stop."""
-        has_stop_token = completion and completion[-1] in self.stop_ids
-        return cut_at_stop(self.decode(completion[:-1] if has_stop_token else completion), self.stop_strings)
+        ids = completion[:-1] if completion and completion[-1] in self.stop_ids else completion
+        text = self.decode(ids, is_continued)
+        if self._named_by_stops.keys().isdisjoint(ids):
+            return cut_at_stop(text, self.stop_strings)
+        before_stop = cut_at_stop(self._searched(ids, is_continued), self.stop_strings)
+        for spelling in self._named_by_stops.values():
+            before_stop = before_stop.replace(spelling, "")
+        return text[: len(before_stop)]
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        text = self.tokenizer.decode(list(ids), skip_special_tokens, clean_up_tokenization_spaces=False)
-        return cast(str, text)
+    def decode(self, ids: Sequence[int], is_continued: bool = False) -> str:
+        return self._decode(ids, is_continued, skip_special_tokens=not self.keep_special_tokens)
+
+    def _searched(self, ids: Sequence[int], is_continued: bool) -> str:
+        """The text that stop strings are looked for in: a scorer's, with the special tokens that they name."""
+        if not self._named_by_stops:
+            return self.decode(ids, is_continued)
+        shown = [token for token in ids if token not in self._hidden or token in self._named_by_stops]
+        return self._decode(shown, is_continued, skip_special_tokens=False)
+
+    def _decode(self, ids: Sequence[int], is_continued: bool, skip_special_tokens: bool) -> str:
+        anchor, length = self._anchor if is_continued else ((), 0)
+        text = self.tokenizer.decode([*anchor, *ids], skip_special_tokens, clean_up_tokenization_spaces=False)
+        return cast(str, text)[length:]
+
+    @cached_property
+    def _anchor(self) -> tuple[Ids, int]:
+        """A word to decode behind, and its length. At a text's start, decoders drop a space and keep a "##"."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is not None and backend.decoder is None:  # Its tokens say nothing of spaces.
+            return (), 0
+        ids = ordinary_token(self.tokenizer)
+        return ids, len(self.decode(ids))
+
+    @cached_property
+    def _hidden(self) -> dict[int, str]:
+        added = {} if self.keep_special_tokens else self.tokenizer.added_tokens_decoder
+        return {index: token.content for index, token in added.items() if token.special}
+
+    @cached_property
+    def _named_by_stops(self) -> dict[int, str]:
+        hidden = self._hidden.items() if self.stop_strings else ()
+        return {index: name for index, name in hidden if any(name in stop for stop in self.stop_strings)}
 
 
 def cut_at_stop(text: str, stops: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from textenv.core.encoding import ordinary_token
 from textenv.core.stop_rules import StopRules, token_ids
 from textenv.core.transcript import Ids
 from textenv.errors import require
@@ -25,6 +26,10 @@ class TokenMask:
     ) -> None:
         lists = not isinstance(banned_words, str) and not isinstance(allowed_tokens, str)
         require(lists, "banned_words and allowed_tokens are lists, not single strings.")
+        for word in banned_words:
+            require(
+                isinstance(word, str), f"banned_words holds {word!r}, which is not text. Put it in quotes."
+            )
         require(all(word.strip() for word in banned_words), "banned_words holds an empty word.")
         require(
             0 <= min_new_tokens <= rules.max_new_tokens,
@@ -66,7 +71,7 @@ class BannedWords:
         self._words = [word.strip().lower() for word in words]
         self._pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, self._words))})(?![^\W_])")
         # Behind another token, because some tokenizers drop a leading space.
-        anchor = rules.tokenizer.encode("a", add_special_tokens=False)[-1:]
+        anchor = ordinary_token(rules.tokenizer)
         skip = len(self._decode(anchor))
         pieces = [self._decode([*anchor, token])[skip:].lower() for token in range(len(rules.tokenizer))]
         self._sorted = sorted((piece, token) for token, piece in enumerate(pieces))
@@ -76,14 +81,14 @@ class BannedWords:
         self._broken = [] if plain else [token for token, piece in enumerate(pieces) if BROKEN in piece]
 
     def completing(self, completion: Ids) -> list[int]:
-        text = self._decode(completion).lower()
+        text = self._decode(completion, is_continued=True).lower()
         found = list(self._within)
         for word in self._words:
             for done in range(len(word)):
                 if text.endswith(word[:done]) and not text[: len(text) - done][-1:].isalnum():
                     found += self._ending_with(word[done:])
         for token in self._broken:
-            if self._pattern.search(self._decode((*completion, token)).lower()):
+            if self._pattern.search(self._decode((*completion, token), is_continued=True).lower()):
                 found.append(token)
         return found
 

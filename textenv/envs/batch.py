@@ -68,6 +68,7 @@ class EpisodeBatch:
         self._ids, self._mask = np.zeros((2, rows, width), dtype=np.int64)
         self._prompts = [task.prompts[0]] * rows
         self._transcripts = [Transcript(())] * rows
+        self._is_continued = [False] * rows
 
     def start(
         self, rows: Sequence[int], random: np.random.Generator, options: Mapping[str, Any]
@@ -90,6 +91,7 @@ class EpisodeBatch:
         for row, prompt, ids in zip(rows, prompts, encoded, strict=True):
             self._prompts[row] = prompt
             self._transcripts[row] = Transcript(ids)
+            self._is_continued[row] = self.task.prompt_format.is_continued(prompt)
             self._ids[row] = self._pad_id
             self._ids[row, end - len(ids) : end] = ids
             self._mask[row] = 0
@@ -110,7 +112,9 @@ class EpisodeBatch:
 
     def finish_reason(self, row: int, token: int) -> FinishReason | None:
         """Why `token` would end the row's episode, if it would."""
-        return self.task.rules.finish_reason([*self._transcripts[row].completion, token])
+        return self.task.rules.finish_reason(
+            [*self._transcripts[row].completion, token], self._is_continued[row]
+        )
 
     def append(self, row: int, token: int) -> None:
         column = self.task.max_prompt_tokens + len(self._transcripts[row].completion)
@@ -119,11 +123,11 @@ class EpisodeBatch:
 
     def score(self, ended: Mapping[int, FinishReason]) -> list[EpisodeInfo]:
         """The last infos of the rows that ended, from one call to each scorer."""
-        rules, scorers = self.task.rules, self.task.scorers
+        scorers = self.task.scorers
         samples = []
         for row, reason in ended.items():
             ids = self._transcripts[row].completion
-            samples.append(Sample(self._prompts[row], rules.text(ids), ids, reason))
+            samples.append(Sample(self._prompts[row], self._text(row), ids, reason))
         return [
             {
                 "completion": sample.completion,
@@ -140,8 +144,11 @@ class EpisodeBatch:
 
     def render(self, row: int) -> str:
         prompt = self._prompts[row]
-        separator = "\n" if prompt.messages else ""
-        return as_text(prompt.content) + separator + self.task.rules.text(self._transcripts[row].completion)
+        separator = "\n" if prompt.messages and not self._is_continued[row] else ""
+        return as_text(prompt.content) + separator + self._text(row)
+
+    def _text(self, row: int) -> str:
+        return self.task.rules.text(self._transcripts[row].completion, self._is_continued[row])
 
 
 def _given_prompts(given: Any, count: int) -> list[Prompt]:

@@ -1,16 +1,18 @@
 """What an env id stands for: prompts, scorers and limits. The single and the vector env both play a task."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+from textenv.core.encoding import added_around
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules, token_ids
 from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.data.splits import has_split_column, split_labels
 from textenv.errors import InputError, require, unknown
-from textenv.lm.loading import Tokenizer, TokenizerSource, load_tokenizer, stop_ids_of
+from textenv.lm.loading import Tokenizer, TokenizerSource, load_config, load_tokenizer, stop_ids_of
 from textenv.scorers.judge import Judge
 from textenv.scorers.weighted import Scorers, WeightedScorers, Weights
 
@@ -18,6 +20,8 @@ Split = Literal["train", "test", "all"]
 TEST_SHARE = 0.1
 # Leaves room for prompts that are set through `reset`.
 MIN_PROMPT_ROOM = 64
+# Of a prompt, and of a completion. Every observation is as wide as both, and many tokenizers set no limit.
+MOST_TOKENS = 2**20
 
 
 class Task:
@@ -35,6 +39,9 @@ class Task:
     :param prompt_column: the column that holds the prompt, where that is not plain
     :param stop_tokens: ids or tokens that end an episode, besides the tokenizer's and the model's own
     :param stop_strings: texts that end an episode
+    :param chat_template_kwargs: variables of the chat template, such as `enable_thinking`. A column of this
+        name sets them for its row.
+    :param keep_special_tokens: leave special tokens, but for the one that stops it, in a completion's text
     """
 
     # True where running into the token budget is the normal end, and no sign of trouble.
@@ -60,13 +67,19 @@ class Task:
         prompt_column: str | None = None,
         stop_tokens: Sequence[int | str] = (),
         stop_strings: Sequence[str] = (),
+        chat_template_kwargs: dict[str, Any] | None = None,
+        keep_special_tokens: bool = False,
     ) -> None:
         if prompts is None:
             raise InputError("This env has no prompts of its own. Pass `prompts`: a list or a file.")
-        for name, limit in {"max_new_tokens": max_new_tokens, "max_prompt_tokens": max_prompt_tokens}.items():
-            valid = limit is None or (isinstance(limit, int) and limit >= 1)
-            require(valid, f"{name} must be a whole number of at least 1, not {limit!r}.")
+        _check_limit("max_new_tokens", max_new_tokens)
+        if max_prompt_tokens is not None:
+            _check_limit("max_prompt_tokens", max_prompt_tokens)
         stop_strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
+        for stop in stop_strings:
+            require(
+                isinstance(stop, str), f"stop_strings holds {stop!r}, which is not text. Put it in quotes."
+            )
         require(all(stop_strings), "stop_strings holds an empty string.")
 
         everything = load_prompts(prompts, prompt_column)
@@ -74,8 +87,12 @@ class Task:
         self.scorers = WeightedScorers(scorer, scorer_weights)
         self.scorers.check_columns(everything)
         tokenizer = load_tokenizer(tokenizer)
-        self.prompt_format = PromptFormat(tokenizer, self.is_chat)
-        self.rules = StopRules(tokenizer, max_new_tokens, _stop_ids(tokenizer, stop_tokens), stop_strings)
+        self.prompt_format = PromptFormat(
+            tokenizer, self.is_chat, None, chat_template_kwargs, _is_for_encoder_decoder(tokenizer)
+        )
+        self.prompt_format.warn_of_unused(everything)
+        stop_ids = _stop_ids(tokenizer, stop_tokens)
+        self.rules = StopRules(tokenizer, max_new_tokens, stop_ids, stop_strings, keep_special_tokens)
         self.truncate_prompts = truncate_prompts
 
         # Sized and checked over every split, so that the splits have one observation space.
@@ -85,13 +102,23 @@ class Task:
             room >= 1 or max_prompt_tokens,
             f"max_new_tokens={max_new_tokens} fills the context of {tokenizer.model_max_length} tokens.",
         )
-        self.max_prompt_tokens = max_prompt_tokens or min(room, max(MIN_PROMPT_ROOM, *map(len, encoded)))
+        longest = max(map(len, encoded))
+        if not self.prompt_format.is_encoder_decoder:  # The model may yet turn out to be one.
+            longest += len(added_around(tokenizer)[1])
+        self.max_prompt_tokens = max_prompt_tokens or min(room, max(MIN_PROMPT_ROOM, longest))
         encoded = self._fit(everything, encoded)
         self.prompts = [everything[index] for index in chosen]
         self.prompt_ids = [encoded[index] for index in chosen]
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
         return self._fit(prompts, self.prompt_format.encode(prompts))
+
+    def set_encoder_decoder(self, is_encoder_decoder: bool) -> None:
+        """Says which kind of model plays, which a tokenizer does not always tell."""
+        known = self.prompt_format
+        self.prompt_format = dataclasses.replace(known, is_encoder_decoder=is_encoder_decoder)
+        if self.prompt_format.around != known.around:
+            self.prompt_ids = self.encode(self.prompts)
 
     def check_fits(self, room: float) -> None:
         """Refuses prompts that are longer than a model has `room` for."""
@@ -116,6 +143,22 @@ class Task:
         for index in long:
             encoded[index] = self.prompt_format.shorten(prompts[index], encoded[index], limit)
         return encoded
+
+
+def _check_limit(name: str, limit: object) -> None:
+    if not isinstance(limit, int) or limit < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {limit!r}.")
+    require(limit <= MOST_TOKENS, f"{name}={limit} is too large: an env holds at most {MOST_TOKENS:,}.")
+
+
+def _is_for_encoder_decoder(tokenizer: Tokenizer) -> bool:
+    """By the model that is stored beside it. Only a tokenizer that ends its texts is worth the look."""
+    if not tokenizer.name_or_path or not added_around(tokenizer)[1]:
+        return False
+    try:
+        return load_config(tokenizer.name_or_path).is_encoder_decoder
+    except InputError:  # A tokenizer can be stored alone.
+        return False
 
 
 def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozenset[int]:

@@ -29,7 +29,10 @@ def generate(
         max_new_tokens=rules.max_new_tokens,
         stop_tokens=sorted(rules.stop_ids),
         stop_strings=rules.stop_strings,
+        chat_template_kwargs=dict(prompt_format.chat_template_kwargs or {}),
+        keep_special_tokens=rules.keep_special_tokens,
     )
+    task.set_encoder_decoder(sampler.lm.is_encoder_decoder)
     task.check_fits(sampler.lm.room_for_prompt(rules.max_new_tokens))
     runner = EpisodeRunner(TextGenVectorEnv(task, even_rows(len(task.prompts), batch_size)))
     return [episode.info["completion"] for episode in runner.play_prompts(sampler, task.prompts)]

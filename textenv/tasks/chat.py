@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from textenv.core.prompt_format import as_conversation
+from textenv.core.prompt_format import as_conversation, template_options
 from textenv.data import PromptSource, load_prompts
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
@@ -49,8 +49,9 @@ class ChatTask(Task):
         given = load_prompts(PROMPTS if prompts is None else prompts, prompt_column)
         chats = [as_conversation(prompt, system_prompt) for prompt in given]
         for chat in chats:
+            kwargs = template_options(chat.fields, options.get("chat_template_kwargs"), chat.origin)
             require(
-                chat.messages and chat.messages[-1]["role"] != "assistant",
+                kwargs.get("continue_final_message") or (chat.messages or [])[-1]["role"] != "assistant",
                 f"The conversation at {chat.origin} ends with an answer, so there is nothing to answer. Remove it.",
             )
         if reward_model is not None:

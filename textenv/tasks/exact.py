@@ -99,7 +99,7 @@ def distribution(policy: Any, env: AnyEnv | None = None) -> Distribution:
     if hasattr(policy, "log_probs"):
         log_probs = policy.log_probs(episodes)
     else:
-        log_probs = episode_log_probs(LanguageModel(policy, task.rules.tokenizer, policy.device), episodes)
+        log_probs = episode_log_probs(LanguageModel.for_reading(policy, task.rules.tokenizer), episodes)
     chances = [float(np.exp(each.sum(dtype=float))) for each in log_probs]
     return dict(zip(episodes, chances, strict=True))
 
@@ -135,17 +135,20 @@ def _scored_episodes(task: Task) -> dict[Transcript, float]:
     require(
         count <= MOST_COMPLETIONS, f"This env has over {MOST_COMPLETIONS:,} completions: too many to list."
     )
-    endings = _completions(rules, ())
+    continued = [task.prompt_format.is_continued(prompt) for prompt in task.prompts]
+    endings = {each: _completions(rules, (), each) for each in set(continued)}
     samples = {
-        Transcript.of(ids, completion): Sample(prompt, rules.text(completion), completion, reason)
-        for prompt, ids in zip(task.prompts, task.prompt_ids, strict=True)
-        for completion, reason in endings
+        Transcript.of(ids, completion): Sample(
+            prompt, rules.text(completion, is_continued), completion, reason
+        )
+        for prompt, ids, is_continued in zip(task.prompts, task.prompt_ids, continued, strict=True)
+        for completion, reason in endings[is_continued]
     }
     return dict(zip(samples, map(task.scorers.total, task.scorers(list(samples.values()))), strict=True))
 
 
-def _completions(rules: StopRules, start: Ids) -> list[tuple[Ids, FinishReason]]:
-    if start and (reason := rules.finish_reason(start)):
+def _completions(rules: StopRules, start: Ids, is_continued: bool) -> list[tuple[Ids, FinishReason]]:
+    if start and (reason := rules.finish_reason(start, is_continued)):
         return [(start, reason)]
     tokens = range(len(rules.tokenizer))
-    return [ending for token in tokens for ending in _completions(rules, (*start, token))]
+    return [ending for token in tokens for ending in _completions(rules, (*start, token), is_continued)]

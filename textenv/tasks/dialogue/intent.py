@@ -11,6 +11,7 @@ from textenv.lm.layout import pad
 from textenv.lm.loading import (
     ModelSource,
     Tokenizer,
+    borrow,
     is_name,
     load_classifier,
     load_config,
@@ -56,7 +57,7 @@ class ClassifiedActs:
     """A classifier that was trained on the four acts. It reads the last turn and the reply."""
 
     def __init__(self, model: ModelSource, labels: Sequence[str] | None) -> None:
-        self.model = load_classifier(model).to(pick_device())
+        self.model = load_classifier(model).to(pick_device()) if is_name(model) else borrow(model)
         self.tokenizer = tokenizer_for(model, None)
         own = [name for _, name in sorted(self.model.config.id2label.items())]
         self.labels = [name.lower() for name in (own if labels is None else labels)]
@@ -79,7 +80,7 @@ class EmbeddedActs:
     """
 
     def __init__(self, model: ModelSource) -> None:
-        self.model = (load_text_encoder(model) if is_name(model) else model).to(pick_device())
+        self.model = load_text_encoder(model).to(pick_device()) if is_name(model) else borrow(model)
         self.tokenizer = tokenizer_for(model, None)
         dialogues = [dialogue for dialogue in read_dialogues(EXAMPLES) if dialogue.split == "train"]
         features = self._embed([turn for dialogue in dialogues for turn in dialogue.turns])

@@ -60,14 +60,13 @@ class SummarizeTask(Task):
     def _fit(self, prompts: Sequence[Prompt], encoded: list[Ids]) -> list[Ids]:
         # Other tasks keep a prompt's end. Here the prefix and the lead, which matter most, are at its start.
         limit = self.max_prompt_tokens
-        long = [row for row, ids in enumerate(encoded) if len(ids) > limit and prompts[row].text is not None]
-        fitted = super()._fit(prompts, encoded)
-        tokenizer = self.rules.tokenizer
-        side, tokenizer.truncation_side = tokenizer.truncation_side, "right"
-        for row in long:
-            fitted[row] = tuple(tokenizer(prompts[row].text, truncation=True, max_length=limit)["input_ids"])
-        tokenizer.truncation_side = side
-        return fitted
+        end = self.prompt_format.around[1]
+        cut = {
+            row: ids[: max(1, limit - len(end))] + end[: limit - 1]
+            for row, ids in enumerate(encoded)
+            if len(ids) > limit and prompts[row].text is not None
+        }
+        return [cut.get(row, ids) for row, ids in enumerate(super()._fit(prompts, encoded))]
 
 
 def _documents(source: PromptSource, column: str | None) -> list[Prompt]:

@@ -1,0 +1,217 @@
+"""A conversation as the text and the ids that a tokenizer's chat template makes of it.
+
+transformers' `sanitize_control_tokens` is not used: it also takes an assistant's `<think>` for text, misses a
+token that is split over two parts, and gives no text in which to find an answer.
+"""
+
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from textenv.core.encoding import continuation_ids, text_ids
+from textenv.core.transcript import Ids
+from textenv.errors import InputError, require
+
+if TYPE_CHECKING:  # It imports torch.
+    from transformers import PreTrainedTokenizerBase
+
+Message = Mapping[str, Any]
+
+# Stands inside a control token that is only text, and the rendering is tokenised in pieces around it.
+# These are digits, which no filter of a template escapes or changes.
+BREAK = "904417263580137759216648"
+# Contents that show where a template puts a message.
+FIRST, SECOND = "718830529461", "365092718445"
+
+QUESTION = {"role": "user", "content": "?"}
+_FUNCTION = {"name": "f", "arguments": {}}
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "id": "call00001", "function": _FUNCTION}],
+}
+RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "?"}
+
+
+class ChatTemplate:
+    """Renders as `apply_chat_template` does, but control tokens that a message spells stay text.
+
+    An assistant keeps its own tags, such as `<think>`, but cannot end its turn or begin another's.
+    Content is passed as text or as a list of parts, whichever the template reads.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.tokenizer = tokenizer
+        self._forms: dict[str, list[type]] = {}
+
+    def render(self, messages: Sequence[Message], **options: Any) -> str:
+        """Text for `encode`. `options` are those of `apply_chat_template`, and the template's variables."""
+        for name in options.keys() & {"tools", "documents"}:
+            options[name] = _escaped(options[name], self._control_pattern)
+        return self._apply([self._escaped_message(self._readable(each)) for each in messages], **options)
+
+    def encode(self, rendered: str, is_start: bool = True) -> Ids:
+        """The ids of what `render` gave or, without `is_start`, of a later part of it."""
+        first, *others = rendered.split(BREAK)
+        ids = list((text_ids if is_start else continuation_ids)(self.tokenizer, first))
+        for piece in others:
+            ids += continuation_ids(self.tokenizer, piece)
+        return tuple(ids)
+
+    def probe(self, messages: Sequence[Message]) -> str:
+        """The text of a made-up conversation, or none if the template refuses it."""
+        return self._try([self._readable(message) for message in messages])
+
+    @cached_property
+    def source(self) -> str:
+        """The template's text. Of several named templates, that of them all."""
+        template = self.tokenizer.chat_template or ""
+        return "\n".join(template.values()) if isinstance(template, Mapping) else template
+
+    @cached_property
+    def control_tokens(self) -> frozenset[str]:
+        """The special tokens, and the added tags that the template writes: not all models mark those."""
+        declared = getattr(self.tokenizer, "chat_control_tokens", None) or ()
+        return frozenset(
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special
+            or token.content in declared
+            or (re.fullmatch(r"[^\w\s].*\w.*[^\w\s]", token.content) and token.content in self.source)
+        )
+
+    @cached_property
+    def turn_tokens(self) -> frozenset[str]:
+        """The control tokens that end an answer, or stand between it and the next message."""
+        answered = [QUESTION, {"role": "assistant", "content": FIRST}]
+        last = self.probe(answered).partition(FIRST)[2]
+        between = self.probe([*answered, QUESTION | {"content": SECOND}]).partition(FIRST)[2]
+        text = f"{last} {between.partition(SECOND)[0]} {self.tokenizer.bos_token} {self.tokenizer.eos_token}"
+        return frozenset(token for token in self.control_tokens if token in text)
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return _any_of(self.control_tokens)
+
+    @cached_property
+    def _turn_pattern(self) -> re.Pattern[str]:
+        return _any_of(self.turn_tokens)
+
+    def _apply(self, messages: Sequence[Message], **options: Any) -> str:
+        chat = cast(list[dict[str, str]], messages)
+        return cast(str, self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
+
+    def _try(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._apply(messages)
+        except Exception:  # A template raises what it likes.
+            return ""
+
+    def _escaped_message(self, message: Message) -> Message:
+        pattern = self._turn_pattern if message["role"] == "assistant" else self._control_pattern
+        escaped = _escaped(message, pattern)
+        if _is_text_parts(escaped.get("content")):
+            _break_between(escaped["content"], pattern)
+        return escaped
+
+    def _readable(self, message: Message) -> Message:
+        """In the other form, a template would print a Python list, or leave the content out."""
+        content = message.get("content")
+        if not isinstance(content, str) and not _is_text_parts(content):
+            return message
+        forms = self._forms_of(message["role"])
+        if isinstance(content, str):
+            return {**message, "content": _as_parts(content)} if forms == [list] else message
+        return message if list in forms else {**message, "content": content_text(content)}
+
+    def _forms_of(self, role: str) -> list[type]:
+        """Which of `str` and `list` the template reads as the content of this role's messages."""
+        if role in self._forms:
+            return self._forms[role]
+        message = RESULT if role == "tool" else {"role": role}
+        before = {"user": [], "system": [], "developer": [], "tool": [QUESTION, CALL]}.get(role, [QUESTION])
+        after = [QUESTION] if role in ("system", "developer") else []
+        before, after = ([self._readable(each) for each in side] for side in (before, after))
+        texts = {
+            type(content): self._try([*before, {**message, "content": content}, *after])
+            for content in (FIRST, _as_parts(FIRST))
+        }
+        printed = re.compile(rf"""text['"]: ['"]{FIRST}""")
+        self._forms[role] = [
+            form for form, text in texts.items() if FIRST in text and not printed.search(text)
+        ]
+        if not self._forms[role] and all(texts.values()):
+            warnings.warn(f"The chat template leaves out messages of the role {role!r}.", stacklevel=2)
+        return self._forms[role]
+
+
+def check_template_kwargs(kwargs: object, origin: str) -> dict[str, Any]:
+    """Refuses what is no variable of a template, but would change how its text is tokenised."""
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise InputError(f"{origin} is a dict, such as {{'enable_thinking': False}}, not {kwargs!r}.")
+    ours = r"add_generation_prompt|conversation|messages|max_length|padding|truncation|tokenize(r_kwargs)?"
+    for name in kwargs:
+        is_ours = re.fullmatch(
+            rf"{ours}|return_(dict|tensors|assistant_tokens_mask)|sanitize_control_tokens", name
+        )
+        require(not is_ours, f"{origin} cannot set {name!r}, which is no variable of the template.")
+    # A table gives None for what only other rows set.
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def content_text(content: object) -> str:
+    """The text in a message's `content`. A tool's result may be any JSON value."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if _is_text_parts(content):
+        return "".join(part["text"] for part in cast(list[Message], content))
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _is_text_parts(content: object) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, Mapping) and part.get("type") == "text" and "text" in part for part in content
+    )
+
+
+def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
+    """A copy with a break in each of `tokens`, however deep it lies."""
+    if isinstance(value, Mapping):
+        return {_escaped(key, tokens): _escaped(item, tokens) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item, tokens) for item in value]
+    if not isinstance(value, str):
+        return value
+    # A second pass finds a token that overlapped another.
+    return tokens.sub(_broken, tokens.sub(_broken, value))
+
+
+def _broken(match: re.Match[str]) -> str:
+    # Before the closing marks, tokenizers cut anyway, so the ids are those that such text usually has.
+    word = re.match(r".*[^\W_](?=.)", match[0])
+    cut = word.end() if word else 1
+    return match[0][:cut] + BREAK + match[0][cut:]
+
+
+def _break_between(parts: list[dict[str, str]], tokens: re.Pattern[str]) -> None:
+    """Breaks the tokens that the parts spell together. Templates may strip each part before joining them."""
+    texts = [part["text"].strip() for part in parts]
+    spans = [match.span() for match in tokens.finditer("".join(texts))]
+    for part, text, end in zip(parts, texts, itertools.accumulate(map(len, texts)), strict=True):
+        if text and any(start < end < stop for start, stop in spans):
+            part["text"] = part["text"].replace(text, text + BREAK, 1)
