@@ -150,7 +150,7 @@ def test_resume_refuses_other_settings_a_damaged_checkpoint_and_a_folder_in_use(
         assert "Another run is writing" in refusal("--resume")
     [saved] = Path("run/checkpoints").iterdir()
     saved.write_bytes(saved.read_bytes()[:-100])
-    assert f"{saved.name} is damaged" in refusal("--resume")
+    assert f"{saved.name} is damaged, and no earlier checkpoint is whole" in refusal("--resume")
     saved.unlink()
     assert "results but no checkpoint" in refusal("--resume")
 

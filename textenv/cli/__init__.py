@@ -1,11 +1,15 @@
 """The `textenv` command. A command's module is imported only when it runs, so help comes at once."""
 
 import importlib
+import os
 import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Sequence
 
 import textenv
+from textenv.cli.terminal import tell
 from textenv.errors import InputError, Interrupted, unknown
 
 __all__ = ["main"]
@@ -24,6 +28,7 @@ COMMANDS = {
 }
 # By name, because torch defines one of them.
 PLAIN_RUNTIME_ERRORS = ("CheckFailed", "OutOfMemoryError", "PeerError")
+OUT_OF_MEMORY = "Out of memory. Lower micro_batch_size, n_envs, eval.batch_size or max_new_tokens."
 USAGE = "\n".join(
     [
         "usage: textenv COMMAND [--help] ...\n",
@@ -35,7 +40,19 @@ USAGE = "\n".join(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for bad input, 1 for a run that failed."""
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is not None:
+        return _run(arguments)
+    sys.excepthook = lambda _, error, __: tell("".join(traceback.format_exception(error)).rstrip())
+    status = _run(sys.argv[1:])
+    if status > 128 and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        # After a signal. Python would wait for a scorer's threads, which may be what hangs.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: Sequence[str]) -> int:
+    command, *rest = arguments or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(textenv.__version__ if command == "--version" else USAGE)
         return 0
@@ -43,18 +60,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"\nwarning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_: tell(f"\nwarning: {message}")
             importlib.import_module(f"textenv.cli.{COMMANDS[command][0]}").run(rest)
     except (InputError, OSError, FloatingPointError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and type(error).__name__ not in PLAIN_RUNTIME_ERRORS:
+        # On a CPU, torch raises a plain RuntimeError.
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            has_advice = str(error).startswith("Out of memory")
+            tell(f"error: {error}" if has_advice else f"error: {OUT_OF_MEMORY} {error}".rstrip())
+        elif isinstance(error, RuntimeError) and type(error).__name__ not in PLAIN_RUNTIME_ERRORS:
             raise
-        print(f"error: {error}", file=sys.stderr)
+        else:
+            tell(f"error: {str(error) or type(error).__name__}")
         return 2 if isinstance(error, InputError) else 1
     except Interrupted as stop:
         message, signal_number = stop.args
-        print(message, file=sys.stderr)
+        tell(message)
         return 128 + signal_number
     except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
+        tell("\ninterrupted")
         return 130
     return 0

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Validation, WeightsAndBiases
-from textenv.cli import names
+from textenv.cli import names, references
 from textenv.cli.config import Config
 from textenv.cli.resuming import MACHINE_OPTIONS
 from textenv.config.options import as_group, options_of
@@ -60,8 +60,12 @@ class Builder:
         agent_class = names.algorithm(config["algo"])
         if checkpoint is not None:
             # Only these: the checkpoint has the others as they are now, and training adapts some.
-            machine_options = {name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}
-            return agent_class.load(checkpoint, envs, **machine_options)
+            changed = {name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}
+            # And those with files, which may have moved. The checkpoint holds the critic's itself.
+            with_files = {name.partition(".")[0] for name in references.paths_in(config["agent"])}
+            for name in (with_files | {"pretrain"}) & config["agent"].keys() - {"critic"}:
+                changed[name] = config["agent"][name]
+            return agent_class.load(checkpoint, envs, **changed)
         options = {"tokenizer": self.tokenizer, "seed": config["seed"], **config["agent"]}
         return agent_class(config["model"], envs, **options)
 

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from textenv.cli.config import read_file, with_defaults
-from textenv.cli.parser import Parser, say
+from textenv.cli.parser import Parser
+from textenv.cli.record import Record
+from textenv.cli.references import named_by_contents
 from textenv.cli.run_folder import RunFolder
+from textenv.cli.terminal import escaped, say
 from textenv.errors import require
 from textenv.evaluation import comparison
-from textenv.evaluation.report import as_text_table
+from textenv.evaluation.report import Progress, Result, as_text_table
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -21,25 +24,33 @@ def run(arguments: Sequence[str]) -> None:
     require(is_ours or not out.exists(), f"{out} exists and is not a comparison. Choose another --out.")
 
     paths = dict.fromkeys(Path(name).resolve() for name in options["runs"])
-    runs = [_read(RunFolder(path)) for path in paths]
+    folders = [RunFolder(path) for path in paths]
+    records, results, progresses = zip(*map(_read, folders), strict=True)
+    cautions = [caution for folder in folders for caution in folder.cautions()]
+    for folder, record in zip(folders, records, strict=True):
+        cautions += [f"{folder.path}: {change}" for change in record.changes]
+    configs = named_by_contents([(with_defaults(record.config), record.digests) for record in records])
+    runs = list(map(comparison.Run, configs, results, progresses))
     groups = comparison.grouped(runs)
-    warnings = []
     if differing := comparison.incomparable(runs):
-        warnings.append(f"These runs were not measured alike: they differ in {', '.join(differing)}.")
-    print(as_text_table(comparison.summary(groups)))
-    for warning in warnings:
+        cautions.append(f"These runs were not measured alike: they differ in {', '.join(differing)}.")
+    print(escaped(as_text_table(comparison.summary(groups))))
+    for warning in cautions:
         say(f"warning: {warning}")
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(comparison.comparison_page(groups, warnings), encoding="utf-8")
+    out.write_text(comparison.comparison_page(groups, cautions), encoding="utf-8")
     say(f"\nPage: {out}")
 
 
-def _read(folder: RunFolder) -> comparison.Run:
-    result, progress = folder.evaluation(), folder.progress()
+def _read(folder: RunFolder) -> tuple[Record, Result, Progress]:
+    """All three are of the state that eval.json measured."""
+    result, progress = folder.evaluation(), folder.exported_progress()
     config = read_file(folder.config)
     require(
         "command" not in config,
         f"{folder.path} is a run of `textenv {config.get('command')}`, not of `train`.",
     )
     require("after" in result and progress, f"{folder.path} holds an evaluation, but no training run.")
-    return comparison.Run(with_defaults(config), result, progress)
+    stored = result.get("state", {}).get("run")
+    record = Record.stored(stored, folder.path) if stored else Record.of(config, folder.path)
+    return record, result, progress

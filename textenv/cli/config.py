@@ -1,21 +1,23 @@
 """A run's settings: a recipe or a YAML file, with flags on top, as one nested dict."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import jsonargparse
-import yaml
-
-from textenv._compat import moved_file
 from textenv.agents import PolicyGradient
 from textenv.agents.callbacks import Checkpoints, Validation
-from textenv.cli import names, variables
-from textenv.cli.parser import Parser, flag_value, say, without_flags
+from textenv.cli import names, references, variables
+from textenv.cli.parser import Parser, assigned, flag_value, flag_values, read_flag, wants_help, without_flags
+from textenv.cli.references import with_absolute_paths
+from textenv.cli.terminal import say
+from textenv.config import yaml_text
+from textenv.config.importing import split_path
 from textenv.config.options import options_of
+from textenv.config.values import is_null, typed
 from textenv.data.files import read_text
 from textenv.envs.entry_point import task_class
-from textenv.errors import InputError, require, unknown
+from textenv.errors import require, unknown
 from textenv.evaluation.evaluator import EvalSettings
 from textenv.recipes import RECIPES
 
@@ -23,21 +25,6 @@ Config = dict[str, Any]
 Export = Literal["merged", "adapter"]
 EXPORT_HELP = "with LoRA, write the whole model or only the adapter"
 FORMAT_VERSION = 1
-# Options whose value may be a file or a folder.
-_PATH_OPTIONS = (
-    "model",
-    "prompts",
-    "tokenizer",
-    "perplexity_model",
-    "reward_model",
-    "data",
-    "judge",
-    "examples",
-    "classifier",
-    "task_model",
-    "few_shot",
-    "intent_model",
-)
 
 _ENV_KINDS = {
     "tokenizer": str | None,
@@ -54,7 +41,7 @@ _AGENT_KINDS = dict.fromkeys(["model", "env", "tokenizer", "seed", "tensorboard_
 def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Config:
     """Adds the options of a run to `parser`, and reads them. `source` may be None only to show help."""
     require(
-        source or {"-h", "--help"} & set(arguments),
+        source or wants_help(arguments),
         f"Name a recipe or a YAML file first: {parser.prog} toxicity ...",
     )
     algo = flag_value(arguments, "algo")
@@ -62,28 +49,45 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     if source in RECIPES and (variant := f"{source}-{(algo or '').lower()}") in RECIPES:
         source = variant
     settings, arguments = read(source, "train", arguments, parser.option_names)
-    env_settings = settings.get("env")
-    require(
-        isinstance(env_settings, dict | None), "`env` holds the env's settings: write its name as env.id."
-    )
-    written_id = (env_settings or {}).get("id", settings.get("env.id", "TextGen-v0"))
-    env_id = flag_value(arguments, "env.id") or written_id
-    agent_class = names.algorithm(algo or str(settings.get("algo", "ppo")))
-    if algo and agent_class is not names.algorithm(str(settings.get("algo", "ppo"))):
-        _drop_foreign_settings(settings, agent_class)
+    env_settings = {} if is_null(settings.get("env")) else settings["env"]
+    require(isinstance(env_settings, dict), "`env` holds the env's settings: write its name as env.id.")
+    env_id = str(flag_value(arguments, "env.id") or env_settings.get("id") or "TextGen-v0")
+    written = str(settings.get("algo") or "ppo")
+    if wants_help(arguments):
+        _declare_groups(parser, env_id, _without_importing(algo or written))
+        return parser.parse(arguments)
 
-    _declare_groups(parser, str(env_id), agent_class)
-    return with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
+    # A new path to the same class needs nothing from the old one, which may be gone.
+    switches = algo and split_path(algo)[1].lower() != split_path(written)[1].lower()
+    name_code(settings, arguments, *([written] if switches else []))
+    agent_class = names.algorithm(algo or written)
+    if switches:
+        _drop_foreign_settings(settings, names.algorithm(written), agent_class)
+    _declare_groups(parser, env_id, agent_class)
+    config = with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
+    if any(text in ("\\n", "\\n\\n") for text in config["env"].get("stop_strings") or ()):
+        advice = """For a line break, write "\\n" in double quotes, or in a flag '["\\n"]'."""
+        warnings.warn(f"env.stop_strings holds a backslash and the letter n. {advice}", stacklevel=2)
+    return config
+
+
+def name_code(settings: Config, arguments: Sequence[str], *algorithms: str) -> None:
+    """Says which Python code outside textenv the settings and flags name. Call it before any is imported."""
+    for name, text in flag_values(arguments):
+        if {*name.split(".")} & {*references.CODE_OPTIONS, "data", "task_model"}:
+            settings = assigned(settings, name.split("."), read_flag(name, text))
+    parts = [settings, *({"algo": each} for each in algorithms)]
+    paths = dict.fromkeys(path for part in parts for path in references.code_in(part).values())
+    if paths and not wants_help(arguments):
+        say("\n  ".join(["These settings run Python code from outside textenv:", *paths]))
 
 
 def with_defaults(saved: Config) -> Config:
     """A run's config, and the default of each option that is newer than it. Nothing that it names is imported."""
     parser = Parser("textenv", None)
-    algo = saved["algo"].lower()
     _declare_top_options(parser)
-    agent_class = names.algorithm(algo) if algo in names.ALGORITHMS else PolicyGradient
-    _declare_groups(parser, saved["env"]["id"], agent_class)
-    return _merged(parser.parse([]), saved)
+    _declare_groups(parser, saved["env"]["id"], _without_importing(saved["algo"]))
+    return merged(parser.parse([]), saved)
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -91,8 +95,10 @@ def split_source(arguments: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return (arguments[0], arguments[1:]) if has_source else (None, arguments)
 
 
-def dump(config: Config) -> str:
-    return yaml.safe_dump({"format": FORMAT_VERSION, **config}, sort_keys=False, allow_unicode=True)
+def dump(config: Config, folder: Path | None = None) -> str:
+    """With the run's `folder`, its paths can be found again after the project has moved."""
+    place = {"run_folder": str(folder.resolve())} if folder else {}
+    return yaml_text.dump({"format": FORMAT_VERSION, **place, **config})
 
 
 def read(
@@ -104,34 +110,66 @@ def read(
     path = RECIPES.get(source, Path(source))
     if not path.exists() and not path.suffix and "/" not in source:
         raise unknown("recipe", source, RECIPES)
-    settings, own_flags = _load(path / "config.yaml" if path.is_dir() else path, arguments)
+    settings, own_flags, moves = _load(path / "config.yaml" if path.is_dir() else path, arguments)
+    for old, new in moves.items():
+        say(f"note: the run has moved, so {new} is taken for {old}.")
     written_for = settings.pop("command", "train" if source in RECIPES else command)
     require(written_for == command, f"{source} holds settings for `textenv {written_for}`.")
     return settings, without_flags(arguments, [name for name in own_flags if name not in options])
 
 
 def read_file(path: Path) -> Config:
-    return _load(path, [])[0]
+    return typed(_load(path, [])[0])
 
 
-def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str]]:
+def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str], dict[str, Path]]:
+    """The settings, the names of their variables, and the paths that have moved along with a run's folder."""
     require(path.is_file(), f"Cannot read {path}: there is no such file.")
-    try:
-        # Unlike PyYAML's, this loader reads 1e-5 as a number.
-        load = jsonargparse.get_loader("yaml")
-        text = read_text(path, str(path))
-        settings, declared = variables.load(text, load, lambda name: flag_value(arguments, name))
-    except yaml.YAMLError as error:
-        raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+    settings, declared = variables.load(
+        read_text(path, str(path)),
+        lambda text: yaml_text.load(text, str(path)),
+        lambda name: flag_value(arguments, name),
+    )
     require(isinstance(settings, dict), f"{path} must hold settings as `name: value` lines.")
-    version = settings.pop("format", FORMAT_VERSION)
+    is_stored = "format" in settings and path.name == "config.yaml"
+    version = typed(settings.pop("format", FORMAT_VERSION))
     require(version in range(FORMAT_VERSION + 1), f"{path} has the newer format {version}. Upgrade textenv.")
-    return with_absolute_paths(settings, path.parent), declared
+    old_folder = typed(settings.pop("run_folder", None), str)
+    settings = _nested(settings, path)
+    moves: dict[str, Path] = {}
+    if is_stored:
+        settings, moves = references.relocated(settings, old_folder, path.parent)
+    return with_absolute_paths(settings, path.parent), declared, moves
+
+
+def _nested(settings: Config, path: Path) -> Config:
+    """With `agent.n_epochs: 1` as a key of the block `agent`. Deeper keys are the user's, and may hold dots."""
+    nested: Config = {}
+    for key, value in settings.items():
+        is_block = isinstance(value, dict) and value and "." not in str(key)
+        entries = {f"{key}.{name}": item for name, item in value.items()} if is_block else {str(key): value}
+        for name, item in entries.items():
+            nested = _joined(nested, assigned({}, name.split("."), item), path)
+    return nested
+
+
+def _joined(first: Any, second: Any, path: Path, name: str = "") -> Config:
+    are_blocks = isinstance(first, dict | None) and isinstance(second, dict | None)
+    require(are_blocks, f"{path}: the setting {name[1:]!r} is given twice. Keep one.")
+    joined = dict(first or {})
+    for key, value in (second or {}).items():
+        joined[key] = _joined(joined[key], value, path, f"{name}.{key}") if key in joined else value
+    return joined
+
+
+def _without_importing(algo: str) -> type:
+    """For an algorithm of the user's, the class with the options that most have."""
+    return PolicyGradient if references.code_in({"algo": algo}) else names.algorithm(algo)
 
 
 def _declare_top_options(parser: Parser) -> None:
     parser.option("model", str, "distilbert/distilgpt2", "a hub name or a folder")
-    parser.option("prompts", str | list[Any] | None, None, "a file or a list; by default the env's own")
+    parser.option("prompts", str | list[str | Any] | None, None, "a file or a list; by default the env's own")
     parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
     parser.option("seed", int, 0, "the same seed gives the same run")
     parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
@@ -159,39 +197,17 @@ def _declare_groups(parser: Parser, env_id: str, agent_class: type) -> None:
     parser.options_from(EvalSettings, "eval.")
 
 
-def _merged(defaults: Any, given: Any) -> Any:
+def merged(defaults: Any, given: Any) -> Any:
     if not (isinstance(defaults, dict) and isinstance(given, dict)):
         return given
-    return defaults | {name: _merged(defaults.get(name), value) for name, value in given.items()}
+    return defaults | {name: merged(defaults.get(name), value) for name, value in given.items()}
 
 
-def _drop_foreign_settings(settings: Config, agent_class: type) -> None:
+def _drop_foreign_settings(settings: Config, written_for: type, agent_class: type) -> None:
     """Settings were written for one algorithm, and `--algo` asks for another."""
-    written_for = options_of(names.algorithm(str(settings.get("algo", "ppo"))))
-    unused = written_for.keys() - options_of(agent_class)
+    unused = options_of(written_for).keys() - options_of(agent_class)
     foreign = [name for name in settings.get("agent") or {} if name in unused]
     if foreign:
         say(f"note: {agent_class.__name__} has no {', '.join(foreign)}; leaving that out of the settings.")
     for name in foreign:
         del settings["agent"][name]
-
-
-def with_absolute_paths(value: Any, base: Path, key: str = "") -> Any:
-    """So that a config means the same from any folder. A path in a file is tried beside that file first."""
-    if isinstance(value, dict):
-        if key == "env" and isinstance(value.get("cache"), str):  # The file may not exist yet.
-            value = value | {"cache": str((base / Path(value["cache"]).expanduser()).resolve())}
-        return {
-            name: with_absolute_paths(item, base, "scorer" if key == "scorer" else name)
-            for name, item in value.items()
-        }
-    if isinstance(value, list) and key in ("scorer", "wrappers", "callbacks"):
-        return [with_absolute_paths(item, base, "scorer") for item in value]
-    if not isinstance(value, str):
-        return value
-    value = moved_file(value)
-    path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    names_a_path = colon or key in _PATH_OPTIONS
-    if names_a_path and path and (base / path).exists():
-        return f"{(base / path).resolve()}{colon}{name}"
-    return value

@@ -6,8 +6,11 @@ from typing import Any
 
 from textenv.cli import config as configs
 from textenv.cli.building import Builder
-from textenv.cli.parser import Parser, quiet_libraries, say
-from textenv.cli.run_folder import RunFolder
+from textenv.cli.parser import Parser, quiet_libraries
+from textenv.cli.record import Record, differences
+from textenv.cli.run_folder import RunFolder, evaluation_files
+from textenv.cli.terminal import escaped, say
+from textenv.cli.watchdog import watched
 from textenv.evaluation.report import as_text_table, cautions, figures
 from textenv.lm.model import LanguageModel
 
@@ -23,20 +26,38 @@ def run(arguments: Sequence[str]) -> None:
     measured = RunFolder(Path(source or ""))
     is_run = source not in configs.RECIPES and measured.config.is_file()
     sources = [config["model"], *([measured.trained_model()] if is_run else [])]
+    progress = measured.exported_progress() if is_run else []
+    state = measured.exported_state() if is_run else {}
+    changes = _changes_since(state["run"], config, measured.path) if "run" in state else []
 
     quiet_libraries()
     builder = Builder(config)
     evaluator = builder.evaluator()
-    models = [LanguageModel(each, builder.tokenizer, config["agent"]["device"]) for each in sources]
+    models = [
+        LanguageModel.for_reading(each, builder.tokenizer, config["agent"]["device"]) for each in sources
+    ]
     evaluator.task.check_fits(models[0].room_for_prompt(evaluator.task.rules.max_new_tokens))
     say(f"Evaluating on {len(evaluator.prompts)} prompts")
-    result = evaluator.compare(*models)
+    with watched():
+        result = evaluator.compare(*models)
+    result["warnings"] += [*(measured.cautions() if is_run else []), *changes]
+    if state:
+        result["state"] = {name: state[name] for name in ("tokens", "trained_tokens")}
     show(result)
     if out:
         folder = RunFolder(Path(out))
         with folder.claimed():
-            folder.write(folder.config, configs.dump(config))
-            folder.write_evaluation(title_of(config), result, measured.progress() if is_run else [])
+            folder.write(folder.config, configs.dump(config, folder.path))
+            for name, text in evaluation_files(title_of(config), result, progress).items():
+                folder.write(folder.path / name, text)
+
+
+def _changes_since(stored: dict[str, Any], config: configs.Config, folder: Path) -> list[str]:
+    """The files that are not as they were when the run was trained."""
+    old = Record.stored(stored, folder)
+    found = differences(old, Record.of(config, folder))
+    inputs = [f"The run was trained with {each}." for each in found.inputs]
+    return [*old.changes, *inputs, *(f"{note} since the run was trained." for note in found.notes)]
 
 
 def title_of(config: configs.Config) -> str:
@@ -44,6 +65,6 @@ def title_of(config: configs.Config) -> str:
 
 
 def show(result: dict[str, Any]) -> None:
-    print(as_text_table(figures(result)))
+    print(escaped(as_text_table(figures(result))))
     for warning in cautions(result):
         say(f"warning: {warning}")

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from textenv.cli.config import read_file
 from textenv.cli.parser import Parser, quiet_libraries
 from textenv.cli.run_folder import RunFolder
+from textenv.cli.terminal import say
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.token_mask import TokenMask
 from textenv.data import load_prompts
@@ -19,6 +21,8 @@ from textenv.lm.model import LanguageModel
 from textenv.rollouts.generation import generate
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import LocalSampler
+
+_LIMITS = ("max_new_tokens", "stop_tokens", "stop_strings", "keep_special_tokens")
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -32,6 +36,10 @@ def run(arguments: Sequence[str]) -> None:
     parser.option(
         "chat", bool, False, "take each prompt for a user's turn, as a run on TextGen-Chat-v0 does anyway"
     )
+    parser.option(
+        "chat_template_kwargs", dict[str, Any] | None, None, "the template's variables, over the run's"
+    )
+    parser.option("keep_special_tokens", bool | None, None, "show special tokens; by default as in the run")
     parser.option("deterministic", bool, False, "always take the likeliest token")
     parser.option("seed", int | None, None, "the same seed gives the same text")
     parser.option("json", bool, False, "print each prompt and completion as a JSON object")
@@ -46,17 +54,20 @@ def run(arguments: Sequence[str]) -> None:
     folder = RunFolder(Path(options["source"]))
     is_run = folder.config.is_file()
     config = read_file(folder.config) if is_run else {}
+    for caution in folder.cautions() if is_run else []:
+        say(f"warning: {caution}")
     env = config.get("env", {})
     lm = LanguageModel(folder.trained_model() if is_run else options["source"], device=options["device"])
-    limits = {name: env[name] for name in ("max_new_tokens", "stop_tokens", "stop_strings") if name in env}
-    if options["max_new_tokens"] is not None:
-        limits["max_new_tokens"] = options["max_new_tokens"]
+    limits = {name: env[name] for name in _LIMITS if name in env}
+    limits |= {name: options[name] for name in _LIMITS if options.get(name) is not None}
     rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules
     is_chat = options["chat"] or config.get("as_chat") or task_class(env.get("id", "TextGen-v0")).is_chat
-    prompt_format = PromptFormat(lm.tokenizer, bool(is_chat), env.get("system_prompt"))
-    specs = [spec for spec in config.get("wrappers", []) if isinstance(spec, dict)]
+    variables = env.get("chat_template_kwargs") or config.get("chat_template_kwargs") or {}
+    variables |= options["chat_template_kwargs"] or {}
+    prompt_format = PromptFormat(lm.tokenizer, bool(is_chat), env.get("system_prompt"), variables)
+    specs = [spec for spec in config.get("wrappers") or [] if isinstance(spec, dict)]
     mask_specs = [spec for spec in specs if spec["class_path"].endswith("ActionMask")]
-    masks = [TokenMask(rules, **spec.get("init_args", {})) for spec in mask_specs]
+    masks = [TokenMask(rules, **spec.get("init_args") or {}) for spec in mask_specs]
     generator = torch.Generator(lm.device)
     generator.manual_seed(generator.seed() if options["seed"] is None else options["seed"])
     sampler = LocalSampler(lm, sampling, rules.stop_ids, generator, options["deterministic"], masks=masks)

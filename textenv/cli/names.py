@@ -4,6 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from textenv.config.importing import imported
+from textenv.config.values import fitted
 from textenv.errors import InputError, require, unknown
 
 if TYPE_CHECKING:
@@ -33,6 +34,10 @@ def built(spec: Any, *first: Any) -> Any:
         isinstance(spec, dict) and "class_path" in spec and spec.keys() <= {"class_path", "init_args"},
         f"Expected an import path, or class_path and init_args, but got {spec!r}.",
     )
+    require(isinstance(spec["class_path"], str), f"class_path must be an import path, in {spec!r}.")
+    require(
+        isinstance(spec.get("init_args"), dict | None), f"init_args must hold `name: value`, in {spec!r}."
+    )
     target = imported(spec["class_path"])
     options = dict(spec.get("init_args") or {})
     if not (inspect.isclass(target) or options or first):
@@ -44,6 +49,8 @@ def built(spec: Any, *first: Any) -> Any:
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in options.keys() - parameters.keys():
             raise unknown(f"option of {spec['class_path']}:", name, parameters)
+    for name in options.keys() & parameters.keys():
+        options[name] = fitted(options[name], parameters[name].annotation, f"{name} of {spec['class_path']}")
     try:
         inspect.signature(target).bind(*first, **options)
     except TypeError as error:

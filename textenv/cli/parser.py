@@ -5,17 +5,20 @@ import functools
 import inspect
 import itertools
 import operator
-import os
-import sys
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import docstring_parser
 import jsonargparse
 
+from textenv.config import yaml_text
 from textenv.config.options import group_of, options_of
+from textenv.config.values import Unquoted, alternatives, is_null, item_kinds, typed
 from textenv.errors import InputError, require, unknown
+
+# Their flags need no value.
+_SWITCHES = (bool, bool | None)
 
 
 class Parser(jsonargparse.ArgumentParser):
@@ -23,12 +26,14 @@ class Parser(jsonargparse.ArgumentParser):
 
     def __init__(self, prog: str, description: str | None) -> None:
         self.option_names: list[str] = []
+        self._kinds: dict[str, Any] = {}
         self._optional_groups: dict[str, type] = {}
         super().__init__(prog=prog, description=description, allow_abbrev=False)
 
     def option(self, name: str, kind: Any, default: Any, summary: str) -> None:
         self.option_names.append(name)
-        if kind is bool:
+        self._kinds[name] = kind
+        if kind in _SWITCHES:
             self.add_argument(f"--{name}", type=kind, nargs="?", const=True, default=default, help=summary)
         else:
             self.add_argument(f"--{name}", type=kind, default=default, help=summary.replace("%", "%%"))
@@ -65,36 +70,75 @@ class Parser(jsonargparse.ArgumentParser):
         flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
         for name in (flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")):
             self._check(name)
-        defaults = self.flatten(settings)
-        for name in defaults:
+        if wants_help(flags):
+            self.parse_args(["--help"])
+        given = self.flatten(settings)
+        for name in given:
             self._check(name)
+        # Flags are read here and not by jsonargparse, so that they mean what the same words in a file do.
+        valued = [(name, text) for name, text in flag_values(flags) if self._takes_value(name)]
+        for name, text in valued:
+            option = self._option_of(name)
+            keys = [option, *name.removeprefix(option).split(".")[1:]]
+            given = assigned(given, keys, read_flag(name, text, self._kinds.get(name, Any)))
+        groups = {
+            name: given.pop(name) for name in self._optional_groups if isinstance(given.get(name), dict)
+        }
+        given = {name: self._typed(name, value) for name, value in given.items()}
         namespace = self.parse_object({}, _skip_validation=True)
-        for name, value in defaults.items():
-            namespace[name] = value
-        parsed = self.parse_args(list(arguments), namespace=namespace)
-        for name, group in self._optional_groups.items():
-            if parsed[name] is not None:
-                inner = Parser(self.prog, None)
-                inner.options_from(group, f"{name}.")
-                found = inner.parse([], {name: parsed[name]})
-                parsed[name] = functools.reduce(operator.getitem, name.split("."), found)
-        return parsed.as_dict()
+        for name, value in given.items():
+            # jsonargparse would import each class_path, and would read a text as YAML once more.
+            if not _is_free_form(value, self._kinds[name]):
+                namespace[name] = value
+        rest = without_flags(flags, [name for name, _ in valued])
+        parsed = self.parse_args([*rest, *arguments[len(flags) :]], namespace=namespace).as_dict()
+        for name, value in groups.items():
+            inner = Parser(self.prog, None)
+            inner.options_from(self._optional_groups[name], f"{name}.")
+            given[name] = functools.reduce(operator.getitem, name.split("."), inner.parse([], {name: value}))
+        for name, value in given.items():
+            if self._kinds[name] not in _SWITCHES:
+                parsed = assigned(parsed, name.split("."), value)
+        return parsed
 
     def flatten(self, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         flat: dict[str, Any] = {}
         for key, value in settings.items():
             name = f"{prefix}{key}"
-            if isinstance(value, dict) and name not in self.option_names:
-                flat |= self.flatten(value, f"{name}.")
-            elif value is not None or not any(known.startswith(f"{name}.") for known in self.option_names):
-                flat[name] = value
+            is_group = any(known.startswith(f"{name}.") for known in self.option_names)
+            if isinstance(value, dict) and name not in self.option_names and (value or is_group):
+                found = self.flatten(value, f"{name}.")
+            else:
+                found = {} if is_group and is_null(value) else {name: value}
+            for repeated in found.keys() & flat.keys():
+                raise InputError(f"The setting {repeated!r} is given twice. Keep one.")
+            flat |= found
         return flat
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(" ".join(message.split())) from ex
 
+    def _typed(self, name: str, value: Any) -> Any:
+        option = self._option_of(name)
+        require(option == name, f"Write {name!r} as a key inside {option!r}.")
+        kind = self._kinds[name]
+        is_list = all(list(item_kinds(each)) for each in alternatives(kind))
+        if is_list and not isinstance(value, list):
+            value = [] if is_null(value) else [value]
+        value = typed(value, kind, name)
+        takes_null = self.get_default(name) is None or {Any, type(None)} & {*alternatives(kind)}
+        require(value is not None or takes_null, f"{name} has no value. Give it one, or leave it out.")
+        return value
+
+    def _option_of(self, name: str) -> str:
+        """The option that `name` is, or is a key of."""
+        return next((known for known in self.option_names if f"{name}.".startswith(f"{known}.")), "")
+
+    def _takes_value(self, name: str) -> bool:
+        return self._kinds.get(self._option_of(name), bool) not in _SWITCHES
+
     def _check(self, name: str) -> None:
-        if name != "help" and not any(f"{name}.".startswith(f"{known}.") for known in self.option_names):
+        if name != "help" and not self._option_of(name):
             raise unknown("option", name, self.option_names)
 
 
@@ -105,11 +149,50 @@ def _kind_of(parameter: inspect.Parameter) -> Any:
     return Any if takes_model or parameter.annotation is parameter.empty else parameter.annotation
 
 
+def _is_free_form(value: Any, kind: Any) -> bool:
+    """Whether `kind` takes `value` with nothing left to check."""
+    kinds = alternatives(kind)
+    is_text = isinstance(value, str) and (kind is str or str in typing.get_args(kind))
+    is_list = isinstance(value, list) and any(Any in alternatives(each) for each in item_kinds(kind))
+    return Any in kinds or is_text or is_list
+
+
+def wants_help(arguments: Sequence[str]) -> bool:
+    return bool({"-h", "--help"} & set(arguments))
+
+
+def read_flag(name: str, text: str, kind: Any = Any) -> Any:
+    """A list or a mapping where the text is one and `kind` takes one, and otherwise the text itself."""
+    kinds = {*alternatives(kind)}
+    takes_text = str in kinds or any(str in alternatives(each) for each in item_kinds(kind))
+    is_written_out = text.lstrip().startswith(("[", "{")) or (": " in text and not takes_text)
+    if is_written_out and not kinds <= {str, type(None)}:
+        return yaml_text.load(text, f"--{name}")
+    return Unquoted(text)
+
+
+def assigned(settings: Any, keys: Sequence[str], value: Any) -> dict[str, Any]:
+    """A copy of `settings`, with `value` at the end of the path `keys`."""
+    key, *inner = keys
+    if inner and isinstance(held := settings.get(key), str) and not is_null(held):
+        held = {"class_path": held} if inner[0] == "init_args" else {}
+    elif inner:
+        require(not isinstance(held, list), f"{key} is a list, so give the whole of it, as in [a, b].")
+        held = held if isinstance(held, dict) else {}
+    return settings | {key: assigned(held, inner, value) if inner else value}
+
+
+def flag_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The name and the text of each flag that has a value."""
+    for word, following in itertools.pairwise([*arguments, "--"]):
+        flag, equals, text = word.partition("=")
+        if flag.startswith("--") and (equals or not following.startswith("--")):
+            yield flag[2:], text if equals else following
+
+
 def flag_value(arguments: Sequence[str], name: str) -> str | None:
     """The last value of `--name`, for the flags that decide which other options exist."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    values = [value for flag, value in itertools.pairwise(words) if flag == f"--{name}"]
-    return values[-1] if values else None
+    return dict(flag_values(arguments)).get(name)
 
 
 def without_flags(arguments: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -129,8 +212,3 @@ def quiet_libraries() -> None:
 
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-
-
-def say(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":  # Of several processes, the first speaks for all.
-        print(message, file=sys.stderr, flush=True)

@@ -1,9 +1,10 @@
 """What a run leaves on disk."""
 
 import json
+import math
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ import filelock
 from stable_baselines3.common import logger
 
 from textenv import distributed
+from textenv.cli import logs
+from textenv.cli.logs import SECONDS, STEP, UPDATES
+from textenv.cli.terminal import say
 from textenv.errors import InputError, require
 from textenv.evaluation.report import report
 from textenv.training.files import LEFTOVERS, atomically, remove_leftovers
 
 LOCK = ".lock"
-STEP, SECONDS = "time/total_timesteps", "time/time_elapsed"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,15 @@ class RunFolder:
     @property
     def progress_file(self) -> Path:
         return self.path / "progress.jsonl"
+
+    def has_results(self) -> bool:
+        return self.model.exists() or self.evaluation_file.exists()
+
+    def holds_no_training(self) -> bool:
+        """Whether this is a run that ended before it had anything to keep, so that any run may take its place."""
+        has_checkpoint = any(self.checkpoints.glob("[!.]*"))
+        is_blank = self.progress_file.is_file() and not any(row.get(UPDATES) for row in self.progress())
+        return is_blank and not has_checkpoint and not self.has_results()
 
     def check_free(self, advice: str = "Choose another --out.") -> None:
         # What a run that was killed in its first moments leaves is of no use to anyone.
@@ -99,26 +111,48 @@ class RunFolder:
     def rewind(self, step: int, counter: str = STEP) -> None:
         """Forgets the metrics after `step`, and what a kill left half written."""
         if distributed.rank() == 0:
-            for folder in (self.path, self.checkpoints):
+            for folder in (self.path, self.checkpoints, self.path / "tensorboard"):
                 remove_leftovers(folder)
+            logs.drop_events_after(step, self.path / "tensorboard")
+            for damage in self._damage():
+                say(f"warning: {damage}")
             kept = [row for row in self.progress() if row.get(counter, 0) <= step]
             self.write(self.progress_file, "".join(f"{json.dumps(row)}\n" for row in kept))
 
-    def remove_results(self) -> None:
-        """Those of a shorter run, which has since been trained on. Its checkpoint has been saved."""
-        if distributed.rank() == 0:
-            for path in (self.evaluation_file, self.path / "report.html"):
-                path.unlink(missing_ok=True)
-            if self.model.exists():
-                shutil.rmtree(self.model.rename(self.path / ".model.partial"))
+    @contextmanager
+    def replacing_model(self, export: Callable[[Path], None]) -> Iterator[dict[str, str]]:
+        """Exports, and gives a dict to fill with the texts of the files that describe the export, by name.
+
+        Earlier results stay, and stay together, until all of the new ones are on disk.
+        """
+        scratch = self.path / ".results.partial"
+        is_first = distributed.broadcast(not self.has_results())
+        texts: dict[str, str] = {}
+        try:
+            export(self.model if is_first else scratch / "model")
+            yield texts
+            if distributed.rank() == 0:
+                for name, text in texts.items():
+                    self.write(scratch / name, text)
+                if not is_first:
+                    if self.model.exists():
+                        self.model.rename(scratch / "old")
+                    (scratch / "model").rename(self.model)
+                for name in texts:
+                    (scratch / name).replace(self.path / name)
+        finally:
+            if distributed.rank() == 0:
+                if (scratch / "old").exists() and not self.model.exists():
+                    (scratch / "old").rename(self.model)
+                shutil.rmtree(scratch, ignore_errors=True)
 
     def logger(self, verbose: bool = False) -> logger.Logger:
         if distributed.rank() > 0:
             return logger.Logger(None, [])
         seconds = max((row.get(SECONDS, 0) for row in self.progress()), default=0)
         outputs: list[logger.KVWriter] = [
-            logger.TensorBoardOutputFormat(str(self.path / "tensorboard")),
-            _ProgressLines(self.progress_file, seconds),
+            logs.TensorBoardEvents(self.path / "tensorboard"),
+            logs.ProgressLines(self.progress_file, seconds),
             *([logger.HumanOutputFormat(sys.stdout)] if verbose else []),
         ]
         return logger.Logger(str(self.path), outputs)
@@ -129,34 +163,54 @@ class RunFolder:
 
     def evaluation(self) -> dict[str, Any]:
         require(self.evaluation_file.is_file(), f"{self.path} is not a finished run: it has no eval.json.")
-        return _json(self.evaluation_file.read_bytes(), self.evaluation_file)
+        result = _json_object(self.evaluation_file.read_bytes())
+        require(result, f"{self.evaluation_file} is damaged. Resuming the run measures it again.")
+        return result
 
     def progress(self) -> list[dict[str, Any]]:
-        text = self.progress_file.read_text(encoding="utf-8") if self.progress_file.exists() else ""
+        return [row for row in self._rows() if row]
+
+    def exported_state(self) -> dict[str, Any]:
+        """What eval.json says of the weights in model/. Earlier releases did not say."""
+        text = self.evaluation_file.read_bytes() if self.evaluation_file.is_file() else b""
+        return _json_object(text).get("state", {})
+
+    def exported_progress(self) -> list[dict[str, Any]]:
+        """The metrics up to the export. A run may have trained on since, and not have finished."""
+        end = self.exported_state().get("trained_tokens", math.inf)
+        return [row for row in self.progress() if row.get(STEP, 0) <= end]
+
+    def cautions(self) -> list[str]:
+        """What whoever reads the export or its figures should know."""
+        state = self.exported_state()
+        counter, unit = (UPDATES, "steps") if "steps" in state else (STEP, "tokens")
+        reached = max((row.get(counter, 0) for row in self.progress()), default=0)
+        if reached <= state.get("steps", state.get("trained_tokens", math.inf)):
+            return self._damage()
+        unfinished = (
+            f"{self.path} has trained on to {reached} {unit} and has not finished. Its model and its figures "
+            f"are those at {state[unit]} {unit}. --resume finishes it."
+        )
+        return [*self._damage(), unfinished]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        text = self.progress_file.read_bytes() if self.progress_file.exists() else b""
         # What follows the last line end is a line that a kill cut off.
-        return [_json(line, self.progress_file) for line in text.split("\n")[:-1]]
+        return [_json_object(line) for line in text.split(b"\n")[:-1]]
 
-    def write_evaluation(self, title: str, result: dict[str, Any], progress: list[dict[str, Any]]) -> None:
-        self.write(self.path / "report.html", report(title, result, progress))
-        self.write(self.evaluation_file, json.dumps(result, indent=1))
-
-
-class _ProgressLines(logger.JSONOutputFormat):
-    """Goes on from the lines, and the clock, of a run that is resumed."""
-
-    def __init__(self, path: Path, seconds_before: float) -> None:
-        self.file = path.open("a", encoding="utf-8")
-        self._seconds_before = seconds_before
-
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
-        clock = {SECONDS: key_values[SECONDS] + self._seconds_before} if SECONDS in key_values else {}
-        super().write(key_values | clock, key_excluded, step)
+    def _damage(self) -> list[str]:
+        lines = ", ".join([str(number) for number, row in enumerate(self._rows(), 1) if not row][:10])
+        return [f"{self.progress_file} is damaged at line {lines}, which is left out."] if lines else []
 
 
-def _json(text: str | bytes, path: Path) -> Any:
+def evaluation_files(title: str, result: dict[str, Any], progress: list[dict[str, Any]]) -> dict[str, str]:
+    return {"report.html": report(title, result, progress), "eval.json": json.dumps(result, indent=1)}
+
+
+def _json_object(text: bytes) -> dict[str, Any]:
+    """Empty if it is damaged."""
     try:
-        return json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+        value = json.loads(text)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}

@@ -8,22 +8,22 @@ from typing import Any, Self
 from stable_baselines3.common.callbacks import BaseCallback
 
 from textenv import distributed
+from textenv.cli.watchdog import SIGNALS, Requests
 from textenv.errors import Interrupted
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequests(BaseCallback):
-    """A context manager, and a callback that ends training after a signal. A second Ctrl-C ends it at once."""
+    """A context manager, and a callback that ends training after a signal. A second one ends it at once."""
 
     def __init__(self) -> None:
         super().__init__()
         self.received: int | None = None
+        self._requests = Requests(distributed.size())
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            self._before = {number: signal.signal(number, self._note) for number in SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,9 +39,8 @@ class StopRequests(BaseCallback):
         return self.received is None
 
     def _note(self, number: int, _: object) -> None:
-        # A launcher passes on the Ctrl-C that its processes have already had.
-        if self.received and number == signal.SIGINT and distributed.size() == 1:
-            raise KeyboardInterrupt
+        if self._requests.insists(number):
+            raise Interrupted("\nStopped without saving. --resume goes on from the last checkpoint.", number)
         self.received = self.received or number
         # Not `print`: the signal may have come in the middle of one.
-        os.write(2, b"\nStopping after this step, to save. Press Ctrl-C again to stop without saving.\n")
+        os.write(2, b"\nStopping after this step, to save. Ctrl-C or SIGTERM again stops without saving.\n")

@@ -1,5 +1,6 @@
 """textenv train RECIPE|FILE.yaml --out DIR: trains a model, exports it, and measures it before and after."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,11 +12,13 @@ from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
 from textenv.cli.building import AGENT_MACHINE_OPTIONS, Builder
 from textenv.cli.evaluate import show, title_of
-from textenv.cli.parser import quiet_libraries, say
-from textenv.cli.resuming import opened_run, training_parser
-from textenv.cli.run_folder import RunFolder
+from textenv.cli.parser import quiet_libraries
+from textenv.cli.resuming import Run, opened_run, training_parser
+from textenv.cli.run_folder import RunFolder, evaluation_files
 from textenv.cli.signals import StopRequests
-from textenv.errors import require
+from textenv.cli.terminal import say
+from textenv.errors import InputError, require
+from textenv.rollouts.metrics import ProgressBar
 from textenv.training import checkpoint, state
 
 # A resumed run may change these, and whatever lies under them.
@@ -39,41 +42,47 @@ def run(arguments: Sequence[str]) -> None:
         source, arguments = configs.split_source(arguments)
         config = configs.parse(parser, source, arguments)
         require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
-        with opened_run(parser, source, config, CHANGEABLE) as folder:
-            _train(config, folder)
+        with opened_run(parser, source, config, CHANGEABLE) as opened:
+            _train(config, opened)
 
 
-def _train(config: configs.Config, folder: RunFolder) -> None:
+def _train(config: configs.Config, opened: Run) -> None:
     quiet_libraries()
+    folder = opened.folder
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
-    newest = checkpoints.newest()
-    say(f"Loading {newest or config['model']}")
+    say(f"Loading {opened.checkpoint or config['model']}")
     builder = Builder(config)
-    agent = builder.agent(newest)
+    agent = builder.agent(opened.checkpoint)
+    agent.notes["run"] = opened.record
     evaluator = builder.evaluator()
     callbacks = builder.callbacks(folder.best)
     require(config["export"] == "merged" or agent.exports_adapter, agent.NO_ADAPTER)
     evaluator.task.check_fits(agent.policy.lm.room_for_prompt(evaluator.task.rules.max_new_tokens))
     before = agent.policy.reference()
-    folder.write(folder.config, configs.dump(config))
-    folder.rewind(agent.num_timesteps)
-
+    _check_best(agent, folder, config["validation"]["export_best"])
     stopped = any(isinstance(each, Validation) and each.has_stopped(agent) for each in callbacks)
-    if agent.num_timesteps < config["total_timesteps"] and not stopped:
+    trains = agent.num_timesteps < config["total_timesteps"] and not stopped
+    if trains:
+        _name_old_state(folder, agent.num_timesteps)
+    folder.write(folder.config, configs.dump(config, folder.path))
+    folder.rewind(agent.num_timesteps)
+    if trains:
         _learn(agent, config["total_timesteps"], folder, callbacks, checkpoints)
-    folder.remove_results()
-    if config["validation"]["export_best"]:
-        _take_best(agent, folder)
-    agent.export(folder.model, adapter=config["export"] == "adapter")
-    agent.optimizer.state.clear()
-    before, after = before.unsharded(), agent.policy.lm.unsharded()
-    if distributed.rank() == 0:
+
+    tokens = _take_best(agent, folder) if config["validation"]["export_best"] else agent.num_timesteps
+    measured = {"tokens": tokens, "trained_tokens": agent.num_timesteps, "run": opened.record}
+    with folder.replacing_model(lambda path: agent.export(path, config["export"] == "adapter")) as files:
+        agent.optimizer.state.clear()
+        before, after = before.unsharded(), agent.policy.lm.unsharded()
+        if distributed.rank() > 0:
+            return
         say(f"Evaluating on {len(evaluator.prompts)} prompts")
         with distributed.single_process():
-            result = evaluator.compare(before, after)
-        folder.write_evaluation(title_of(config), result, folder.progress())
-        show(result)
-        say(f"\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
+            result = evaluator.compare(before, after) | {"state": measured}
+        result["warnings"] += opened.record["changes"]
+        files |= evaluation_files(title_of(config), result, folder.progress())
+    show(result)
+    say(f"\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
 
 
 def _learn(
@@ -85,10 +94,11 @@ def _learn(
 ) -> None:
     agent.set_logger(folder.logger(bool(agent.verbose)))
     remaining = total_timesteps - agent.num_timesteps
+    bars = [ProgressBar(total_timesteps)] if distributed.rank() == 0 else []
     with StopRequests() as requests:
-        callbacks = [*callbacks, checkpoints, requests]
+        callbacks = [*callbacks, checkpoints, requests, *bars]
         try:
-            agent.learn(remaining, callbacks, reset_num_timesteps=False, progress_bar=True)
+            agent.learn(remaining, callbacks, reset_num_timesteps=False)
         except Exception:
             path = checkpoints.path(agent.num_timesteps)
             # The weights are those of the last good step. The other processes, if any, are past helping.
@@ -98,15 +108,37 @@ def _learn(
             raise
         finally:
             agent.logger.close()
+            for each in bars:  # Also after an error, whose message then starts on its own line.
+                if hasattr(each, "bar"):
+                    each.bar.close()
         if not distributed.broadcast(checkpoints.path(agent.num_timesteps).exists()):
             checkpoints.save()
     requests.exit_if_asked(f"Saved at {agent.num_timesteps} tokens. Add --resume to go on.")
 
 
-def _take_best(agent: Agent, folder: RunFolder) -> None:
+def _name_old_state(folder: RunFolder, tokens: int) -> None:
+    """An earlier release's eval.json does not say which weights it measured, and they are about to change."""
+    if distributed.rank() == 0 and folder.evaluation_file.exists() and not folder.exported_state():
+        with suppress(InputError):  # A damaged one describes nothing.
+            result = folder.evaluation() | {"state": {"tokens": tokens, "trained_tokens": tokens}}
+            folder.write(folder.evaluation_file, json.dumps(result, indent=1))
+
+
+def _check_best(agent: Agent, folder: RunFolder, is_needed: bool) -> None:
+    if distributed.rank() > 0 or not agent.notes.get("validation"):
+        return
+    if not folder.best.exists() or checkpoint.is_damaged(folder.best):
+        problem = f"{folder.best} is damaged or missing, so the best weights so far cannot be exported."
+        require(not is_needed, f"{problem} Put back a copy of it, or add --validation.export_best false.")
+        say(f"warning: {problem}")
+
+
+def _take_best(agent: Agent, folder: RunFolder) -> int:
+    """Returns the number of tokens that the weights were trained on."""
     if not distributed.broadcast(folder.best.exists()):
         say("warning: the run ended before its first validation, so the last weights are exported.")
-        return
+        return agent.num_timesteps
     with checkpoint.read(folder.best) as (values, tensors, _):
         say(f"Exporting the best weights, from {values['training']['num_timesteps']} tokens")
         state.copy_into(state.trained_weights(agent.policy), state.from_under("weights", tensors))
+    return values["training"]["num_timesteps"]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from textenv.config.values import Unquoted, is_null, typed
 from textenv.errors import require, unknown
 
 _WRITTEN = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
@@ -17,7 +18,8 @@ def load(text: str, parse: Callable[[str], Any], given: Callable[[str], str | No
     if not _HAS_GLOBALS.search(text):
         return parse(text), []
     settings = parse(_WRITTEN.sub("\ue000\\1\ue001", text))
-    declared = settings.pop("globals", None) or {}
+    declared = settings.pop("globals", None)
+    declared = {} if is_null(declared) else declared
     require(isinstance(declared, dict), "`globals` must hold variables as `name: value` lines.")
     values: dict[str, Any] = {}
     for name, value in declared.items():
@@ -27,14 +29,16 @@ def load(text: str, parse: Callable[[str], Any], given: Callable[[str], str | No
 
 
 def _read_flag(flag: str, default: Any, parse: Callable[[str], Any]) -> Any:
-    return flag if isinstance(default, str) or default is None else parse(flag)
+    if isinstance(default, list | dict):
+        return parse(flag)
+    return flag if isinstance(typed(default), str) else Unquoted(flag)
 
 
 def _filled(value: Any, values: Mapping[str, Any]) -> Any:
     def look_up(found: re.Match[str]) -> Any:
         if found[1] not in values:
             raise unknown("variable", found[1], values)
-        require(values[found[1]] is not None, f"The variable {found[1]!r} has no value. Give --{found[1]}.")
+        require(not is_null(values[found[1]]), f"The variable {found[1]!r} has no value. Give --{found[1]}.")
         return values[found[1]]
 
     if isinstance(value, dict):
@@ -44,4 +48,6 @@ def _filled(value: Any, values: Mapping[str, Any]) -> Any:
     if not isinstance(value, str):
         return value
     whole = _MARKED.fullmatch(value)
-    return look_up(whole) if whole else _MARKED.sub(lambda found: str(look_up(found)), value)
+    if whole:
+        return look_up(whole)
+    return _MARKED.sub(lambda found: str(look_up(found)), value) if _MARKED.search(value) else value

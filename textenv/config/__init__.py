@@ -1,1 +1,1 @@
-"""Reads options from signatures, and imports the code that a setting names."""
+"""Reads options from signatures and their values from YAML, and imports the code that a setting names."""

@@ -11,7 +11,7 @@ from textenv.errors import InputError, require, unknown
 
 def imported(path: str) -> Any:
     """`package.module.name`, `package.module:name` or `file.py:name`."""
-    where, _, name = path.rpartition(":" if ":" in path else ".")
+    where, name = split_path(path)
     require(where, f"Cannot import {path!r}. Write package.module.name or file.py:name.")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -22,6 +22,17 @@ def imported(path: str) -> Any:
     if not hasattr(module, name):
         raise unknown(f"name in {where}:", name, [each for each in vars(module) if each[0] != "_"])
     return getattr(module, name)
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """The module or file, and the name in it."""
+    where, _, name = path.rpartition(":" if ":" in path else ".")
+    return where, name
+
+
+def is_ours(path: str) -> bool:
+    where, _ = split_path(path)
+    return where.partition(".")[0] == "textenv" and not where.endswith((".py", ".__main__"))
 
 
 def _run_file(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Sets runs side by side. Runs that differ only in their seed are one entry."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,12 @@ class Run:
     config: Mapping[str, Any]
     result: Result
     progress: Progress
+
+    def spent(self, axis: str) -> float:
+        """Up to the weights that were measured, which with `export_best` are not the last."""
+        tokens = self.result.get("state", {}).get("tokens", math.inf)
+        rows = [row for row in self.progress if row.get("time/total_timesteps", 0) <= tokens]
+        return max((row.get(axis, 0) for row in rows), default=0)
 
 
 def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -64,7 +71,7 @@ def summary(groups: Mapping[str, Sequence[Run]]) -> list[list[str]]:
         by_seed = list({run.config["seed"]: run for run in everything}.values())
         rows.append(["before training", str(len(by_seed)), *measured(by_seed, "before"), "-", "-"])
     for label, runs in groups.items():
-        spent = [_spread([run.progress[-1][axis] for run in runs], ",.0f") for axis in list(AXES)[1:]]
+        spent = [_spread([run.spent(axis) for run in runs], ",.0f") for axis in list(AXES)[1:]]
         rows.append([label, str(len(runs)), *measured(runs, "after"), *spent])
     return rows
 

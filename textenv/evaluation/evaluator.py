@@ -84,7 +84,7 @@ class Evaluator:
         self._make_envs = make_envs
         self._contest = Contest()
         name = settings.perplexity_model
-        self.judge = None if name is None else LanguageModel(name, device=device)
+        self.judge = None if name is None else LanguageModel.for_reading(name, device=device)
 
     def compare(self, before: LanguageModel, after: LanguageModel | None = None) -> dict[str, Any]:
         """The contents of `eval.json`. With no `after`, one model is measured alone."""

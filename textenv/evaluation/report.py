@@ -85,6 +85,8 @@ def report(title: str, result: Result, progress: Progress) -> str:
         f"{result['prompts']} prompts of the split {settings['split']!r}, {settings['samples_per_prompt']} samples "
         f"each at top-p {settings['sampling']['top_p']}. Brackets hold 95% intervals, from resampling prompts."
     )
+    if "state" in result:
+        method += f" The trained model is that after {result['state']['tokens']:,} generated tokens."
     if settings["perplexity_model"]:
         method += f" Perplexity is under {settings['perplexity_model']}."
     if "win_rate" in result.get("after", {}):

@@ -75,6 +75,8 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
         self._shuffled_from = self.random.bit_generator.state
         self.steps = 0
         self._restored = False
+        # JSON values that are kept with each checkpoint.
+        self.notes: dict[str, Any] = {}
 
     @property
     def updates(self) -> int:
@@ -111,19 +113,24 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
     def save(self, path: PathLike) -> None:
         """Writes the trained weights, the optimiser and the place in the data, but not the starting model."""
         values, tensors = self.learner.training_state()
-        values |= {"steps": self.steps, "random": self._shuffled_from}
+        values |= {"steps": self.steps, "random": self._shuffled_from, "notes": self.notes}
         checkpoint.write(path, {"trainer_format": FORMAT_VERSION, "work": self._work(), **values}, tensors)
 
-    def restore(self, path: PathLike) -> Self:
-        """Goes back to where `save` was called. Build this trainer with the same arguments as that one."""
+    def restore(self, path: PathLike, new_data: bool = False) -> Self:
+        """Goes back to where `save` was called. Build this trainer with the same arguments as that one.
+
+        :param new_data: accept other examples. The steps that were taken count towards `n_epochs` of them.
+        """
         with checkpoint.read(path) as (values, tensors, _):
             known = values.get("trainer_format") == FORMAT_VERSION
             require(known, f"{path} is an agent's checkpoint, or one of a newer textenv.")
             for name, value in self._work().items():
-                require(values["work"][name] == value, f"{path} was trained with a different {name}.")
+                is_same = values["work"][name] == value or (new_data and name == "data set")
+                require(is_same, f"{path} was trained with a different {name}.")
             self.learner.load_training_state(values, tensors)
         self._shuffled_from = values["random"]
         self.steps = values["steps"]
+        self.notes = values.get("notes", {})
         self._restored = True
         return self
 

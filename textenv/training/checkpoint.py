@@ -79,6 +79,21 @@ def read(path: PathLike) -> Iterator[Checkpoint]:
         yield Checkpoint(values, tensors, Path(scratch))
 
 
+def values_of(path: Path) -> dict[str, Any]:
+    """What is not a tensor, with nothing unpacked."""
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("textenv.json"))
+
+
+def is_damaged(path: Path) -> bool:
+    """Reads the whole file, to test its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is not None or "format" not in values_of(path)
+    except (zipfile.BadZipFile, *_MALFORMED):
+        return True
+
+
 class CheckpointFolder:
     """Holds `step_N.zip` files.
 

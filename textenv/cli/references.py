@@ -1,0 +1,211 @@
+"""The files, folders and Python code that a config names. Nothing here imports any of it."""
+
+import ast
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from textenv._compat import moved_file
+from textenv.config.importing import is_ours, split_path
+
+# Options whose value may be a file or a folder.
+_PATH_OPTIONS = (
+    "model",
+    "prompts",
+    "tokenizer",
+    "perplexity_model",
+    "reward_model",
+    "data",
+    "judge",
+    "examples",
+    "classifier",
+    "task_model",
+    "few_shot",
+    "intent_model",
+)
+CODE_OPTIONS = ("algo", "class_path", "scorer", "wrappers", "callbacks")
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
+# Of a larger file in a folder, such as a model's weights, only this many evenly spaced blocks are read.
+_BLOCKS, _BLOCK_SIZE = 1024, 2**16
+
+# Given the dotted name of a text in a config, the option that it belongs to, and the text, returns the new text.
+Change = Callable[[str, str, str], str]
+
+
+def with_absolute_paths(config: Any, base: Path) -> Any:
+    """So that a config means the same from any folder. A path in a file is tried beside that file first."""
+
+    def absolute(name: str, option: str, text: str) -> str:
+        path, symbol = _path_in(name, option, moved_file(text))
+        found = base / Path(path).expanduser()
+        # A cache may not exist yet.
+        if path and (found.exists() or name == "env.cache"):
+            return f"{found.resolve()}{symbol}"
+        return text
+
+    return _changed(config, absolute)
+
+
+def relocated(config: Any, old_folder: str | None, folder: Path) -> tuple[Any, dict[str, Path]]:
+    """The config of a run that was in `old_folder` and is in `folder`, and the paths that moved along with it."""
+    folder = folder.resolve()
+    moves = {}
+
+    def moved(name: str, option: str, text: str) -> str:
+        path, symbol = _path_in(name, option, moved_file(text))
+        if not Path(path).is_absolute():
+            return text
+        if old_folder:
+            places = [folder / os.path.relpath(path, old_folder), Path(path)]
+        else:  # Earlier releases did not note the folder, so look for the path's ending around the run.
+            parts = Path(path).parts
+            endings = [Path(*parts[start:]) for start in range(1, len(parts))]
+            places = [Path(path), *(parent / ending for ending in endings for parent in folder.parents)]
+            places = [place for place in places if not place.is_relative_to(folder)] or places
+        found = Path(os.path.normpath(next(filter(os.path.exists, places), path)))
+        if found != Path(path):
+            moves[path] = found
+        return f"{found}{symbol}"
+
+    return _changed(config, moved), moves
+
+
+def paths_in(config: Any) -> dict[str, str]:
+    """By dotted name. Whatever exists has been made absolute."""
+    paths = {name: _path_in(name, option, text)[0] for name, option, text in _texts(config)}
+    return {name: path for name, path in paths.items() if Path(path).is_absolute()}
+
+
+def code_in(config: Any) -> dict[str, str]:
+    """The import paths outside textenv, by dotted name."""
+    found = {}
+    for name, option, text in _texts(config):
+        is_import = option in CODE_OPTIONS and ("." in text or ":" in text)
+        is_function = option == "task_model" and _FUNCTION.fullmatch(text)
+        if (is_import or is_function) and not is_ours(text):
+            found[name] = str(text)
+    return found
+
+
+def digests_of(config: Any) -> dict[str, str]:
+    """Of each file and folder, by dotted name. `NAME:module` is a module of the user's that NAME's code imports."""
+    paths = {name: Path(path) for name, path in paths_in(config).items() if name != "env.cache"}
+    for name, import_path in code_in(config).items():
+        if source := source_of(import_path):
+            paths[name] = source
+            paths |= {f"{name}:{module}": path for module, path in _local_imports(source, {}).items()}
+    digests = {path: _digest(path) for path in set(paths.values()) if path.is_file() or path.is_dir()}
+    return {name: digests[path] for name, path in paths.items() if path in digests}
+
+
+def named_by_contents(runs: Sequence[tuple[Any, dict[str, str]]]) -> list[Any]:
+    """Given configs and their digests, the configs with one name for the same contents, and another for others."""
+    labels: dict[tuple[str, str, str], str] = {}
+
+    def label(digests: dict[str, str], name: str, option: str, text: str) -> str:
+        if name not in digests:
+            return text
+        key = name, digests[name], _path_in(name, option, text)[1] or (text if option in CODE_OPTIONS else "")
+        is_taken = any(other[0] == name and taken == text for other, taken in labels.items())
+        return labels.setdefault(key, f"{text} (edited, {digests[name][:6]})" if is_taken else text)
+
+    return [_changed(config, functools.partial(label, digests)) for config, digests in runs]
+
+
+def source_of(import_path: str) -> Path | None:
+    where, _ = split_path(import_path)
+    return Path(where) if where.endswith(".py") else _module_file(where, [*sys.path, str(Path.cwd())])
+
+
+def _changed(value: Any, change: Change, name: str = "", option: str = "") -> Any:
+    prefix = f"{name}." if name else ""
+    if isinstance(value, dict):
+        # The keys of a dict of scorers are the user's names for them.
+        is_named = option == "scorer" and "class_path" not in value
+        return {
+            key: _changed(item, change, f"{prefix}{key}", option if is_named else key)
+            for key, item in value.items()
+        }
+    if isinstance(value, list) and option in CODE_OPTIONS:
+        return [_changed(item, change, f"{prefix}{index}", option) for index, item in enumerate(value)]
+    return change(name, option, value) if isinstance(value, str) else value
+
+
+def _texts(config: Any) -> list[tuple[str, str, str]]:
+    found = []
+
+    def note(name: str, option: str, text: str) -> str:
+        found.append((name, option, text))
+        return text
+
+    _changed(config, note)
+    return found
+
+
+def _path_in(name: str, option: str, text: str) -> tuple[str, str]:
+    """The part of `text` that may be a path, and the `:name` after it."""
+    if ".py:" in text:
+        path, _, symbol = text.rpartition(":")
+        return path, f":{symbol}"
+    return text if option in _PATH_OPTIONS or name == "env.cache" else "", ""
+
+
+def _module_file(module: str, folders: Sequence[str]) -> Path | None:
+    # Not `importlib.util.find_spec`, which imports the packages on the way.
+    for part in module.split("."):
+        spec = PathFinder.find_spec(part, folders) if part else None
+        if spec is None:
+            return None
+        folders = list(spec.submodule_search_locations or [])
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _local_imports(source: Path, found: dict[str, Path]) -> dict[str, Path]:
+    """The modules beside `source`, or in the working directory, that it imports, and those that they import."""
+    if "site-packages" in source.parts:
+        return found
+    for module in _imports(source):
+        path = _module_file(module, [str(source.parent), str(Path.cwd())])
+        if path and path not in found.values() and module.partition(".")[0] != "textenv":
+            found[module] = path
+            _local_imports(path, found)
+    return found
+
+
+def _imports(source: Path) -> Iterator[str]:
+    with suppress(OSError, SyntaxError, ValueError):  # Importing it will say what is wrong.
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module or ""
+                yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def _digest(path: Path) -> str:
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    for part in sorted(filter(_is_content, (each.relative_to(path) for each in path.rglob("*")))):
+        if not (path / part).is_file():
+            continue
+        size = (path / part).stat().st_size
+        digest.update(f"{part.as_posix()} {size}".encode())
+        with (path / part).open("rb") as file:
+            for start in range(0, size, max(_BLOCK_SIZE, size // _BLOCKS)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK_SIZE))
+    return digest.hexdigest()
+
+
+def _is_content(part: Path) -> bool:
+    """Not what git, a file browser or the `datasets` cache leaves in a folder, and not its model card."""
+    return not any(name.startswith((".", "cache-")) for name in part.parts) and part.name != "README.md"

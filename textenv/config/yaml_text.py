@@ -1,0 +1,78 @@
+"""Reads and writes the YAML of settings. No key may repeat, and unquoted values keep their spelling."""
+
+import re
+from typing import Any
+
+import yaml
+
+from textenv.config.values import NUMBER, Unquoted
+from textenv.errors import InputError, require
+
+# Aliases can make a few lines stand for more values than memory holds.
+MAX_VALUES = 5_000_000
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    yaml_implicit_resolvers: dict[str | None, Any] = {  # noqa: RUF012
+        "<": [("tag:yaml.org,2002:merge", re.compile("<<$"))],
+        "": [("tag:yaml.org,2002:null", re.compile("$"))],
+        None: [("!unquoted", re.compile(""))],
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text "1e5", which PyYAML would not take for a number."""
+
+
+_Loader.add_constructor("!unquoted", lambda _, node: Unquoted(node.value))
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+0123456789."))
+
+
+def load(text: str, name: str) -> Any:
+    loader = _Loader(text)
+    try:
+        nodes = []
+        while loader.check_node():
+            nodes.append(loader.get_node())
+        nodes = [node for node in nodes if node.value != ""]
+        require(len(nodes) <= 1, f"{name} holds {len(nodes)} YAML documents. Remove the `---` between them.")
+        if not nodes:
+            return None
+        size = _checked_size(nodes[0], name, {})
+        require(size <= MAX_VALUES, f"{name} holds over {MAX_VALUES:,} values, with its aliases.")
+        return loader.construct_document(nodes[0])
+    except RecursionError as error:
+        raise InputError(f"Cannot read {name}: it is nested too deeply, or an alias holds itself.") from error
+    except yaml.YAMLError as error:
+        problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        advice = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        raise InputError(f"Cannot read {name}: {problem}.{advice}") from error
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _checked_size(node: yaml.Node, name: str, sizes: dict[int, int]) -> int:
+    """The number of values under `node`. Call it before `<<` is merged, whose keys may be overridden."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if id(node) not in sizes:
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            _check_keys([key for key, _ in node.value if isinstance(key, yaml.ScalarNode)], name)
+            children = [value for _, value in node.value]
+        sizes[id(node)] = 1 + sum(_checked_size(child, name, sizes) for child in children)
+    return sizes[id(node)]
+
+
+def _check_keys(keys: list[yaml.ScalarNode], name: str) -> None:
+    lines: dict[str, int] = {}
+    for key in keys:
+        line = key.start_mark.line + 1
+        require(
+            key.value not in lines,
+            f"{name}, line {line}: the key {key.value!r} repeats that of line {lines.get(key.value)}. "
+            "Keep one, or join the two.",
+        )
+        lines[key.value] = line
