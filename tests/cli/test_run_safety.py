@@ -16,6 +16,7 @@ import pytest
 import tiny
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from textenv import load_prompts
 from textenv.agents import PPO
 from textenv.cli import main
 from textenv.cli.run_folder import RunFolder
@@ -205,6 +206,32 @@ def test_a_moved_run_is_evaluated_and_compared_with_a_new_one(cli):
     replace("prompts.txt", "a e", "i i")
     cli("train job.yaml --out runs/edited")
     assert "they differ in prompts" in cli("compare runs/train runs/edited")
+
+
+@pytest.mark.slow
+def test_an_exported_adapter_finds_its_base_after_a_move(cli, monkeypatch):
+    cli("train job.yaml --out lora --agent.lora.rank 2 --export adapter")
+    text = cli("generate lora a --seed 0")
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("again")))
+    assert cli("generate lora a --seed 0") == text
+    cli("eval lora")
+    cli("train lora --resume --total_timesteps 90")
+    base = json.loads(Path("lora/model/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == str(Path("start").resolve())
+
+
+def test_an_envs_own_prompts_are_checked_too(cli, monkeypatch):
+    prompts = list(PROMPTS)
+    monkeypatch.setattr("textenv.envs.task.load_prompts", lambda *_: load_prompts(prompts))
+    cli("train job.yaml --out hub --prompts hf://datasets/never/fetched/prompts.txt")
+    prompts[:] = [f"{text} a" for text in prompts]
+    assert "--accept_changes" in cli("train hub --resume", 2)
+    assert "prompts are not those" in cli("train hub --resume --accept_changes")
+
+
+def test_a_run_inside_its_models_folder_is_no_change_of_the_model(cli):
+    cli("sft --model start --data sft.json --out start/tuned")
+    assert "has changed" not in cli("sft start/tuned --resume")
 
 
 def test_a_copy_of_a_project_uses_its_own_files(cli, monkeypatch):

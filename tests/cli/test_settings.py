@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,7 @@ def at(settings, name):
         ("total_timesteps: 1e5", "total_timesteps", 100_000),
         ("total_timesteps: 2.5E+3", "total_timesteps", 2500),
         ("total_timesteps: 10_000", "total_timesteps", 10_000),
+        ("prompts: [[{role: user, content: no}]]", "prompts.0.0.content", "no"),
         ("seed: 010", "seed", 10),
         ("seed: '7'", "seed", 7),
         ("agent: {lora: {rank: 1e1}}", "agent.lora.rank", 10),
@@ -173,7 +175,7 @@ def test_help_imports_no_code_and_a_command_names_it_first(command, text, capsys
     for name in ("planted.py", "planted_module.py"):
         Path(name).write_text(PLANTED)
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.delitem(__import__("sys").modules, "planted_module", raising=False)
+    monkeypatch.delitem(sys.modules, "planted_module", raising=False)
     Path("run").mkdir()
     Path("run/config.yaml").write_text(text)
     with pytest.raises(SystemExit, match="0"):

@@ -11,11 +11,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Validation, WeightsAndBiases
-from textenv.cli import names, references
+from textenv.cli import moved_base, names, references
 from textenv.cli.config import Config
 from textenv.cli.resuming import MACHINE_OPTIONS
 from textenv.config.options import as_group, options_of
 from textenv.core.batching import even_rows
+from textenv.data import Prompt
 from textenv.envs.entry_point import task_class
 from textenv.envs.stack import AnyVectorEnv
 from textenv.envs.task import Task
@@ -37,6 +38,7 @@ class Builder:
         self._options: dict[str, Any] = {name: value for name, value in config["env"].items() if name != "id"}
         self.tokenizer = load_tokenizer(self._options["tokenizer"] or config["model"])
         own_stops = stop_ids_of(config["model"], self.tokenizer)
+        self.training_prompts: list[Prompt] = []
         self._validation_task: Task | None = None
         if self._options.get("reward_model"):
             self._options["reward_model"] = load_classifier(self._options["reward_model"])
@@ -55,6 +57,7 @@ class Builder:
             task.scorers.weights or config["wrappers"],
             "There is no reward. Set env.scorer, as in file.py:function.",
         )
+        self.training_prompts = task.prompts
         self._validation_task = _set_aside(task, config["validation"]["n_prompts"])
         envs = self._envs(task, own_rows(config["agent"]["n_envs"]), training=True)
         agent_class = names.algorithm(config["algo"])
@@ -65,7 +68,10 @@ class Builder:
             with_files = {name.partition(".")[0] for name in references.paths_in(config["agent"])}
             for name in (with_files | {"pretrain"}) & config["agent"].keys() - {"critic"}:
                 changed[name] = config["agent"][name]
-            return agent_class.load(checkpoint, envs, **changed)
+            agent = agent_class.load(checkpoint, envs, **changed)
+            agent.policy.lm.model.config.name_or_path = config["model"]
+            moved_base.rename_base(agent.policy.lm, config["model"])
+            return agent
         options = {"tokenizer": self.tokenizer, "seed": config["seed"], **config["agent"]}
         return agent_class(config["model"], envs, **options)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from textenv.cli import config as configs
 from textenv.cli.building import Builder
+from textenv.cli.moved_base import loadable
 from textenv.cli.parser import Parser, quiet_libraries
 from textenv.cli.record import Record, differences
 from textenv.cli.run_folder import RunFolder, evaluation_files
@@ -25,7 +26,7 @@ def run(arguments: Sequence[str]) -> None:
         RunFolder(Path(out)).check_free()
     measured = RunFolder(Path(source or ""))
     is_run = source not in configs.RECIPES and measured.config.is_file()
-    sources = [config["model"], *([measured.trained_model()] if is_run else [])]
+    export = measured.trained_model() if is_run else None
     progress = measured.exported_progress() if is_run else []
     state = measured.exported_state() if is_run else {}
     changes = _changes_since(state["run"], config, measured.path) if "run" in state else []
@@ -33,9 +34,11 @@ def run(arguments: Sequence[str]) -> None:
     quiet_libraries()
     builder = Builder(config)
     evaluator = builder.evaluator()
-    models = [
-        LanguageModel.for_reading(each, builder.tokenizer, config["agent"]["device"]) for each in sources
-    ]
+    device = config["agent"]["device"]
+    models = [LanguageModel.for_reading(config["model"], builder.tokenizer, device)]
+    if export:
+        with loadable(export, config["model"]) as trained:
+            models.append(LanguageModel.for_reading(trained, builder.tokenizer, device))
     evaluator.task.check_fits(models[0].room_for_prompt(evaluator.task.rules.max_new_tokens))
     say(f"Evaluating on {len(evaluator.prompts)} prompts")
     with watched():

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from textenv.cli.config import read_file
+from textenv.cli.moved_base import loadable
 from textenv.cli.parser import Parser, quiet_libraries
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import say
@@ -57,7 +59,12 @@ def run(arguments: Sequence[str]) -> None:
     for caution in folder.cautions() if is_run else []:
         say(f"warning: {caution}")
     env = config.get("env", {})
-    lm = LanguageModel(folder.trained_model() if is_run else options["source"], device=options["device"])
+    with (
+        loadable(folder.trained_model(), config["model"])
+        if is_run
+        else nullcontext(options["source"]) as model
+    ):
+        lm = LanguageModel(model, device=options["device"])
     limits = {name: env[name] for name in _LIMITS if name in env}
     limits |= {name: options[name] for name in _LIMITS if options.get(name) is not None}
     rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules

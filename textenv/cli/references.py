@@ -62,13 +62,13 @@ def relocated(config: Any, old_folder: str | None, folder: Path) -> tuple[Any, d
         path, symbol = _path_in(name, option, moved_file(text))
         if not Path(path).is_absolute():
             return text
-        if old_folder:
-            places = [folder / os.path.relpath(path, old_folder), Path(path)]
-        else:  # Earlier releases did not note the folder, so look for the path's ending around the run.
+        places = [folder / os.path.relpath(path, old_folder), Path(path)] if old_folder else [Path(path)]
+        # Earlier releases did not note the folder, and a run may have moved within its project as well.
+        if old_folder != str(folder):
             parts = Path(path).parts
             endings = [Path(*parts[start:]) for start in range(1, len(parts))]
-            places = [Path(path), *(parent / ending for ending in endings for parent in folder.parents)]
-            places = [place for place in places if not place.is_relative_to(folder)] or places
+            around = [parent / ending for ending in endings for parent in folder.parents]
+            places += [place for place in around if not place.is_relative_to(folder)]
         found = Path(os.path.normpath(next(filter(os.path.exists, places), path)))
         if found != Path(path):
             moves[path] = found
@@ -194,9 +194,7 @@ def _digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     digest = hashlib.sha256()
-    for part in sorted(filter(_is_content, (each.relative_to(path) for each in path.rglob("*")))):
-        if not (path / part).is_file():
-            continue
+    for part in sorted(_contents(path)):
         size = (path / part).stat().st_size
         digest.update(f"{part.as_posix()} {size}".encode())
         with (path / part).open("rb") as file:
@@ -206,6 +204,13 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _is_content(part: Path) -> bool:
-    """Not what git, a file browser or the `datasets` cache leaves in a folder, and not its model card."""
-    return not any(name.startswith((".", "cache-")) for name in part.parts) and part.name != "README.md"
+def _contents(root: Path) -> Iterator[Path]:
+    """Not what git, a file browser or the `datasets` cache leaves in a folder, nor its model card, nor runs' logs."""
+    for folder, folders, files in os.walk(root):
+        if "progress.jsonl" in files:
+            files = []
+            folders[:] = ["model"] if Path(folder) == root else []
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in files:
+            if not name.startswith((".", "cache-", "README")) and Path(folder, name).is_file():
+                yield Path(folder, name).relative_to(root)

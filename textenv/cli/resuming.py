@@ -1,6 +1,7 @@
 """`--out` and `--resume`, for every command that trains."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from textenv.cli.record import Record, as_in_checkpoint, differences
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import say
 from textenv.cli.watchdog import watched
+from textenv.data import Prompt
 from textenv.errors import require
 from textenv.training import checkpoint
 
@@ -65,6 +67,22 @@ def opened_run(
                 newest = _checked_start(parser, folder, record, changeable, accept)
             start = Run(folder, newest, dataclasses.asdict(record), accept)
         yield distributed.broadcast(start)  # type: ignore[misc]
+
+
+def check_prompts(opened: Run, prompts: Sequence[Prompt], notes: dict[str, Any]) -> None:
+    """For prompts that are neither in the config nor in a file that it names: an env's own, or the hub's."""
+    if "prompts" in opened.record["digests"] or isinstance(opened.record["config"]["prompts"], list):
+        notes.pop("prompts", None)
+        return
+    digest = hashlib.sha256(
+        json.dumps([prompt.content for prompt in prompts], default=str).encode()
+    ).hexdigest()
+    if notes.get("prompts", digest) != digest:
+        problem = "The prompts are not those that the run began with."
+        require(opened.accepts_changes, f"{problem} Add --accept_changes to go on with them.")
+        say(f"warning: {problem}")
+        opened.record["changes"].append(problem)
+    notes["prompts"] = digest
 
 
 def _checked_start(
@@ -128,14 +146,13 @@ def _checked_start(
 def _newest_sound(folder: RunFolder) -> tuple[Path | None, list[Path]]:
     """The newest checkpoint that is whole, and the damaged ones after it."""
     saved = checkpoint.CheckpointFolder(folder.checkpoints).saved()
-    damaged = []
+    damaged: list[Path] = []
     for path in [*reversed(saved), *filter(Path.exists, [folder.best])]:
-        if not checkpoint.is_damaged(path):
-            # A finished run whose last checkpoint was removed must not go back to its best one.
-            if saved or not folder.has_results():
-                return path, damaged
-        else:
+        if checkpoint.is_damaged(path):
             damaged.append(path)
+        # A finished run whose last checkpoint was removed must not go back to its best one.
+        elif saved or not folder.has_results():
+            return path, damaged
     from_model = f", perhaps from its export with --model {folder.model}" if folder.model.exists() else ""
     require(
         not damaged,

@@ -13,7 +13,7 @@ from textenv.cli import config as configs
 from textenv.cli.building import AGENT_MACHINE_OPTIONS, Builder
 from textenv.cli.evaluate import show, title_of
 from textenv.cli.parser import quiet_libraries
-from textenv.cli.resuming import Run, opened_run, training_parser
+from textenv.cli.resuming import Run, check_prompts, opened_run, training_parser
 from textenv.cli.run_folder import RunFolder, evaluation_files
 from textenv.cli.signals import StopRequests
 from textenv.cli.terminal import say
@@ -53,6 +53,7 @@ def _train(config: configs.Config, opened: Run) -> None:
     say(f"Loading {opened.checkpoint or config['model']}")
     builder = Builder(config)
     agent = builder.agent(opened.checkpoint)
+    check_prompts(opened, builder.training_prompts, agent.notes)
     agent.notes["run"] = opened.record
     evaluator = builder.evaluator()
     callbacks = builder.callbacks(folder.best)

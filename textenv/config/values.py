@@ -21,6 +21,8 @@ NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d{1,3})?$", 
 _LEADING_ZERO = re.compile(r"[-+]?0[\d_]+$")
 _OTHER_BASE = re.compile(r"[-+]?0(x[\da-fA-F]+|b[01]+)$")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)$", re.IGNORECASE)
+# In rows and messages that are written among the settings.
+_TEXT_KEYS = ("prompt", "content", "completion")
 _BOOLEANS = {"true": True, "false": False}
 _SWITCHES = _BOOLEANS | {"yes": True, "on": True, "no": False, "off": False}
 
@@ -91,7 +93,10 @@ def _typed_mapping(value: dict[Any, Any], kind: Any) -> dict[Any, Any]:
         value = value | {"init_args": arguments}
     mappings = [each for each in alternatives(kind) if typing.get_origin(each) in (dict, Mapping)]
     key_kind, item_kind = typing.get_args(mappings[0]) if mappings else (Any, Any)
-    return {typed(key, key_kind): typed(item, item_kind, str(key)) for key, item in value.items()}
+    kinds = dict.fromkeys(_TEXT_KEYS, str | None) if item_kind is Any else {}
+    return {
+        typed(key, key_kind): typed(item, kinds.get(key, item_kind), str(key)) for key, item in value.items()
+    }
 
 
 def _scalar(spelled: Unquoted, kinds: list[Any], name: str) -> Any:

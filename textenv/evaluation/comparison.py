@@ -30,6 +30,8 @@ class Run:
     def spent(self, axis: str) -> float:
         """Up to the weights that were measured, which with `export_best` are not the last."""
         tokens = self.result.get("state", {}).get("tokens", math.inf)
+        if axis == "time/total_timesteps" and tokens < math.inf:
+            return tokens
         rows = [row for row in self.progress if row.get("time/total_timesteps", 0) <= tokens]
         return max((row.get(axis, 0) for row in rows), default=0)
 
