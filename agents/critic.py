@@ -16,6 +16,7 @@ from textenv.lm.loading import (
     has_tokenizer,
     is_name,
     load_classifier,
+    load_to_score_with,
     tokenizer_for,
 )
 from textenv.lm.model import LanguageModel
@@ -128,7 +129,10 @@ def load_critic(source: ModelSource, policy: LanguageModel) -> tuple[LanguageMod
     scoring = None
     if reward_heads.is_classifier(model):
         model, scoring = reward_heads.as_language_model(load_classifier(model))
-    network = LanguageModel(model, policy.tokenizer, policy.device)
+    elif is_name(model):
+        model = load_to_score_with(model)
+    network = LanguageModel(reward_heads.merged(model), policy.tokenizer, policy.device)
+    network.can_write = False
     head = ValueHead(network.head.weight.shape[1], normalizes=False)
     if scoring is not None:
         head.weight.copy_(scoring.weight[0] * len(head.weight))

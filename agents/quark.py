@@ -157,6 +157,10 @@ class Quark(Agent):
 
     def _setup_model(self) -> None:
         lm = self.policy.lm
+        require(
+            all(type(layer).__module__.partition(".")[0] != "peft" for layer in (lm.embeddings, lm.head)),
+            "Quark adds rows to the embedding and the head, so an adapter must leave both alone. Merge it first.",
+        )
         super()._setup_model()
         lm.frozen_blocks = None  # The reward tokens learn through the frozen blocks.
         # Trainable before the reference is copied, so that it keeps its own.

@@ -20,7 +20,8 @@ from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
 from textenv.envs.stack import EnvSource
 from textenv.errors import InputError, require
-from textenv.lm.adapters import with_saved_adapter
+from textenv.lm import tying
+from textenv.lm.adapters import is_kept_to_updates, keep_to_updates, with_saved_adapter
 from textenv.lm.loading import load_generator, load_tokenizer
 from textenv.training import checkpoint, state
 from textenv.training.files import PathLike
@@ -49,22 +50,25 @@ def save(agent: "Agent", path: PathLike) -> None:
         "stop_ids": sorted(policy.rules.stop_ids),
         "stop_strings": policy.rules.stop_strings,
         "chat": [policy.prompt_format.is_chat, policy.prompt_format.system_prompt],
+        "chat_template_kwargs": policy.prompt_format.chat_template_kwargs,
+        "keep_special_tokens": policy.rules.keep_special_tokens,
+        "adapter_name": policy.lm.adapter_name,
+        "adapter_extras": policy.lm.has_adapter and not is_kept_to_updates(policy.lm.model),
         "masks": [mask.settings for mask in policy.masks],
         "observation_width": policy.observation_width,
         "has_reference": policy.has_reference,
         "training": training,
     }
     start = (policy.reference() if policy.has_reference else policy.lm).unsharded("cpu")
+    values["tied_weights"] = tying.tied_names(start.plain_model(merge=False))
     critic = None
     if policy.critic is not None and cast("ActorCritic", agent).critic.model is not None:
         critic = policy.critic.unsharded("cpu")
 
     def save_models(folder: Path) -> None:
-        start.save_pretrained(folder / "model", merge=False)
-        if start.has_adapter:
-            start.save_adapter(folder / "adapter")
+        start.save_as_is(folder / "model", folder / "adapter")
         if critic is not None:
-            critic.save_pretrained(folder / "critic", merge=agent.lora is None)
+            critic.save_as_is(folder / "critic")
 
     checkpoint.write(path, values, tensors, save_models)
 
@@ -84,10 +88,16 @@ def load(
             settings["n_envs"] = values["n_envs"]
         settings |= changed
         model = load_generator(folder / "model")
+        if "tied_weights" in values:
+            tying.tie_as(model, values["tied_weights"])
         # Only a label, for reports: nothing is loaded from it.
         cast(PreTrainedModel, model).config.name_or_path = values.get("model_name", "")
+        cast(PreTrainedModel, model).name_or_path = ""  # The folder is about to go.
         if (folder / "adapter").is_dir():
-            model = with_saved_adapter(model, str(folder / "adapter"))
+            name = values.get("adapter_name", "default")
+            model = with_saved_adapter(model, str(folder / "adapter"), name, base_is_changed=True)
+            if not values.get("adapter_extras"):
+                keep_to_updates(model)
         critic = as_group(Critic, settings.get("critic"))
         if (folder / "critic").is_dir():
             settings["critic"] = dataclasses.replace(critic, model=folder / "critic")
@@ -103,8 +113,15 @@ def load(
         )
         if env is None:
             stops = frozenset(values["stop_ids"]), tuple(values["stop_strings"])
-            agent.policy.rules = rules = StopRules(tokenizer, values["max_new_tokens"], *stops)
-            agent.policy.prompt_format = PromptFormat(tokenizer, *values.get("chat", ()))
+            keeps_special = values.get("keep_special_tokens", False)
+            agent.policy.rules = rules = StopRules(tokenizer, values["max_new_tokens"], *stops, keeps_special)
+            agent.policy.lm.stop_ids, agent.policy.lm.stop_strings = stops
+            agent.policy.prompt_format = PromptFormat(
+                tokenizer,
+                *values.get("chat", ()),
+                chat_template_kwargs=values.get("chat_template_kwargs"),
+                is_encoder_decoder=agent.policy.lm.is_encoder_decoder,
+            )
             agent.policy.masks = [TokenMask(rules, **mask) for mask in values["masks"]]
         if values["has_reference"]:
             agent.policy.reference()

@@ -24,6 +24,7 @@ from textenv.errors import require
 from textenv.lm.loading import ModelSource, TokenizerSource, check_same_vocabulary, is_name
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
+from textenv.rollouts.envs import tell_of_model
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 
 __all__ = ["LMActorCriticPolicy", "LMDQNPolicy"]
@@ -46,12 +47,18 @@ class LMFeatures(BaseFeaturesExtractor):
             "An encoder-decoder must tell prompt from completion: add the env's max_new_tokens to policy_kwargs.",
         )
         tokens = int(observation_space["input_ids"].high.max()) + 1  # type: ignore[index]
-        size = lm.vocab_size
+        size = min([len(lm.tokenizer), *lm.prefix])
         require(tokens == size, f"The model has another vocabulary ({size}) than the env ({tokens}).")
         super().__init__(observation_space, lm.head.weight.shape[1])
         lm.train_only(trainable_blocks)
         self.lm = lm
         self._max_new_tokens = max_new_tokens or 1
+        self._lacking = size - lm.vocab_size
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """One for each action. Tokens that the model lacks are never chosen."""
+        logits = self.lm.logits(hidden)
+        return nn.functional.pad(logits, (0, self._lacking), value=-1e4) if self._lacking else logits
 
     def forward(self, observations: dict[str, torch.Tensor]) -> torch.Tensor:
         # SB3 has cast the ids to float32, which holds them exactly.
@@ -125,6 +132,7 @@ class LMActorCritic(LMPolicy):
     def bind(self, env: AnyEnv) -> None:
         """Makes each `KLPenalty` in `env` measure this policy, by default against its `model`."""
         check_same_vocabulary(rules_of(env).tokenizer, self.lm.tokenizer, "The model")
+        tell_of_model(env, self.lm)
         wrappers = find(env, KLPenaltyBase)
         start = None
         require(wrappers, "This env has no KLPenalty in this process to bind to.")
@@ -141,7 +149,7 @@ class LMActorCritic(LMPolicy):
 
     def _build(self: Any, lr_schedule: Schedule) -> None:
         self._build_mlp_extractor()
-        self.action_net = self.lm.logits
+        self.action_net = self.features_extractor.logits
         self.value_net = zero_value_net(self.features_dim)
         self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)
 
@@ -165,7 +173,7 @@ class DuelingQ(QNetwork):
     def forward(self, obs: Any) -> torch.Tensor:
         features: Any = self.features_extractor
         hidden = self.extract_features(obs, features)
-        logits = features.lm.logits(hidden)
+        logits = features.logits(hidden)
         return self.value_net(hidden) + self.LOGIT_SCALE * (logits - logits.amax(1, keepdim=True))
 
 

@@ -153,7 +153,7 @@ def test_an_adapter_that_would_leave_trained_weights_out_is_refused(options, tmp
         tiny.agent(**options).export(tmp_path / "adapter", adapter=True)
 
 
-def test_without_peft_the_extra_is_named(monkeypatch):
+def test_without_peft_the_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(InputError, match=r"textenv\[lora\]"):
+    with pytest.raises(InputError, match="pip install peft"):
         tiny.agent(**LORA)

@@ -1,10 +1,14 @@
 """Tests, on a user's own model, the equalities that training rests on."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from textenv.agents import PPO
 from textenv.core.transcript import Transcript
@@ -12,14 +16,25 @@ from textenv.data import Prompt
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
-from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of, tokenizer_for
+from textenv.lm.adapters import base_model_of
+from textenv.lm.loading import (
+    ModelSource,
+    TokenizerSource,
+    as_ids,
+    is_name,
+    load_generator,
+    stop_ids_of,
+    tokenizer_for,
+)
 from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.settings import plain_outputs
 from textenv.training.demonstrations import end_of_turn
 from textenv.training.state import trained_weights
 
 # Of different lengths, so that some are padded, and two alike, so that they share their prompt.
 PROMPTS = ["a", "The weather was so fine that we took a long walk by the river and", "I think a", "I think a"]
 NEW_TOKENS = 6
+NUDGE = 0.01
 # Nats a token. Rounding in fp32 stays far below this; in 16 bits, the limit is where PPO would clip.
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.18, "fp16": 0.18}
 
@@ -33,7 +48,7 @@ class Finding(NamedTuple):
 
 
 class ModelCheck:
-    """Plays one small rollout with PPO, and takes no step. `options` are PPO's."""
+    """Plays one small rollout with PPO, and saves and exports it with its weights nudged. `options` are PPO's."""
 
     def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None = None, **options: Any) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
@@ -41,6 +56,7 @@ class ModelCheck:
         task = Task(tokenizer=tokenizer, prompts=PROMPTS, max_new_tokens=NEW_TOKENS, stop_tokens=stop_ids)
         envs = TextGenVectorEnv(task, len(PROMPTS))
         self.agent = PPO(model, envs, tokenizer=tokenizer, seed=0, **options)
+        self._source = model
         self.lm = self.agent.policy.lm
         self.prompt_format = task.prompt_format
         self.stop_ids = task.rules.stop_ids
@@ -53,6 +69,8 @@ class ModelCheck:
         yield Finding("Head", None, fast)
         packing = "several episodes per row" if self.lm.can_pack else "one episode per row"
         yield Finding("Packing", None, packing)
+        if not self.lm.can_cache:
+            yield Finding("Decoding", None, "slow, with no cache: the model cannot be padded on the left")
         try:
             yield from self._equalities()
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
@@ -64,7 +82,7 @@ class ModelCheck:
         # Or the passes below would reuse what decoding computed, and agree with it for that.
         if self.lm.frozen_blocks:
             self.lm.frozen_blocks.recordings.clear()
-        alone = np.concatenate([self._plain_log_probs(episode) for episode in episodes])
+        alone = np.concatenate([self._plain_log_probs(self.lm.model, each) for each in episodes])
         decoded = rollout.log_probs[rollout.mask].cpu().numpy()
         yield self._equal("Padding invariance", np.concatenate(episode_log_probs(self.lm, episodes)) - alone)
         yield self._equal("Cached against full pass", decoded - alone)
@@ -75,29 +93,83 @@ class ModelCheck:
         gradients = [weight.grad for weight in trained_weights(self.lm).values() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).item()
         self.lm.zero_grad()
+        yield from self._round_trips(episodes)
         yield Finding("Gradient", 0 < norm < float("inf"), f"norm {norm:.3g}")
 
-    def _equal(self, name: str, differences: Sequence[float] | np.ndarray) -> Finding:
+    def _round_trips(self, episodes: Sequence[Transcript]) -> Iterator[Finding]:
+        """Each stored form is loaded again, and must be the model in memory."""
+        agent = self.agent
+
+        def read(model: nn.Module) -> np.ndarray:
+            plain = base_model_of(model).eval()
+            return np.concatenate([self._plain_log_probs(plain, each) for each in episodes])
+
+        def checkpoint(path: Path) -> nn.Module:
+            agent.save(path)
+            return PPO.load(path, device="cpu").policy.lm.model
+
+        def exported(path: Path, adapter: bool = False) -> nn.Module:
+            agent.export(path, adapter)
+            model = load_generator(path)
+            stops.append(set(as_ids(getattr(model.generation_config, "eos_token_id", None))))
+            return model
+
+        stops: list[set[int]] = []
+        trips = {"Checkpoint": checkpoint, "Merged export": exported}
+        if agent.exports_adapter and self.lm.model.name_or_path:
+            trips["Adapter export"] = lambda path: exported(path, adapter=True)
+        if is_name(self._source):
+            yield self._equal("Start", read(self.lm.model) - read(load_generator(self._source)), "fp32")
+        with self._nudged():
+            trained = read(self.lm.model)
+            for name, trip in trips.items():
+                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                    finding = self._equal(name, read(trip(Path(scratch, "saved"))) - trained, "fp32")
+                yield finding
+        stops_alike = all(each == self.stop_ids for each in stops)
+        yield Finding("Export's stop ids", stops_alike, ", ".join(map(str, sorted(stops[0]))))
+
+    @contextmanager
+    def _nudged(self) -> Iterator[None]:
+        """In place of training. A new adapter is zero, and would survive any way of losing it."""
+        weights = [weight.data for weight in trained_weights(self.lm).values()]
+        before = [weight.clone() for weight in weights]
+        generator = torch.Generator().manual_seed(0)
+        for weight in weights:
+            weight += NUDGE * torch.randn(weight.shape, generator=generator).to(weight.device)
+        try:
+            yield
+        finally:
+            for weight, own in zip(weights, before, strict=True):
+                weight.copy_(own)
+
+    def _equal(
+        self, name: str, differences: Sequence[float] | np.ndarray, precision: str | None = None
+    ) -> Finding:
         worst = float(np.abs(differences).max())
-        tolerance = TOLERANCES[self.lm.precision]
+        tolerance = TOLERANCES[precision or self.lm.precision]
         detail = f"off by at most {worst:.1e} nats per token; {tolerance:g} is allowed"
         return Finding(name, worst <= tolerance, detail)
 
     @torch.no_grad()
-    def _plain_log_probs(self, episode: Transcript) -> np.ndarray:
+    def _plain_log_probs(self, model: Any, episode: Transcript) -> np.ndarray:
         """The model's own forward pass in fp32, on one text with no padding and no cache."""
         lm = self.lm
         prompt, completion = episode
         inputs = {"input_ids": lm.prefix + episode.inputs}
         if lm.is_encoder_decoder:
             inputs = {"input_ids": lm.prefix + prompt, "decoder_input_ids": (lm.start_id, *completion[:-1])}
-        tensors = {name: torch.tensor([ids], device=lm.device) for name, ids in inputs.items()}
-        logits = lm.model(**tensors, use_cache=False).logits[0, -len(completion) :, : lm.vocab_size]
+        tensors = {name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}
+        logits = model(**tensors, **plain_outputs(model), use_cache=False).logits[
+            0, -len(completion) :, : lm.vocab_size
+        ]
         return logits.log_softmax(1)[range(len(completion)), list(completion)].cpu().numpy()
 
     def _vocabulary(self) -> Finding:
         size, rows = self.lm.vocab_size, self.lm.head.weight.shape[0]
         spare = f"; the head's other {rows - size:,} rows are never sampled" if rows > size else ""
+        if lacking := self.lm.tokenizer.convert_ids_to_tokens(list(range(rows, len(self.lm.tokenizer)))):
+            spare = f"; no prompt may hold {', '.join(lacking[:3])}, which the model lacks"
         return Finding("Vocabulary", None, f"{size:,} tokens{spare}")
 
     def _stop_ids(self) -> Finding:

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,14 +16,30 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from textenv.errors import InputError, require, require_count, require_positive, unknown
+from textenv.lm import tying
+from textenv.lm.copies import full_copy, light_copy
 
 if TYPE_CHECKING:  # It is optional.
-    from peft import PeftModel
+    from peft import LoraConfig, PeftConfig, PeftModel
     from peft.tuners.lora import LoraLayer
 
 # A LoRA update: its two factors, down and up, and its scale.
 LowRank = tuple[torch.Tensor, torch.Tensor, float]
 _WRAPPER = "_textenv_peft_model"
+_ONLY_UPDATES = "_textenv_only_updates"
+# Initialisations that leave the base as it is. The others, such as PiSSA, take the first update out of it.
+_HARMLESS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+# With one of these, an adapter cannot be merged, or is more than a fixed update to each weight.
+_UNSUPPORTED = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "arrow_config",
+    "kasa_config",
+    "monteclora_config",
+    "velora_config",
+    "megatron_config",
+    "use_qalora",
+)
 
 
 @dataclass(frozen=True)
@@ -50,8 +67,57 @@ def base_model_of(model: "PeftModel") -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_added(name: str) -> bool:
+    """Whether peft put this weight into the model."""
+    return "lora_" in name or ".modules_to_save." in name or ".trainable_tokens_delta." in name
+
+
 def is_adapter_weight(name: str) -> bool:
-    return "lora_" in name or ".modules_to_save." in name
+    """Whether an adapter can train and store this weight."""
+    return is_added(name) or name.endswith(".bias")
+
+
+def learning_weights(adapted: "PeftModel") -> set[nn.Parameter]:
+    """Those that peft would train."""
+    [config] = adapted.peft_config.values()
+    weights = dict(adapted.named_parameters())
+    names = {name for name in weights if is_added(name)}
+    if is_kept_to_updates(adapted):
+        return {weights[name] for name in names if ".trainable_tokens_delta." not in name}
+    if config.init_lora_weights == "mica":
+        names = {name for name in names if ".lora_B." not in name}
+    if config.bias != "none":
+        ending = ".bias" if config.bias == "all" else ".base_layer.bias"
+        names |= {name for name in weights if name.endswith(ending) and ".original_module." not in name}
+    return {weights[name] for name in names}
+
+
+def keep_to_updates(adapted: "PeftModel") -> None:
+    """Earlier releases trained neither an adapter's biases nor its tokens, and their checkpoints go on so."""
+    vars(adapted.get_base_model())[_ONLY_UPDATES] = True
+
+
+def is_kept_to_updates(model: nn.Module) -> bool:
+    return _ONLY_UPDATES in vars(base_model_of(model))
+
+
+def changes_base(config: "PeftConfig") -> bool:
+    return getattr(config, "init_lora_weights", True) not in _HARMLESS
+
+
+def without_initialization(config: "LoraConfig") -> "LoraConfig":
+    """For a base that has been changed already."""
+    plain = copy.deepcopy(config)
+    plain.init_lora_weights = True
+    return plain
+
+
+def replaceable_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """All but those whose weights peft swaps for the length of a call, as it does for `target_parameters`."""
+    if type(module).__name__ != "ParamWrapper":
+        yield module
+        for child in module.children():
+            yield from replaceable_modules(child)
 
 
 def low_rank_of(layer: "LoraLayer") -> LowRank | None:
@@ -74,19 +140,44 @@ def base_of(source: str) -> str | None:
         return None
 
 
-def with_saved_adapter(model: nn.Module, source: str) -> "PeftModel":
-    with torch.random.fork_rng(devices=[]):
-        return _peft().PeftModel.from_pretrained(model, source, torch_device="cpu")
+def saved_config(source: str) -> "PeftConfig":
+    return _peft().PeftConfig.from_pretrained(source)
+
+
+def saved_shapes(source: str) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in _peft().load_peft_weights(source, device="cpu").items()}
+
+
+def with_saved_adapter(
+    model: nn.Module, source: str, name: str = "default", base_is_changed: bool = False
+) -> "PeftModel":
+    """:param base_is_changed: `model` is as the adapter's initialisation left it, so that must not run again"""
+    config = saved_config(source)
+    config.inference_mode = True
+    skips = base_is_changed and changes_base(config)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        torch.default_generator.manual_seed(0)
+        # peft only warns, and goes on with an adapter that does nothing.
+        warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+        try:
+            used = without_initialization(config) if skips else config
+            adapted = _peft().PeftModel.from_pretrained(model, source, name, config=used, torch_device="cpu")
+        except (ValueError, RuntimeError, KeyError, ImportError, UserWarning) as error:
+            how = f" (init_lora_weights={config.init_lora_weights!r})" if changes_base(config) else ""
+            raise InputError(
+                f"peft cannot load the adapter {source}{how} onto its base, a {type(model).__name__}. "
+                f"Load it yourself and pass the PeftModel, or merge it first. {error!s:.400}"
+            ) from error
+    if skips:
+        used.init_lora_weights = config.init_lora_weights
+    return adapted
 
 
 def with_new_adapter(
     model: PreTrainedModel, settings: LoRA, blocks: list[nn.Module], seed: int
 ) -> "PeftModel":
     """Changes `model` in place. The updates start at zero."""
-    require(
-        not hasattr(model, "peft_config"),
-        "This model has adapter layers already. Pass it as a peft.PeftModel, or its adapter's folder.",
-    )
+    check_unadapted(model)
     inside = {module for block in blocks for module in block.modules()}
     layers = {name: layer for name, layer in model.named_modules() if layer in inside and _is_linear(layer)}
     require(layers, "The model's blocks have no linear layer for LoRA to adapt.")
@@ -109,10 +200,23 @@ def with_new_adapter(
             adapted = _peft().get_peft_model(model, config)
         except ValueError as error:
             raise InputError(f"peft cannot adapt this model. Choose lora.target_modules. {error}") from error
-    if model.name_or_path and Path(model.name_or_path).is_dir():
-        config.base_model_name_or_path = str(Path(model.name_or_path).resolve())
+    pin_base(adapted)
     vars(model)[_WRAPPER] = adapted
     return adapted
+
+
+def pin_base(adapted: "PeftModel") -> None:
+    """Names a base that is a folder by its whole path, so that an export loads from anywhere."""
+    for config in adapted.peft_config.values():
+        if config.base_model_name_or_path and Path(config.base_model_name_or_path).is_dir():
+            config.base_model_name_or_path = str(Path(config.base_model_name_or_path).resolve())
+
+
+def check_unadapted(model: nn.Module) -> None:
+    require(
+        not hasattr(model, "peft_config"),
+        "This model has adapter layers already. Pass it as a peft.PeftModel, or its adapter's folder.",
+    )
 
 
 def wrapper_of(model: nn.Module) -> "PeftModel | None":
@@ -123,10 +227,24 @@ def wrapper_of(model: nn.Module) -> "PeftModel | None":
 def check_trainable(adapted: "PeftModel", settings: LoRA | None = None) -> None:
     """Training goes on with the adapter that a model has, so `settings` must describe that one."""
     configs = list(adapted.peft_config.values())
+    kinds = ", ".join(config.peft_type.value for config in configs)
     require(
-        len(configs) == 1 and configs[0].peft_type == "LORA",
-        "The model must have exactly one adapter, and that a LoRA. Merge any other into it first.",
+        kinds == "LORA",
+        f"The model must have exactly one adapter, and that a LoRA, not {kinds}. Merge any other into it first.",
     )
+    for option in _UNSUPPORTED:
+        require(
+            not getattr(configs[0], option, None),
+            f"The model's adapter sets {option}, which textenv cannot train or export. Start from a plain model.",
+        )
+    require(
+        not getattr(configs[0], "target_modules_to_tie", None),
+        "With ensure_weight_tying, the adapter's updates to embedding and head share memory, which textenv cannot "
+        "train. Merge it first, or list the embedding in modules_to_save.",
+    )
+    for name, layer in adapted.get_base_model().named_modules():
+        if hasattr(layer, "lora_A"):
+            _check_layer(name, layer)
     if settings is None:
         return
     layers = [name for name, module in adapted.named_modules() if hasattr(module, "lora_A")]
@@ -141,13 +259,32 @@ def check_trainable(adapted: "PeftModel", settings: LoRA | None = None) -> None:
 def without_adapter(adapted: "PeftModel", merge: bool) -> PreTrainedModel:
     """A plain transformers model. `adapted` stays as it is."""
     # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
-    weights = {
-        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True)) if merge else weight
-        for weight in adapted.parameters()
-    }
-    duplicate = copy.deepcopy(adapted, weights)
+    duplicate = full_copy(adapted, "cpu") if merge else light_copy(adapted)
     vars(duplicate.get_base_model()).pop(_WRAPPER, None)
-    return duplicate.merge_and_unload() if merge else duplicate.unload()
+    if not merge:
+        return duplicate.unload()
+    # An update to a tied head is none to the embedding: https://github.com/huggingface/peft/issues/2777
+    tied = tying.untie(duplicate)
+    is_tied = getattr(duplicate.config, "tie_word_embeddings", None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        merged = duplicate.merge_and_unload()
+    tying.tie_equal(tied)
+    if is_tied:  # peft has cleared it. Whether it still holds is settled when the model is written.
+        merged.config.tie_word_embeddings = True
+    return merged
+
+
+def _check_layer(name: str, layer: "LoraLayer") -> None:
+    require(
+        not (layer.merged or layer.disable_adapters),
+        "The model's adapter is merged or disabled. Call unmerge_adapter() or enable_adapter_layers() to train it, "
+        "or merge_and_unload() to train the whole model.",
+    )
+    require(
+        not any(layer.lora_bias.values()) or getattr(layer.get_base_layer(), "bias", None) is not None,
+        f"The model's adapter sets lora_bias, but {name} has no bias to merge that into.",
+    )
 
 
 def _is_linear(layer: nn.Module) -> bool:
@@ -163,5 +300,5 @@ def _peft() -> ModuleType:
     try:
         import peft
     except ImportError as error:
-        raise InputError("LoRA needs peft. Run: pip install 'textenv[lora]'") from error
+        raise InputError("LoRA needs peft. Run: pip install peft") from error
     return peft

@@ -34,7 +34,7 @@ class Decoder:
         self.lm = lm.eval()
         self._linears: Forwards = {}
         self._cache: Cache | None = None
-        if lm.is_encoder_decoder and any(each.actions for each in transcripts):
+        if not lm.can_cache or (lm.is_encoder_decoder and any(each.actions for each in transcripts)):
             # Such a decoder takes no positions, so texts of different lengths cannot share a cache.
             self.hidden = lm.next_hidden(transcripts)
             return
@@ -126,3 +126,56 @@ class Decoder:
         self.hidden = self.hidden[index]
         if self.lm.is_encoder_decoder:
             self._encoded = self._encoded[index]
+
+
+class SplitDecoder:
+    """For LongRoPE: the short and the long texts each have a decoder. One that turns long is read again."""
+
+    def __init__(
+        self, lm: LanguageModel, transcripts: Sequence[Transcript], record: bool, prepack: bool
+    ) -> None:
+        self.lm = lm
+        self._texts = [lm.prefix + each.ids for each in transcripts]
+        self._decoders = {
+            side: Decoder(lm, [transcripts[row] for row in rows], record, prepack)
+            for side, rows in self._sides().items()
+        }
+
+    @property
+    def hidden(self) -> torch.Tensor:
+        return self._joined({side: decoder.hidden for side, decoder in self._decoders.items()})
+
+    def logits(self) -> torch.Tensor:
+        return self._joined({side: decoder.logits() for side, decoder in self._decoders.items()})
+
+    def can_advance(self, new_ids: Sequence[Ids]) -> bool:
+        longest = max(new_ids, key=len)
+        if any(self.lm.is_long(text) != self.lm.is_long((*text, *longest)) for text in self._texts):
+            return False
+        return all(decoder.can_advance(new_ids) for decoder in self._decoders.values())
+
+    def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
+        new = dict(zip(rows, new_ids, strict=True))
+        for side, own in self._sides().items():
+            if kept := [index for index, row in enumerate(own) if row in new]:
+                self._decoders[side].advance(kept, [new[own[index]] for index in kept])
+            else:
+                del self._decoders[side]
+        self._texts = [self._texts[row] + tuple(ids) for row, ids in new.items()]
+
+    def _sides(self) -> dict[bool, list[int]]:
+        sides: dict[bool, list[int]] = {}
+        for row, text in enumerate(self._texts):
+            sides.setdefault(self.lm.is_long(text), []).append(row)
+        return sides
+
+    def _joined(self, parts: dict[bool, torch.Tensor]) -> torch.Tensor:
+        sides = self._sides()
+        order = torch.tensor([row for rows in sides.values() for row in rows]).argsort()
+        return torch.cat([parts[side] for side in sides])[order.to(self.lm.device)]
+
+
+def start_decoder(
+    lm: LanguageModel, transcripts: Sequence[Transcript], record: bool, prepack: bool
+) -> Decoder | SplitDecoder:
+    return (SplitDecoder if lm.rope_switch else Decoder)(lm, transcripts, record, prepack)

@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from textenv.lm import settings, tying
 from textenv.lm.copies import light_copy
 from textenv.lm.loading import as_ids
 
@@ -15,7 +16,9 @@ def stopping_at(own: GenerationConfig, ids: Collection[int], strings: Sequence[s
     """`own`, with the stops of training."""
     config = copy.deepcopy(own)
     # The model's own stay first, since `generate` may pad with the first.
-    ordered = list(dict.fromkeys([*(id for id in as_ids(own.eos_token_id) if id in ids), *sorted(ids)]))
+    ordered = list(
+        dict.fromkeys([*(token for token in as_ids(own.eos_token_id) if token in ids), *sorted(ids)])
+    )
     if ordered != as_ids(own.eos_token_id):
         config.eos_token_id = ordered
     config.stop_strings = list(strings) or None
@@ -32,6 +35,10 @@ def write_generation_config(config: GenerationConfig, folder: Path) -> None:
 
 def write_model(model: PreTrainedModel, folder: Path, generation: GenerationConfig | None = None) -> None:
     saved = light_copy(model)
+    tying.make_config_agree(saved)
+    for config in settings.parts_of(saved):
+        # It needs eager attention, a choice that is not saved; and transformers refuses to save it without.
+        config.output_attentions = False
     saved.generation_config = GenerationConfig()
     saved.save_pretrained(folder)
     if generation is not None:

@@ -2,7 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
@@ -14,7 +17,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from typing_extensions import TypeIs
 
 from textenv.errors import InputError, require
-from textenv.lm import adapters
+from textenv.lm import adapters, untrusted
 from textenv.lm.copies import light_copy
 
 Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
@@ -24,6 +27,12 @@ Name: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = Name | nn.Module
 TokenizerSource: TypeAlias = Name | Tokenizer
 _OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+_WEIGHTS = [
+    f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in (".index.json", "")
+]
+_HEAD = re.compile(r"(score|classifier|classification_head|logits_proj)\.")
+# Scoring heads of TRL, OpenRLHF and models with code of their own, and parts of a head that transformers lacks.
+_FOREIGN_HEAD = re.compile(r"(.*\.)?(v_head|value_head|reward_head|regression_layer)\.|score\.(bias|\d)")
 
 
 def is_name(source: object) -> TypeIs[Name]:
@@ -86,32 +95,116 @@ def load_generator(source: ModelSource) -> nn.Module:
             f"not {type(source).__name__}.",
         )
         return source
-    if (base := _own_or_base(source, "config.json")) is not source:
-        return adapters.with_saved_adapter(load_generator(base), _located(source))
-    if load_config(source).is_encoder_decoder:
-        return _load_whole(transformers.AutoModelForSeq2SeqLM.from_pretrained, source, "language model")
-    return _load_whole(transformers.AutoModelForCausalLM.from_pretrained, source, "language model")
+    name = _located(source)
+    if not adapters.base_of(name):
+        return _load_whole(_generator_class(load_config(source)).from_pretrained, source, "language model")
+    config = adapters.saved_config(name)
+    require(
+        config.task_type in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
+        f"{source} is an adapter for {config.task_type}, not for a language model.",
+    )
+    built = _generator_class(load_config(source), (config.auto_mapping or {}).get("base_model_class"))
+    with _base_of(source) as base:
+        model = _load_whole(built.from_pretrained, base, "language model", **_base_options(source))
+    model.generation_config = _generation_config(name) or model.generation_config
+    return _with_adapter(model, source)
 
 
 def load_classifier(source: ModelSource) -> PreTrainedModel:
+    """A trained sequence classifier. An adapter's folder gives one with the adapter merged in, where peft can."""
     if not is_name(source):
         return cast(PreTrainedModel, source)
     load = transformers.AutoModelForSequenceClassification.from_pretrained
-    return _load_whole(load, source, "sequence classifier")
+    name = _located(source)
+    if not adapters.base_of(name):
+        return _load_whole(load, source, "sequence classifier", scores=True)
+    config, shapes = adapters.saved_config(name), adapters.saved_shapes(name)
+    saved = {re.sub(r"^base_model\.(model\.)?|\.base_layer", "", key): shapes[key] for key in shapes}
+    heads = [
+        saved[key][0] for key in saved if _HEAD.match(key) and key.endswith("weight") and "lora_" not in key
+    ]
+    # An adapter does not say how many labels it has, but the last layer of its head shows it.
+    options = _base_options(source) | (
+        {"num_labels": min(heads), "ignore_mismatched_sizes": True} if heads else {}
+    )
+    labels = _settings(name).get("id2label")
+    if heads and labels and len(labels) == min(heads):
+        options["id2label"] = labels
+    with _base_of(source) as base:
+        model = _load_whole(load, base, "sequence classifier", saved, scores=True, **options)
+    adapted = _with_adapter(model, source)
+    classifier = adapters.without_adapter(adapted, merge=True) if config.peft_type == "LORA" else adapted
+    classifier.name_or_path = name  # Its tokenizer may differ from the base's.
+    return classifier.eval()
 
 
 def load_for_one_score(source: ModelSource) -> PreTrainedModel:
     """A sequence classifier with one output. Its head may be new."""
-    if not is_name(source):
+    if not is_name(source) or adapters.base_of(_located(source)):
         return load_classifier(source)
     load = transformers.AutoModelForSequenceClassification.from_pretrained
-    return _from_pretrained(load, source, dtype=torch.float32, num_labels=1, ignore_mismatched_sizes=True)
+    options = {"num_labels": 1, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    model, loaded = _from_pretrained(load, source, dtype=torch.float32, **options)
+    _check_no_foreign_head(source, loaded["unexpected_keys"])
+    return model
+
+
+def load_to_score_with(source: Name) -> nn.Module:
+    """A language model that is to get a new scoring head, and so must not have one that would be dropped."""
+    if adapters.base_of(_located(source)):
+        return load_generator(source)
+    load = _generator_class(load_config(source)).from_pretrained
+    return _load_whole(load, source, "language model", scores=True)
+
+
+def adapter_task(source: Name) -> str | None:
+    """Such as "SEQ_CLS". None unless `source` is an adapter."""
+    name = _located(source)
+    return adapters.saved_config(name).task_type if adapters.base_of(name) else None
+
+
+def _base_options(adapter: Name) -> dict[str, Any]:
+    is_own = _own_or_base(adapter, "config.json") is adapter
+    return {} if is_own else {"revision": adapters.saved_config(_located(adapter)).revision}
+
+
+def _with_adapter(base: PreTrainedModel, source: Name) -> Any:
+    """Gives `base` the vocabulary that the adapter was trained with, as peft's auto classes do, and the adapter."""
+    name = _located(source)
+    table = next(key for key, module in base.named_modules() if module is base.get_input_embeddings())
+    shapes = adapters.saved_shapes(name).items()
+    rows = [shape[0] for key, shape in shapes if f".{table}." in key and key.endswith(".weight")]
+    tokens = len(load_tokenizer(source)) if _has_file(name, "tokenizer_config.json") else 0
+    resize(base, rows[0] if rows else max(tokens, len(base.get_input_embeddings().weight)))  # type: ignore[arg-type]
+    adapted = adapters.with_saved_adapter(base, name)
+    adapters.pin_base(adapted)
+    base.config.name_or_path = base.name_or_path = name  # Its tokenizer may differ from the base's.
+    return adapted
+
+
+def resize(model: Any, rows: int) -> None:
+    if rows != len(model.get_input_embeddings().weight):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model.resize_token_embeddings(rows)
+
+
+def load_again(model: PreTrainedModel, name: str, revision: str | None) -> PreTrainedModel:
+    """The model that `name` holds on this machine, in the class of `model`. A checkpoint may have given the name."""
+    options: dict[str, Any] = {"revision": revision, "local_files_only": True}
+    try:
+        untrusted.check_config(PreTrainedConfig.get_config_dict(name, **options)[0])
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the model {name!r}. {str(error).splitlines()[0]}") from error
+    require(not Path(name, "adapter_config.json").exists(), f"{name} holds an adapter of its own.")
+    return _from_pretrained(type(model).from_pretrained, name, dtype=torch.float32, **options)
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
     if not is_name(source):
         return cast(PreTrainedModel, source).config
-    return _from_pretrained(transformers.AutoConfig.from_pretrained, _own_or_base(source, "config.json"))
+    base = _own_or_base(source, "config.json")
+    return _from_pretrained(transformers.AutoConfig.from_pretrained, base, **_base_options(source))
 
 
 def load_text_encoder(source: Name) -> PreTrainedModel:
@@ -127,17 +220,17 @@ def revision_of(name: str) -> str | None:
 
 
 def stop_ids_of(source: ModelSource, tokenizer: Tokenizer) -> list[int]:
-    """The tokenizer's, and those in a model's generation config, whose sampling settings are never used."""
+    """The tokenizer's, and those in a model's generation config, its config and the config of its text model."""
     if not is_name(source):
-        config = getattr(source, "generation_config", None)
-    elif Path(source).is_dir():
-        config = _generation_config(_located(_own_or_base(source, "generation_config.json")))
+        config = getattr(source, "config", None)
+        holders = [getattr(source, "generation_config", None), config, getattr(config, "text_config", None)]
+        listed = [token for each in holders for token in as_ids(getattr(each, "eos_token_id", None))]
+    elif not os.fspath(source):
+        listed = []
     else:
-        config = _hub_generation_config(os.fspath(source))
-    ids = getattr(config, "eos_token_id", None)
-    listed = [ids] if isinstance(ids, int) else ids or []
+        listed = (_saved_stop_ids if Path(source).is_dir() else _hub_stop_ids)(os.fspath(source))
     found = {*listed, tokenizer.eos_token_id}
-    return sorted(token for token in found if token is not None and token < len(tokenizer))
+    return sorted(token for token in found if token is not None and 0 <= token < len(tokenizer))
 
 
 def as_ids(ids: int | Sequence[int] | None) -> list[int]:
@@ -161,15 +254,85 @@ def _generation_config(source: str) -> GenerationConfig | None:
         return None
 
 
+def _settings(name: str) -> dict[str, Any]:
+    """What config.json holds, if there is one."""
+    try:
+        return PreTrainedConfig.get_config_dict(name)[0]
+    except (OSError, ValueError):
+        return {}
+
+
+def _saved_stop_ids(name: str) -> list[int]:
+    if name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
+        return []  # A tokenizer remembers a folder that may be gone.
+    generation = _generation_config(os.fspath(_own_or_base(_located(name), "generation_config.json")))
+    settings = _settings(os.fspath(_own_or_base(_located(name), "config.json")))
+    listed = [each.get("eos_token_id") for each in (settings, settings.get("text_config") or {})]
+    return [token for ids in (getattr(generation, "eos_token_id", None), *listed) for token in as_ids(ids)]
+
+
 # Every `generate` asks, and should not wait for the hub each time.
-_hub_generation_config = functools.cache(_generation_config)
+_hub_stop_ids = functools.cache(_saved_stop_ids)
 
 
-def _load_whole(load: Callable[..., Any], source: Name, kind: str) -> PreTrainedModel:
-    model, loaded = _from_pretrained(load, source, dtype=torch.float32, output_loading_info=True)
-    missing = sorted(loaded["missing_keys"])
+@contextmanager
+def _base_of(adapter: Name) -> Iterator[Name]:
+    """Where to load an adapter's base from. Beside an adapter, transformers would load both, without peft's wrapper."""
+    base = _own_or_base(adapter, "config.json")
+    if base is not adapter:
+        require(
+            not adapters.base_of(_located(base)),
+            f"The base of {adapter} is an adapter too. Merge {base} first.",
+        )
+        yield base
+    elif not Path(name := _located(adapter)).is_dir():
+        yield adapters.saved_config(name).base_model_name_or_path
+    else:
+        with tempfile.TemporaryDirectory() as view:
+            for file in Path(name).resolve().iterdir():
+                if file.name != "adapter_config.json":
+                    Path(view, file.name).symlink_to(file)
+            yield view
+
+
+def _generator_class(config: PreTrainedConfig, trained_as: str | None = None) -> Any:
+    """A model that also reads images is loaded whole where transformers has no class for its text alone."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)  # type: ignore[arg-type]
+    has_own = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if with_images and (not has_own or getattr(with_images, "__name__", "") == trained_as):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _load_whole(
+    load: Callable[..., Any],
+    source: Name,
+    kind: str,
+    supplied: Collection[str] = (),
+    scores: bool = False,
+    **options: Any,
+) -> PreTrainedModel:
+    """:param supplied: weights that an adapter will bring
+    :param scores: the model is to give scores, so a value head in its files must not be dropped
+    """
+    model, loaded = _from_pretrained(load, source, dtype=torch.float32, output_loading_info=True, **options)
+    if scores:
+        _check_no_foreign_head(source, loaded["unexpected_keys"])
+    fresh = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
+    missing = sorted(fresh - set(supplied))
     require(not missing, f"{source} is not a trained {kind}: it has no weights for {', '.join(missing[:3])}.")
     return model
+
+
+def _check_no_foreign_head(source: Name, unused: Collection[str]) -> None:
+    found = sorted(key for key in unused if _FOREIGN_HEAD.match(key))
+    require(
+        not found,
+        f"{source} has a value head that transformers does not load ({', '.join(found[:3])}). Copy it into the "
+        "`score` layer of an AutoModelForSequenceClassification, or load it yourself in a scoring function.",
+    )
 
 
 def _located(source: Name) -> str:
@@ -189,16 +352,20 @@ def _located(source: Name) -> str:
 def _own_or_base(source: Name, file: str) -> Name:
     """`source`, unless it is an adapter that lacks `file`: then the model that the adapter was made for."""
     name = _located(source)
+    if not (base := adapters.base_of(name)):
+        return source
+    # Some tools save the base's config beside an adapter.
+    needed = _WEIGHTS if file == "config.json" else [file]
+    return source if any(_has_file(name, each) for each in needed) else base
+
+
+def _has_file(name: str, file: str) -> bool:
     if Path(name).is_dir():
-        # Some tools save the base's config beside an adapter.
-        only_adapter = file == "config.json" and not any(Path(name).glob("model*.safetensors"))
-        has_file = Path(name, file).exists() and not only_adapter
-    else:
-        try:
-            has_file = bool(transformers.utils.cached_file(name, file))
-        except (OSError, ValueError):
-            has_file = False
-    return source if has_file else adapters.base_of(name) or source
+        return Path(name, file).exists()
+    try:
+        return bool(transformers.utils.cached_file(name, file))
+    except (OSError, ValueError):
+        return False
 
 
 def _from_pretrained(load: Callable[..., Any], source: Name, **options: Any) -> Any:

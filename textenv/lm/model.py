@@ -20,6 +20,7 @@ from transformers.cache_utils import Cache
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm import layout as layouts
+from textenv.lm import settings
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.cpu.matmul import only_at
 from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
@@ -42,6 +43,9 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 class LanguageModel(Network):
     """A network that writes text."""
 
+    # False where the head is only a stand-in, as in a critic or a reward model.
+    can_write = True
+
     def __init__(
         self,
         model: ModelSource,
@@ -50,14 +54,12 @@ class LanguageModel(Network):
     ) -> None:
         super().__init__(load_generator(model), tokenizer_for(model, tokenizer), device)
         # A prefix's tokens, and any after them, are only ever read, never written.
-        self.vocab_size = min([len(self.tokenizer), *self.prefix])
-        require(
-            self.vocab_size <= self.head.weight.shape[0],
-            f"The tokenizer has {self.vocab_size} tokens, but the model only {self.head.weight.shape[0]}. "
-            "Use the model's own tokenizer, or call resize_token_embeddings.",
-        )
+        self.vocab_size = min([len(self.tokenizer), *self.prefix, self._written_tokens()])
+        self.rope_switch = settings.rope_switch(self.model.config)
+        self._first_position = settings.first_position(self.model)
         self.frozen_blocks: FrozenBlockCache | None = None
         self.can_pack = False
+        self.can_cache = True
         # A module's name, once it is known to treat each token alone.
         self._last_feed_forward: str | None = None
         parameters = inspect.signature(self.model.forward).parameters
@@ -68,7 +70,9 @@ class LanguageModel(Network):
             self.has_plain_head = self._head_is_plain()
             if not self.is_encoder_decoder:
                 plain = self._hidden(_PROBE, layouts.one_per_row(_PROBE, self.device))
+                self._check_causal()
                 self.can_pack = self._packing_agrees(plain)
+                self.can_cache = self._takes_positions or self._left_padding_agrees()
                 if not self._skipping_agrees(plain):
                     self._last_feed_forward = None
 
@@ -122,7 +126,7 @@ class LanguageModel(Network):
 
     def room_for_prompt(self, max_new_tokens: int) -> float:
         """The longest prompt that the model's context takes beside such a completion."""
-        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        context = settings.context_of(self.model)
         if context is None:
             return math.inf
         room = context - max_new_tokens
@@ -133,7 +137,13 @@ class LanguageModel(Network):
         """The state that predicts each action, episode after episode: [tokens, width]."""
         if prefixed and self.prefix:
             episodes = [episode.with_prefix(self.prefix) for episode in episodes]
+        if self.rope_switch and any(self.is_long(episode.inputs) for episode in episodes):
+            return self._hidden_across_switch(episodes, self.rope_switch)
         return self._hidden(episodes, self._lay_out(episodes), self.frozen_blocks)
+
+    def is_long(self, ids: Ids) -> bool:
+        """Whether LongRoPE reads this text with its second table. Long and short texts cannot share a pass."""
+        return self.rope_switch is not None and len(ids) > self.rope_switch
 
     def next_hidden(self, episodes: Sequence[Transcript]) -> torch.Tensor:
         """The state that predicts the token after each episode: [episodes, width]."""
@@ -161,10 +171,12 @@ class LanguageModel(Network):
             self.eval()
         if not self._takes_positions:
             inputs.pop("position_ids", None)
+        elif self._first_position and "position_ids" in inputs:
+            inputs["position_ids"] = inputs["position_ids"] + self._first_position
         if "cache" in inputs:
             inputs[self._cache_name] = inputs.pop("cache")
         with self.running(layers), self.head.register_forward_pre_hook(keep_input):
-            outputs = self.model(**inputs)
+            outputs = self.model(**inputs, **self.output_options)
         return seen[0].float(), outputs.get(self._cache_name)
 
     def encode(self, layers: Forwards, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -210,11 +222,49 @@ class LanguageModel(Network):
             states, _ = self.run(layers, **layout.inputs, use_cache=False)
         return states.flatten(0, 1).index_select(0, wanted.to(self.device))
 
+    def _hidden_across_switch(self, episodes: Sequence[Transcript], switch: int) -> torch.Tensor:
+        """Each action gets the table that the text before it has on its own, as when it was sampled."""
+        is_late = [[position > switch for position in each.actions] for each in episodes]
+        states = []
+        for side in (False, True):
+            parts = []
+            for episode, late in zip(episodes, is_late, strict=True):
+                if actions := tuple(
+                    at for at, each in zip(episode.actions, late, strict=True) if each == side
+                ):
+                    parts.append(Transcript(episode.ids[: actions[-1] + 1], actions))
+            if parts:
+                states.append(self._hidden(parts, self._lay_out(parts)))
+        order = np.argsort(np.concatenate(is_late), kind="stable")
+        return torch.cat(states)[torch.from_numpy(np.argsort(order)).to(self.device)]
+
+    def _written_tokens(self) -> int:
+        """A tokenizer may end with special tokens that the model lacks, such as one that stands for an image."""
+        rows, tokenizer = self.head.weight.shape[0], self.tokenizer
+        special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        require(
+            self.prefix or set(range(rows, len(tokenizer))) <= special - {tokenizer.eos_token_id},
+            f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows}. "
+            "Use the model's own tokenizer, or call resize_token_embeddings.",
+        )
+        return rows
+
+    def _check_causal(self) -> None:
+        if found := settings.two_way_settings(self.model.config):
+            setting = ", ".join(f"{name}={value}" for name, value in found.items())
+            texts = [Transcript.of((1,), (2, last, 1)) for last in (1, 2)]
+            first, second = (self._hidden([text], self._lay_out([text]))[0] for text in texts)
+            require(
+                _same(first, second),
+                f"This model sees later tokens, because its config has {setting}. It cannot write left to right.",
+            )
+
     def _own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Some models scale, cap or bias logits after the head. Run that code, on our states."""
         without_blocks = self.shards.left_out() if self.shards else nullcontext()
         with without_blocks, self.head.register_forward_pre_hook(lambda _, __: hidden[None]):
-            return self.model(**self._lay_out([Transcript.of((1,), (1,))]).inputs, use_cache=False).logits[0]
+            inputs = self._lay_out([Transcript.of((1,), (1,))]).inputs
+            return self.model(**inputs, **self.output_options, use_cache=False).logits[0]
 
     def _head_is_plain(self) -> bool:
         states = torch.randn(2, self.head.weight.shape[1], generator=torch.Generator().manual_seed(0))
@@ -228,6 +278,14 @@ class LanguageModel(Network):
             return packed is not None and _same(plain, self._hidden(_PROBE, packed))
         except (RuntimeError, ValueError, IndexError, TypeError):  # It takes no mask of this shape.
             return False
+
+    def _left_padding_agrees(self) -> bool:
+        """A model that takes no positions may count columns, as the decoders of BART and its kin do."""
+        states = []
+        for texts in ([(2, 1)], [(2, 1), (1, 2, 1, 2)]):
+            ids, mask = layouts.pad(texts, self.device, left=True)
+            states.append(self.run({}, input_ids=ids, attention_mask=mask, use_cache=False)[0][0, -1])
+        return _same(*states)
 
     def _skipping_agrees(self, plain: torch.Tensor) -> bool:
         names = {module: name for name, module in self.model.named_modules()}

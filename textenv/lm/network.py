@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from textenv import distributed
 from textenv.errors import InputError, require, require_choice
-from textenv.lm import adapters, export
+from textenv.lm import adapter_export, adapters, export, settings
 from textenv.lm.adapters import LoRA
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.loading import Tokenizer, pick_device
@@ -34,7 +34,13 @@ class Network(nn.Module):
         if (adapted := adapters.wrapper_of(model)) is not None:
             adapters.check_trainable(adapted)
             self._adapted = [adapted]
-        self.model: PreTrainedModel = adapters.base_model_of(model.to(pick_device(device), torch.float32))
+        self.model: PreTrainedModel = adapters.base_model_of(model)
+        require(
+            not getattr(self.model, "is_quantized", False),
+            "This model is quantized (quantization_config), and textenv needs plain weights. Load it without.",
+        )
+        settings.in_fp32(self.model, pick_device(device))
+        self.output_options = settings.plain_outputs(self.model)
         self.tokenizer = tokenizer
         self.precision: Precision = "fp32"
         self.activation_checkpointing = False
@@ -61,11 +67,17 @@ class Network(nn.Module):
         return bool(self._adapted)
 
     @property
+    def adapter_name(self) -> str | None:
+        return self._adapted[0].active_adapter if self._adapted else None
+
+    @property
     def stacks(self) -> list[nn.ModuleList]:
         """The lists of transformer blocks: an encoder's, if there is a decoder too, and then `blocks`."""
         if self.is_encoder_decoder:
             return [_largest_list(self.model.get_encoder()), _largest_list(self.model.get_decoder())]
-        return [_largest_list(self.model)]
+        # A vision tower may be the larger part of a model.
+        has_tower = self.model.config.get_text_config() is not self.model.config
+        return [_largest_list(self.model.get_decoder() if has_tower else self.model)]
 
     @property
     def blocks(self) -> nn.ModuleList:
@@ -76,22 +88,25 @@ class Network(nn.Module):
         """Stays in eval mode: with dropout, the policy that is trained is not the one that was sampled."""
         return super().train(False)
 
-    def add_adapter(self, settings: LoRA, top_blocks: int | None, seed: int) -> None:
+    def add_adapter(self, lora: LoRA, top_blocks: int | None, seed: int) -> None:
         if self._adapted:
-            adapters.check_trainable(self._adapted[0], settings)
+            adapters.check_trainable(self._adapted[0], lora)
         else:
-            self._adapted = [adapters.with_new_adapter(self.model, settings, self._top(top_blocks), seed)]
+            self._adapted = [adapters.with_new_adapter(self.model, lora, self._top(top_blocks), seed)]
             self.eval()
 
     def train_only(self, top_blocks: int | None) -> None:
         """Trains the last `top_blocks` blocks, or with None, everything. With an adapter, only its part of that."""
         part = self.model if top_blocks is None else nn.ModuleList(self._top(top_blocks))
         chosen = set(part.parameters())
-        for name, weight in self.model.named_parameters():
-            may_learn = not self._adapted or adapters.is_adapter_weight(name)
-            weight.requires_grad_(may_learn and weight in chosen)
+        if self._adapted:
+            chosen &= adapters.learning_weights(self._adapted[0])
+        else:
+            adapters.check_unadapted(self.model)
+        for weight in self.model.parameters():
+            weight.requires_grad_(weight in chosen)
         require(
-            any(weight.requires_grad for weight in chosen),
+            chosen,
             f"The model's adapter has no weights in the top {top_blocks} blocks. Leave trainable_blocks unset.",
         )
 
@@ -175,16 +190,23 @@ class Network(nn.Module):
                 "model has no embedding for. Leave it out, or call resize_token_embeddings."
             )
 
-    def save_pretrained(self, folder: Path, merge: bool = True) -> None:
-        export.write_model(self.plain_model(merge), folder, self.generation_config())
+    def save_pretrained(self, folder: Path) -> None:
+        """Exports a plain model."""
+        export.write_model(self.plain_model(), folder, self.generation_config())
         self.tokenizer.save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
         require(self._adapted, "This model has no adapter to export. Train with `lora`, or export it whole.")
-        self._adapted[0].save_pretrained(str(folder), save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # An empty form that peft writes.
+        adapter_export.export_adapter(self._adapted[0], folder)
         export.write_generation_config(self.generation_config(), folder)
         self.tokenizer.save_pretrained(folder)
+
+    def save_as_is(self, folder: Path, adapter_folder: Path | None = None) -> None:
+        """For a checkpoint: the model without its adapter, with its own stops and not those of an env."""
+        export.write_model(self.plain_model(merge=False), folder, self.model.generation_config)
+        self.tokenizer.save_pretrained(folder)
+        if self._adapted and adapter_folder:
+            adapter_export.write_adapter(self._adapted[0], adapter_folder)
 
     def _copy(self, replaced: Mapping[int, object]) -> Self:
         shards = {id(self.shards): None} if self.shards else {}

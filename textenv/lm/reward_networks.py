@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from textenv.core.transcript import Ids, Transcript
+from textenv.core.transcript import Transcript
 from textenv.errors import require
 from textenv.lm import loading, reward_heads
-from textenv.lm.layout import pad
+from textenv.lm.classifying import ClassifierPass
 from textenv.lm.loading import ModelSource, TokenizerSource, tokenizer_for
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Network
@@ -24,12 +24,16 @@ class DecoderReward(LanguageModel):
         reward_heads.check_has_classifier(loading.load_config(model))
         if reward_heads.is_classifier(model):
             model, trained_head = reward_heads.as_language_model(loading.load_classifier(model))
+        elif loading.is_name(model):
+            model = loading.load_to_score_with(model)
         super().__init__(model, tokenizer, device)
         self.can_write = trained_head is None
         start = torch.zeros(1, self.head.weight.shape[1]) if trained_head is None else trained_head.weight
         self.score_weight = nn.Parameter(start.detach().to(self.device, torch.float32, copy=True))
-        ids = (self.model.config.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
-        self.pad_id = next((token for token in ids if token is not None and token >= 0), None)
+        self.pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        if trained_head is None:  # One that is trained goes on reading the token that it has read so far.
+            ids = (self.pad_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
+            self.pad_id = next((token for token in ids if token is not None and token >= 0), None)
 
     def read(self, texts: Sequence[Transcript]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The scores [texts], and for each text the states that predict its completion's tokens."""
@@ -62,23 +66,17 @@ class ClassifierReward(Network):
             f"Give a name, a folder or a sequence classifier with one output, not this {type(loaded).__name__}.",
         )
         super().__init__(loaded, tokenizer_for(model, tokenizer), device)
+        self._classify = ClassifierPass(self.model, self.tokenizer)
 
     def train_only(self, top_blocks: int | None) -> None:
         super().train_only(top_blocks)
         for child in self.model.children():
-            if child is not self.model.base_model:
+            if child is not self.model.base_model and not hasattr(child, "modules_to_save"):
                 child.requires_grad_(True)
 
     def read(self, texts: Sequence[Transcript]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         with self.running(self.lean_layers()):
-            return classify(self.model, [text.ids for text in texts])[:, 0], []
+            return self._classify([text.ids for text in texts])[:, 0], []
 
     def as_classifier(self) -> PreTrainedModel:
         return self.plain_model()
-
-
-def classify(model: PreTrainedModel, texts: Sequence[Ids]) -> torch.Tensor:
-    """A sequence classifier's logits: [texts, labels]."""
-    ids, mask = pad(texts, model.device)
-    padded = ids.masked_fill(mask == 0, model.config.pad_token_id or 0)
-    return model(input_ids=padded, attention_mask=mask).logits.float()

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from textenv.core.transcript import Ids
 from textenv.errors import require
+from textenv.lm.export import write_generation_config
 
 if TYPE_CHECKING:
     from textenv.lm.model import LanguageModel
@@ -41,6 +42,10 @@ def add_reward_tokens(lm: "LanguageModel", count: int, generator: torch.Generato
     """Draws each coordinate like that of the other tokens. Returns the matrices that got new rows."""
     require(not lm.prefix, "This model already has reward tokens. Go on from its checkpoint instead.")
     known = lm.vocab_size
+    require(
+        known == len(lm.tokenizer),
+        "Quark adds tokens after the tokenizer's last, which this model lacks. Call resize_token_embeddings first.",
+    )
     if lm.head.weight.shape[0] < known + count:
         with torch.random.fork_rng(devices=[]):
             lm.model.resize_token_embeddings(known + count, mean_resizing=False)
@@ -59,9 +64,9 @@ def describe_reward_tokens(lm: "LanguageModel", folder: Path) -> None:
     tokenizer = copy.deepcopy(lm.tokenizer)
     tokenizer.add_tokens(names, special_tokens=True)
     tokenizer.save_pretrained(folder)
-    generation = copy.deepcopy(lm.model.generation_config)
+    generation = lm.generation_config()
     generation.suppress_tokens = [*(generation.suppress_tokens or []), *ids]
-    generation.save_pretrained(folder)
+    write_generation_config(generation, folder)
     auto_class = "AutoModelForSeq2SeqLM" if lm.is_encoder_decoder else "AutoModelForCausalLM"
     note = NOTE.format(best=names[0], best_id=ids[0], auto_class=auto_class)
     (folder / "README.md").write_text(note, encoding="utf-8")

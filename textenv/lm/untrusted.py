@@ -24,6 +24,10 @@ def check_names_no_code(folder: Path) -> None:
                     raise ValueError(f"it names the weights {name!r}")
 
 
+def check_config(settings: dict[str, Any]) -> None:
+    json.loads(json.dumps(settings), object_hook=_check_settings)
+
+
 def _check_settings(settings: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         chooses_kernel = name.endswith("_implementation") and "/" in json.dumps(value)

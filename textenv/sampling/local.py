@@ -11,7 +11,7 @@ import torch
 from textenv.core.token_mask import TokenMask
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
-from textenv.lm.decoding import Decoder
+from textenv.lm.decoding import start_decoder
 from textenv.lm.log_probs import penalized
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import compress
@@ -120,9 +120,11 @@ class LocalStream:
 
     def _start_decoders(self) -> None:
         sampler = self.sampler
-        self._decoders = [Decoder(sampler.lm, self.transcripts, sampler.record, sampler.prepack)]
+        self._decoders = [start_decoder(sampler.lm, self.transcripts, sampler.record, sampler.prepack)]
         if sampler.mask_model:
-            self._decoders.append(Decoder(sampler.mask_model.lm, self.transcripts, False, sampler.prepack))
+            self._decoders.append(
+                start_decoder(sampler.mask_model.lm, self.transcripts, False, sampler.prepack)
+            )
 
     def _permitted(self, completions: Sequence[Ids], given: np.ndarray | None) -> torch.Tensor | None:
         sampler = self.sampler

@@ -1,18 +1,24 @@
 """Any Hugging Face sequence classifier as a scorer."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from textenv.core.batching import map_by_length
-from textenv.core.prompt_format import chat_ids
+from textenv.core.prompt_format import chat_ids, template_options
 from textenv.core.transcript import Ids
 from textenv.errors import require, require_count, unknown
 from textenv.lm import loading
+from textenv.lm.classifying import ClassifierPass
 from textenv.lm.loading import ModelSource, Tokenizer, TokenizerSource
-from textenv.lm.reward_networks import classify
+from textenv.lm.settings import context_of
 from textenv.scorers.text import Text, as_text
+
+# An id, and in a pair of texts its segment.
+Token = tuple[int, int | None]
+_CROSS_ENCODER_MARKS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
 class Classifier:
@@ -23,6 +29,8 @@ class Classifier:
     :param invert: score 1 - probability, or minus the raw output
     :param with_prompt: classify prompt plus completion, not the completion alone. By default only for a
         reward model that `textenv train-reward` trained with prompts.
+    :param as_pair: give prompt and completion as two segments, as a cross-encoder reads them. By default
+        only for a model that sentence-transformers saved.
     :param batch_size: texts in one forward pass
     """
 
@@ -33,15 +41,31 @@ class Classifier:
         *,
         invert: bool = False,
         with_prompt: bool | None = None,
+        as_pair: bool | None = None,
         tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
     ) -> None:
         require_count(batch_size=batch_size)
-        self.model = loading.load_classifier(model).to(loading.pick_device(device))
+        require(
+            not as_pair or with_prompt is not False, "as_pair reads the prompt, so leave with_prompt unset."
+        )
+        loaded = loading.load_classifier(model)
+        require(
+            isinstance(getattr(loaded, "config", None), PreTrainedConfig),
+            f"A classifier is a hub name, a folder, or a transformers or peft model, not {type(loaded).__name__}.",
+        )
+        place = loading.pick_device(device) if loading.is_name(model) else device
+        self.model = cast(PreTrainedModel, loading.borrow(loaded, place))
         self.tokenizer = loading.tokenizer_for(model, tokenizer)
+        self._classify = ClassifierPass(self.model, self.tokenizer)
+        config = self.model.config
+        if as_pair is None:
+            is_cross_encoder = any(hasattr(config, mark) for mark in _CROSS_ENCODER_MARKS)
+            as_pair = is_cross_encoder and with_prompt is not False and not hasattr(config, "reads_prompt")
         if with_prompt is None:
-            with_prompt = getattr(self.model.config, "reads_prompt", False)
+            with_prompt = as_pair or getattr(config, "reads_prompt", False)
+        self.as_pair = as_pair
         self.invert = invert
         self.with_prompt = with_prompt
         self.batch_size = batch_size
@@ -52,16 +76,41 @@ class Classifier:
         self._label_index = None if label is None else labels[label]
 
     @torch.no_grad()
-    def __call__(self, completions: Sequence[Text], prompts: Sequence[Text] | None = None) -> list[float]:
+    def __call__(
+        self,
+        completions: Sequence[Text],
+        prompts: Sequence[Text] | None = None,
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        chat_template_kwargs: Sequence[Any] | None = None,
+    ) -> list[float]:
         require(prompts is not None or not self.with_prompt, "with_prompt is set, so pass `prompts` too.")
         contexts = prompts if prompts is not None and self.with_prompt else [""] * len(completions)
+        columns = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
         limit = token_limit(self.model, self.tokenizer)
-        pairs = zip(contexts, completions, strict=True)
-        encoded = [shortened(encode_text(self.tokenizer, *pair), limit) for pair in pairs]
-        # A causal classifier finds the end of a text by the pad id; with none, it takes one text at a time.
-        size = 1 if self.model.config.pad_token_id is None else self.batch_size
-        self.model.eval()
-        return map_by_length(lambda batch: self._read(classify(self.model, batch)).tolist(), encoded, size)
+        defaults = getattr(self.model.config, "chat_template_kwargs", None)
+        encoded = []
+        for row, (prompt, completion) in enumerate(zip(contexts, completions, strict=True)):
+            if self.as_pair:
+                encoded.append(self._encode_pair(prompt, completion, limit))
+            else:
+                options = template_options(
+                    {name: each[row] for name, each in columns.items() if each}, defaults
+                )
+                ids = shortened(encode_text(self.tokenizer, prompt, completion, **options), limit)
+                encoded.append([(token, None) for token in ids])
+        return map_by_length(self._score, encoded, self.batch_size)
+
+    def _encode_pair(self, prompt: Text, completion: Text, limit: int) -> list[Token]:
+        pair = self.tokenizer(
+            [as_text(prompt)], [as_text(completion)], truncation=True, max_length=min(limit, 2**31)
+        )
+        [ids] = pair["input_ids"]
+        return list(zip(ids, pair.get("token_type_ids", [[None] * len(ids)])[0], strict=True))
+
+    def _score(self, batch: list[list[Token]]) -> list[float]:
+        texts, types = zip(*(zip(*tokens, strict=True) for tokens in batch), strict=True)
+        return self._read(self._classify(texts, None if None in types[0] else types)).tolist()
 
     def _read(self, logits: torch.Tensor) -> torch.Tensor:
         if self._label_index is None:
@@ -71,20 +120,21 @@ class Classifier:
         return 1 - probability if self.invert else probability
 
 
-def encode_text(tokenizer: Tokenizer, prompt: Text, completion: Text) -> Ids:
+def encode_text(tokenizer: Tokenizer, prompt: Text, completion: Text, **template: Any) -> Ids:
     """What a classifier reads, in training and in scoring alike."""
     if isinstance(prompt, str) or isinstance(completion, str):
         ids = tokenizer(as_text(prompt) + as_text(completion), verbose=False)["input_ids"]
     elif tokenizer.chat_template:
-        ids = chat_ids(tokenizer, [*prompt, *completion], tokenizer_kwargs={"verbose": False})
+        ids = list(chat_ids(tokenizer, [*prompt, *completion], **template))
     else:
         ids = tokenizer(as_text([*prompt, *completion]), verbose=False)["input_ids"]
     return tuple(ids) or (tokenizer.eos_token_id or 0,)
 
 
 def token_limit(model: PreTrainedModel, tokenizer: Tokenizer) -> int:
-    context = getattr(model.config, "max_position_embeddings", None)
-    return min(tokenizer.model_max_length, context or tokenizer.model_max_length)
+    context = context_of(model)
+    virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
+    return int(min(tokenizer.model_max_length, context or tokenizer.model_max_length)) - virtual
 
 
 def shortened(ids: Ids, limit: int) -> Ids:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from textenv.core.estimates import ByPrompt, Estimate, estimate
-from textenv.core.prompt_format import as_conversation
+from textenv.core.prompt_format import as_conversation, template_options
 from textenv.core.transcript import Ids, Transcript, shared_length
 from textenv.data import Pair, Prompt, PromptSource, load_pairs
 from textenv.errors import require
+from textenv.lm.copies import light_copy
 from textenv.lm.loading import ModelSource, TokenizerSource, load_config
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.reward_heads import is_decoder_only
@@ -37,6 +38,7 @@ class RewardTrainer(Trainer[EncodedPair]):
     :param data: preference pairs: a file, a list of rows or a `datasets.Dataset`
     :param prompt_column: the column that holds the prompt, where that is not plain
     :param lm_coef: weight of the language-model loss on the chosen answers
+    :param chat_template_kwargs: variables of the chat template. The export remembers them for `Classifier`.
     """
 
     network: DecoderReward | ClassifierReward
@@ -48,12 +50,14 @@ class RewardTrainer(Trainer[EncodedPair]):
         *,
         prompt_column: str | None = None,
         lm_coef: float = 0.0,
+        chat_template_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
         require(0 <= lm_coef < math.inf, f"lm_coef must be at least 0, not {lm_coef}.")
         self._model = model
         self._data = (data, prompt_column)
         self.lm_coef = lm_coef
+        self.chat_template_kwargs = chat_template_kwargs
         super().__init__(**options)
 
     def evaluate(self) -> dict[str, Estimate | None]:
@@ -71,13 +75,16 @@ class RewardTrainer(Trainer[EncodedPair]):
         network = self.network.unsharded("cpu")
 
         def fill(folder: Path) -> None:
-            classifier = network.as_classifier()
+            classifier = light_copy(network.as_classifier())
             tokenizer = copy.deepcopy(self.network.tokenizer)
             # So that `Classifier` gives it text as training did.
             classifier.config.reads_prompt = self._reads_prompt
             tokenizer.model_max_length = self._limit
-            if tokenizer.pad_token is None and classifier.config.pad_token_id is not None:
-                tokenizer.pad_token_id = classifier.config.pad_token_id
+            if self.chat_template_kwargs:
+                classifier.config.chat_template_kwargs = self.chat_template_kwargs
+            pad_id = getattr(classifier.config.get_text_config(), "pad_token_id", None)
+            if tokenizer.pad_token is None and pad_id is not None and pad_id >= 0:
+                tokenizer.pad_token_id = pad_id
             classifier.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
 
@@ -106,11 +113,16 @@ class RewardTrainer(Trainer[EncodedPair]):
     def _encode(self, pair: Pair) -> EncodedPair:
         prompt = pair.prompt and (as_conversation(pair.prompt) if self.as_chat else pair.prompt)
 
-        def ids(answer: str) -> Ids:
-            turn: Text = [{"role": "assistant", "content": answer}] if prompt and prompt.messages else answer
-            return encode_text(self.network.tokenizer, prompt.content if prompt else "", turn)
+        options = template_options(pair.fields, self.chat_template_kwargs, pair.origin)
 
-        texts = [ids(pair.chosen), ids(pair.rejected)]
+        def ids(answer: str, messages: Text | None = None) -> Ids:
+            is_chat = prompt and prompt.messages
+            turn = (messages or [{"role": "assistant", "content": answer}]) if is_chat else answer
+            found = encode_text(self.network.tokenizer, prompt.content if prompt else "", turn, **options)
+            self.network.check_readable(found, f"The pair at {pair.origin}")
+            return found
+
+        texts = [ids(pair.chosen, pair.chosen_messages), ids(pair.rejected, pair.rejected_messages)]
         unanswered = ids("")
         self._cut += max(map(len, texts)) > self._limit
         split = []

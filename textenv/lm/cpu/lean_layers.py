@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from textenv.lm.adapters import LowRank, low_rank_of
+from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
 from textenv.lm.cpu import buffers
 from textenv.lm.cpu.matmul import Linear, add_low_rank, is_large
 from textenv.lm.patching import Forwards
@@ -41,7 +41,7 @@ def lean_layers(model: nn.Module) -> Forwards:
     if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and not _in_place.get()):
         return {}
     forwards: Forwards = {}
-    for module in model.modules():
+    for module in replaceable_modules(model):
         if _is_watched(getattr(module, "weight", None)):
             continue
         if type(module) is nn.Embedding and _is_plain_embedding(module):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from textenv.lm.adapters import LowRank, low_rank_of
+from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
 from textenv.lm.patching import Forwards
 
 # Smaller weights gain nothing, and packing a huge one for a single rollout costs more than it saves.
@@ -25,11 +25,12 @@ def prepack_weights(model: nn.Module, rows: int) -> Forwards:
     """A oneDNN forward for each large linear layer, valid until the weights next change."""
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}
+    modules = dict.fromkeys(replaceable_modules(model))
     forwards: Forwards = {
         module: functools.partial(_linear, weight=_packed_weight(module), bias=module.bias)
-        for module in filter(is_large, model.modules())
+        for module in filter(is_large, modules)
     }
-    for module in model.modules():
+    for module in modules:
         base = getattr(module, "base_layer", None)
         if base in forwards and (update := low_rank_of(module)):
             forwards[module] = functools.partial(_updated, forwards.pop(base), update)

@@ -1,0 +1,72 @@
+"""Runs a sequence classifier on batches, so that each text gets the logits that it would get alone."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from transformers import PreTrainedModel
+
+from textenv.core.encoding import added_around, ordinary_token
+from textenv.core.transcript import Ids
+from textenv.errors import require
+from textenv.lm import settings
+from textenv.lm.layout import pad
+from textenv.lm.loading import Tokenizer
+
+
+class ClassifierPass:
+    def __init__(self, model: PreTrainedModel, tokenizer: Tokenizer) -> None:
+        self.model = model
+        self._options = settings.plain_outputs(model)
+        self._switch = settings.rope_switch(model.config)
+        self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self._tokenizer = tokenizer
+        # XLNet and Funnel mark the token that they read with a type of its own.
+        types = tokenizer("a").get("token_type_ids") or [0]
+        self._outer_types = (types[0], types[-1])
+        # A causal classifier finds the end of a text by the pad id; with none, it takes one text at a time.
+        self._can_pad = self._pad_id is not None and self._pad_id >= 0 and self._padding_agrees()
+
+    def __call__(self, texts: Sequence[Ids], types: Sequence[Ids] | None = None) -> torch.Tensor:
+        """[texts, labels]. `types` are the token types of pairs of texts."""
+        groups: dict[Hashable, list[int]] = {}
+        for row, text in enumerate(texts):
+            groups.setdefault(self._kind(text) if self._can_pad else row, []).append(row)
+        logits = [
+            self._logits([texts[row] for row in rows], types and [types[row] for row in rows])
+            for rows in groups.values()
+        ]
+        order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
+        return torch.cat(logits)[order.to(logits[0].device)]
+
+    def _kind(self, text: Ids) -> Hashable:
+        """LongRoPE reads a batch with one table, and BART's head needs as many EOS tokens in every row."""
+        config = self.model.config
+        ends = text.count(config.eos_token_id) if config.is_encoder_decoder else 0
+        return self._switch is not None and len(text) > self._switch, ends
+
+    def _logits(self, texts: Sequence[Ids], types: Sequence[Ids] | None = None) -> torch.Tensor:
+        last = max(map(max, texts))
+        require(
+            last < self.model.get_input_embeddings().weight.shape[0],  # type: ignore[index]
+            f"The classifier has no embedding for the token {self._tokenizer.convert_ids_to_tokens(last)!r}.",
+        )
+        ids, mask = pad(texts, self.model.device)
+        inputs = {"input_ids": ids.masked_fill(mask == 0, self._pad_id or 0), "attention_mask": mask}
+        if not types and any(self._outer_types):
+            first, final = self._outer_types
+            types = [(first, *(0,) * (len(text) - 2), final)[: len(text)] for text in texts]
+        if types:
+            inputs["token_type_ids"] = pad(types, self.model.device)[0]
+        return self.model(**inputs, **self._options).logits.float()
+
+    @torch.no_grad()
+    def _padding_agrees(self) -> bool:
+        """Some classifiers read the last column, or ignore the mask."""
+        start, end = added_around(self._tokenizer)
+        texts = [start + ordinary_token(self._tokenizer) * count + end for count in (1, 4)]
+        try:
+            alone, padded = self._logits(texts[:1])[0], self._logits(texts)[0]
+        except (ValueError, RuntimeError):
+            return False
+        tolerance = 1e-4 if self.model.dtype == torch.float32 else 5e-2
+        return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())

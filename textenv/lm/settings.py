@@ -1,0 +1,78 @@
+"""Settings in a model's config that change what its forward pass does."""
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+# They cost memory, or add a loss that needs a plain mask. None changes the logits.
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_TWO_WAY = {
+    "is_decoder": (False,),
+    "is_causal": (False,),
+    "use_bidirectional_attention": (True, "all"),
+    "attn_type": ("bi",),
+}
+_CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")
+
+
+def parts_of(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """Its config, and those of the models inside it."""
+    configs = [each.config for each in model.modules() if isinstance(each, PreTrainedModel)]
+    return list({id(config): config for config in configs}.values())
+
+
+def plain_outputs(model: PreTrainedModel) -> dict[str, bool]:
+    """Keywords for a forward pass that gives its outputs by name, and none that we do not read."""
+    configs = parts_of(model)
+    options = {name: False for name in _EXTRA_OUTPUTS if any(getattr(each, name, False) for each in configs)}
+    for config in configs:
+        config.return_dict = True  # A keyword would not reach the models inside.
+    return options
+
+
+def two_way_settings(config: PreTrainedConfig) -> dict[str, object]:
+    """Those that may let a token see later ones. Many decoders have `is_decoder=False`, and ignore it."""
+    values = {name: getattr(config.get_text_config(), name, None) for name in _TWO_WAY}
+    return {name: value for name, value in values.items() if value in _TWO_WAY[name]}
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """RoBERTa and its kin keep the first rows of their table of positions for padding."""
+    tables = (getattr(module, "position_embeddings", None) for module in model.modules())
+    padding = next((getattr(table, "padding_idx", None) for table in tables if table is not None), None)
+    return 0 if padding is None else padding + 1
+
+
+def context_of(model: PreTrainedModel) -> int | None:
+    """The most tokens that the model takes, if there is a limit. Dynamic RoPE scaling begins only beyond it."""
+    limits = (getattr(model.config.get_text_config(), name, None) for name in _CONTEXTS)
+    limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    return limit and limit - first_position(model)
+
+
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    """LongRoPE reads a whole batch with another table as soon as one of its texts is longer than this."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # There may be one for each kind of layer.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return each["original_max_position_embeddings"]
+    return None
+
+
+def in_fp32(model: PreTrainedModel, device: torch.device) -> None:
+    """As it would be loaded in fp32: tables that are computed and never saved lose their rounding."""
+    rounded = [
+        module
+        for module in model.modules()
+        if not module.state_dict() and any(_is_half(buffer) for buffer in module.buffers(recurse=False))
+    ]
+    model.to(device, torch.float32)  # type: ignore[call-arg, arg-type]
+    for module in rounded:
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.clone())  # Without the mark that makes transformers skip it.
+        model._init_weights(module)
+    for config in parts_of(model):
+        config.dtype = torch.float32
+
+
+def _is_half(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
