@@ -1,18 +1,20 @@
 """Calls scorers as TRL calls reward functions, checks what they return, and adds it up."""
 
-import asyncio
 import enum
 import functools
 import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
+from textenv.core.event_loop import wait_for
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import ScorerError, TrainingWarning, require, require_choice
+from textenv.scorers.failures import failure
 from textenv.scorers.text import Text
 
 Scorer: TypeAlias = Callable[..., Any]
@@ -62,7 +64,8 @@ class WeightedScorers:
 
     def __call__(self, samples: Sequence[Sample]) -> list[dict[str, float]]:
         """Each sample's unweighted terms, by name."""
-        terms = {name: _call(name, scorer, samples) for name, scorer in self.scorers.items()}
+        returned = _call_all(self.scorers, samples)
+        terms = {name: _scores(name, each, returned[name], samples) for name, each in self.scorers.items()}
         return [{name: values[row] for name, values in terms.items()} for row in range(len(samples))]
 
     def total(self, terms: Mapping[str, float]) -> float:
@@ -132,14 +135,36 @@ def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]
     return {each.name: arguments[each.name] for each in parameters if each.name in arguments}
 
 
-def _call(name: str, scorer: Scorer, samples: Sequence[Sample]) -> list[float]:
-    try:
-        values = scorer(**_arguments(scorer, samples))
-        if inspect.iscoroutine(values):
-            values = asyncio.run(values)
-        values = values.tolist() if hasattr(values, "tolist") else values
-    except Exception as error:
-        raise ScorerError(f"The scorer {name!r} failed: {type(error).__name__}: {error}") from error
+def _call_all(scorers: Mapping[str, Scorer], samples: Sequence[Sample]) -> dict[str, Any]:
+    """What each scorer returns. The plain ones run in turn, and then the async ones together."""
+    arguments = {name: _arguments(scorer, samples) for name, scorer in scorers.items()}
+
+    @contextmanager
+    def blaming(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise failure(name, error, samples, arguments[name]) from error
+
+    async def finish(name: str, values: Awaitable[Any]) -> Any:
+        with blaming(name):
+            return await values
+
+    returned = {}
+    with ExitStack() as on_failure:
+        for name, scorer in scorers.items():
+            with blaming(name):
+                returned[name] = scorer(**arguments[name])
+            if inspect.iscoroutine(returned[name]):  # Or Python would warn that it was never awaited.
+                on_failure.callback(returned[name].close)
+        on_failure.pop_all()
+    if pending := [name for name in returned if inspect.isawaitable(returned[name])]:
+        returned |= zip(pending, wait_for(finish(name, returned[name]) for name in pending), strict=True)
+    return returned
+
+
+def _scores(name: str, scorer: Scorer, values: Any, samples: Sequence[Sample]) -> list[float]:
+    values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(samples):
         got = f"{len(values)} scores" if isinstance(values, list | tuple) else f"{values!r:.60}"
         raise ScorerError(

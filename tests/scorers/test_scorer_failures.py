@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from textenv import ScorerError
+from textenv.core.stop_rules import Sample
+from textenv.data import Prompt
+from textenv.scorers.weighted import WeightedScorers
+
+SAMPLES = [
+    Sample(Prompt("p", origin=f"row {len(text)}"), text, (7,), "length") for text in ["1", "no\x1b", "22"]
+]
+
+
+def parse(text):
+    return json.loads(text)
+
+
+def plain(completions):
+    return [parse(each) for each in completions]
+
+
+async def awaited(completions):
+    return plain(completions)
+
+
+def lines_of(scorer):
+    with pytest.raises(ScorerError) as caught:
+        WeightedScorers(scorer)(SAMPLES)
+    return str(caught.value).splitlines()
+
+
+@pytest.mark.parametrize("scorer", [plain, awaited])
+def test_the_error_shows_the_users_frames_alone_and_the_completion(scorer):
+    first, *frames, last = lines_of(scorer)
+    assert first.startswith(f"The scorer '{scorer.__name__}' failed: JSONDecodeError")
+    assert all(__file__ in line for line in frames if "File" in line)
+    assert frames[-2:] == [
+        f'  File "{__file__}", line {parse.__code__.co_firstlineno + 1}, in parse',
+        "    return json.loads(text)",
+    ]
+    assert last == r"Its variable 'text' held the completion 'no\x1b' of the prompt at row 3."
+
+
+def test_no_completion_is_blamed_without_cause():
+    assert lines_of(lambda completions: 1 / 0)[-1].startswith("The first of its 3 completions was '1'")

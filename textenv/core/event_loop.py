@@ -1,0 +1,58 @@
+"""Lets plain code wait for async code, on a loop that lasts as long as the process.
+
+Clients, semaphores and locks belong to the loop that first used them, so they need the same one every time.
+It has a thread of its own, since the caller's thread may be running another loop, as Jupyter's does.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Awaitable, Iterable
+from typing import TypeVar
+
+from textenv.errors import require
+
+Value = TypeVar("Value")
+
+# By thread name and process id, because a fork copies a loop without its thread. A child keeps the copy:
+# closing it would unregister the parent's sockets.
+_LOOPS: dict[tuple[str, int], asyncio.AbstractEventLoop] = {}
+
+
+def wait_for(awaitables: Iterable[Awaitable[Value]], thread: str = "textenv-async") -> list[Value]:
+    """Runs them concurrently on the loop of `thread`. The first failure, or Ctrl-C, cancels the rest."""
+    require(
+        threading.current_thread().name != thread,
+        "Async code cannot block while it waits for other async code. Await that, or use asyncio.to_thread.",
+    )
+    future = asyncio.run_coroutine_threadsafe(_gather(list(awaitables)), _loop_of(thread))
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def _gather(awaitables: list[Awaitable[Value]]) -> list[Value]:
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _loop_of(thread: str) -> asyncio.AbstractEventLoop:
+    key = thread, os.getpid()
+    if key not in _LOOPS:
+        loop = asyncio.new_event_loop()
+        if _LOOPS.setdefault(key, loop) is loop:  # Another thread may have got there first.
+            threading.Thread(target=_serve, args=[loop], name=thread, daemon=True).start()
+    return _LOOPS[key]
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # A task that raises one of these stops the loop, which has yet to pass it on to the caller.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()

@@ -1,0 +1,62 @@
+"""Says where in the user's own code a scorer failed, and on which completion."""
+
+import sysconfig
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from textenv.core.stop_rules import Sample
+from textenv.errors import ScorerError
+
+MAX_FRAMES = 8
+MAX_CHARACTERS = 500
+_OURS = Path(__file__).parents[1]
+_PYTHONS = Path(sysconfig.get_path("stdlib"))
+
+
+def failure(
+    name: str, error: Exception, samples: Sequence[Sample], arguments: Mapping[str, Sequence[Any]]
+) -> ScorerError:
+    """The error for a scorer that raised `error` when it was called with `arguments`."""
+    frames = _user_frames(error)
+    lines = [f"The scorer {name!r} failed: {type(error).__name__}: {error}"]
+    lines += "".join(traceback.StackSummary.extract(iter(frames[-MAX_FRAMES:])).format()).splitlines()
+    if samples:
+        lines.append(_completion([frame for frame, _ in frames], samples, arguments))
+    return ScorerError("\n".join(lines))
+
+
+def _user_frames(error: Exception) -> list[tuple[FrameType, int]]:
+    """Those of installed packages count only if there are no others: the scorer is then in one of them."""
+    own, installed = [], []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        path = Path(frame.f_code.co_filename)
+        if path.is_relative_to(_OURS) or frame.f_globals.get("__name__", "").startswith("textenv."):
+            continue
+        if {"site-packages", "dist-packages"} & set(path.parts):
+            installed.append((frame, line))
+        elif not path.is_relative_to(_PYTHONS):
+            own.append((frame, line))
+    return own or installed
+
+
+def _completion(
+    frames: Sequence[FrameType], samples: Sequence[Sample], arguments: Mapping[str, Sequence[Any]]
+) -> str:
+    """A scorer gets the whole batch, so only its variables can tell which completion it had reached."""
+    by_id = {id(sample.completion): sample for sample in samples}
+    for name in ("completions", "completion_ids"):
+        by_id |= dict(zip(map(id, arguments.get(name, ())), samples, strict=False))
+    for frame in reversed(frames):
+        for variable, value in frame.f_locals.items():
+            if id(value) in by_id:
+                return f"Its variable {variable!r} held the completion {_shown(by_id[id(value)])}."
+    which = "The completion" if len(samples) == 1 else f"The first of its {len(samples)} completions"
+    return f"{which} was {_shown(samples[0])}."
+
+
+def _shown(sample: Sample) -> str:
+    more = "..." if len(sample.completion) > MAX_CHARACTERS else ""
+    return f"{sample.completion[:MAX_CHARACTERS]!r}{more} of the prompt at {sample.prompt.origin}"
