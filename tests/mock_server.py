@@ -10,7 +10,7 @@ HANG_UP = "hang up"
 
 
 @contextmanager
-def serving(*replies):
+def serving(*replies, keep_alive=False):
     """Gives each reply in turn, and the last for ever. Yields `.url` and `.seen`, the requests so far.
 
     A reply is a JSON value, a tuple (status, body, headers), HANG_UP, or a function from the request to one.
@@ -18,9 +18,12 @@ def serving(*replies):
     seen, lock = [], threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1" if keep_alive else "HTTP/1.0"
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
             request = SimpleNamespace(path=self.path, headers=self.headers, body=body, out=self.wfile)
+            request.port = self.client_address[1]
             with lock:
                 reply = replies[min(len(seen), len(replies) - 1)]
                 seen.append(request)
@@ -54,7 +57,7 @@ class FakeClock:
     def now(self):
         return self.time
 
-    def wait(self, seconds, cancelled):
+    async def sleep(self, seconds):
         self.waits.append(seconds)
         self.time += seconds
 

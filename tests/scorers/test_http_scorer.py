@@ -16,6 +16,7 @@ from textenv import InputError, ScorerError
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import TrainingWarning
+from textenv.sampling import http
 from textenv.scorers.remote import HTTPScorer
 from textenv.scorers.weighted import SKIPPED, WeightedScorers
 from textenv.scorers.writers import Endpoint
@@ -78,13 +79,26 @@ def test_requests_run_together_and_keep_their_order():
         assert scorer(server, concurrency=3, retries=0)(["a" * n for n in range(6)]) == [0, 1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("fault", [(429, ""), (503, ""), HANG_UP, (200, b"{", {"Content-Length": 9})])
+def is_jittered(waits, longest):
+    return all(0.75 * most <= wait < most for wait, most in zip(waits, longest, strict=True))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *((status, "") for status in (408, 409, 429, 503)),
+        (400, "", {"x-should-retry": "true"}),
+        (429, "", {"Retry-After": "soon"}),
+        HANG_UP,
+        (200, b"{", {"Content-Length": 9}),
+    ],
+)
 def test_a_passing_fault_is_retried_with_backoff(fault):
     # Rate limits must not turn into missing scores: https://github.com/GXimingLu/Quark/issues/4
     with serving(fault, fault, GOOD) as server:
         remote = scorer(server)
         assert remote(["a"]) == [0.9]
-    assert remote.client.clock.waits == [1, 2]
+    assert is_jittered(remote.client.clock.waits, [1, 2])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +106,7 @@ def test_a_passing_fault_is_retried_with_backoff(fault):
     [
         ({"Retry-After": "7"}, 7),
         ({"Retry-After": "Wed, 21 Oct 2015 07:28:30 GMT", "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}, 30),
-        ({"Retry-After": "soon"}, 1),
+        ({"Retry-After": "1", "retry-after-ms": "250"}, 0.25),
     ],
 )
 def test_retry_after_is_honoured(headers, wait):
@@ -134,10 +148,38 @@ def test_a_lasting_failure_raises_and_ends_the_batch():
         remote = scorer(server, retries=8)
         with pytest.raises(ScorerError, match=r"HTTP 500 after 9 tries.*down"):
             remote(["a", "b", "c"])
-    assert len(server.seen) == 9 and remote.client.clock.waits == [1, 2, 4, 8, 16, 32, 60, 60]
+    assert len(server.seen) == 9 and is_jittered(remote.client.clock.waits, [1, 2, 4, 8, 16, 32, 60, 60])
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 408, 422])
+@pytest.mark.parametrize("headers", [{}, {"retry-after-ms": "20"}, {"Retry-After": "1"}])
+def test_the_default_retries_outlast_a_per_minute_limit(headers):
+    with serving(lambda _: GOOD if remote.client.clock.time > 60 else (429, "", headers)) as server:
+        remote = scorer(server)
+        assert remote(["a"]) == [0.9]
+    assert len(server.seen) == 6
+
+
+def test_a_server_can_forbid_a_retry_and_a_huge_reply_gets_none(monkeypatch):
+    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 100)
+    for reply, message in [((503, "", {"x-should-retry": "false"}), "503"), ("x" * 200, "over 100 bytes")]:
+        with serving(reply, GOOD) as server, pytest.raises(ScorerError, match=message):
+            scorer(server)(["a"])
+
+
+def test_one_connection_serves_many_calls_and_carries_no_cookie():
+    with serving((200, GOOD, {"Set-Cookie": "session=1"}), keep_alive=True) as server:
+        remote = scorer(server)
+        assert remote(["a", "b"]) + pickle.loads(pickle.dumps(remote))(["c"]) == [0.9] * 3
+    assert len({seen.port for seen in server.seen}) == 1
+    assert not any("Cookie" in seen.headers for seen in server.seen)
+
+
+def test_a_number_may_come_as_text():
+    with serving({"score": "7"}, {"score": " -0.5\n"}) as server:
+        assert scorer(server)(["a", "b"]) == [7, -0.5]
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 422])
 def test_another_4xx_is_not_retried(status):
     with serving((status, ""), GOOD) as server, pytest.raises(ScorerError, match=f"HTTP {status}"):
         scorer(server)(["a"])
@@ -162,7 +204,9 @@ def test_a_silent_or_trickling_server_times_out(trickles):
             over.set()
 
 
-@pytest.mark.parametrize("body", [b"<html>", {}, [], {"score": None}, {"score": "0.5"}, {"score": math.nan}])
+@pytest.mark.parametrize(
+    "body", [b"<html>", {}, [], {"score": None}, {"score": "nan"}, {"score": "7/10"}, {"score": math.nan}]
+)
 def test_a_reply_with_no_number_is_no_score(body):
     # A failure counted as 0 would be trained on: https://github.com/huggingface/trl/pull/5902
     with serving((200, body)) as server, pytest.raises(ScorerError, match=r"not JSON|no usable 'score'"):
@@ -216,6 +260,7 @@ def echo_in_the_status_line(request):
         *(lambda request, status=status: (status, echo(request)) for status in (200, 400, 401, 500)),
         lambda request: {"score": echo(request).decode()},
         lambda request: (400, b"." * 290 + KEY.encode()),
+        lambda request: (307, "", {"Location": request.path, "X-Echo": echo(request).decode()}),
         echo_in_the_status_line,
         HANG_UP,
     ],

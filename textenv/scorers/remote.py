@@ -31,7 +31,7 @@ class HTTPScorer:
     :param requests_per_second: the rate limit, or None
     :param concurrency: requests under way at once
     :param timeout: seconds for one request
-    :param retries: further tries after a 429, a 5xx, a timeout or a lost connection
+    :param retries: further tries after a 408, 409, 429 or 5xx, a timeout or a lost connection
     """
 
     def __init__(
@@ -100,9 +100,11 @@ class HTTPScorer:
         return [SKIPPED if isinstance(score, RemoteError) else score for score in scores]
 
     def _score(self, value: Any) -> float:
-        if not isinstance(value, int | float) or not math.isfinite(value):
+        """A number may come as text, as a model's answer does."""
+        score = float(value)
+        if not math.isfinite(score):
             raise ValueError
-        return float(1 - value if self.invert else value)
+        return 1 - score if self.invert else score
 
 
 def _filled(template: Any, values: Mapping[str, Any]) -> Any:
