@@ -100,7 +100,7 @@ def test_the_prompt_column_is_found_and_the_rest_become_fields(row, column, fiel
         ([[]], None, "row 1: the prompt is empty"),
         ([7], None, "row 1: .* int 7"),
         ([[{"role": "user", "content": ["a"]}]], None, "row 1: chat message 1 needs a string 'content'"),
-        ([{"messages": json.dumps(CHAT)}], None, "stored as one string"),
+        ([{"messages": json.dumps(CHAT)[:-3]}], None, "stored as one string"),
         (["\ud83d"], None, "surrogate"),
         ({"train": ["a"]}, None, "splits or keys: train"),
         ({"a", "b"}, None, "got set"),
@@ -245,9 +245,9 @@ def test_parquet_and_datasets_give_the_same_prompts_as_a_list(tmp_path):
         load_prompts(dataset.to_pandas())
 
 
-def test_parquet_without_pyarrow_names_the_extra(write, monkeypatch):
+def test_parquet_without_pyarrow_names_the_library(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match=r"textenv\[parquet\]"):
+    with pytest.raises(InputError, match="pip install pyarrow"):
         load_prompts(write("a.parquet", ""))
 
 

@@ -1,72 +1,91 @@
 """What a cell may hold: text, or a dialogue as chat messages, a list of turns or a transcript."""
 
+import ast
+import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from textenv.errors import InputError, require
+from textenv.data.messages import Messages, is_message, message_text, read_message, role_of
+from textenv.errors import InputError
 
-Messages = list[dict[str, Any]]
 Content = str | Messages
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
+OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 SPEAKER = re.compile(r"\r?\n\r?\n(Human|Assistant):")
 ROLES = {"Human": "user", "Assistant": "assistant"}
 
 
-def check_content(value: object, origin: str, what: str) -> None:
-    """Passes text, chat messages and None, empty or not."""
-    if isinstance(value, list | tuple):
-        for number, message in enumerate(value, 1):
-            for key in ("role", "content"):
-                if not (isinstance(message, Mapping) and isinstance(message.get(key), str)):
-                    raise InputError(
-                        f"{origin}: chat message {number} needs a string {key!r}, as in "
-                        f'{{"role": "user", "content": "Hello"}}, but is {message!r:.100}.'
-                    )
-            require(message["role"].strip(), f"{origin}: chat message {number} has an empty role.")
-    elif not (value is None or isinstance(value, str)):
-        found = f"{type(value).__name__} {value!r:.100}"
-        raise InputError(f"{origin}: the {what} must be text or a list of chat messages, but is {found}.")
-    if HALF_CHARACTER.search(text_of(value)):  # Tokenizers fail on these, far from the row.
-        raise InputError(f"{origin}: the {what} contains half of a Unicode surrogate pair.")
-
-
-def refuse_chat_as_text(value: object, origin: str) -> None:
-    if isinstance(value, str) and CHAT_AS_TEXT.match(value):
-        raise InputError(f"{origin}: the messages are stored as one string. Save them as JSON Lines.")
-
-
 def read_content(value: Any, origin: str, what: str) -> Content:
     """A cell as text or as messages of our own. None is empty text."""
-    if is_turn_list(value):
-        value = from_turns(value)
-    refuse_chat_as_text(value, origin)
-    check_content(value, origin, what)
-    if isinstance(value, list | tuple):
-        return [{**message, "role": _usual_role(message["role"])} for message in value]
-    return value or ""
+    value = unpacked(value, origin)
+    return checked(from_turns(value) if is_turn_list(value) else value, origin, what)
 
 
-def _usual_role(role: str) -> str:
-    """Answers are found by their role, so `Assistant` must not pass for another speaker."""
-    plain = role.strip().lower()
-    return plain if plain in ("system", "user", "assistant") else role
+def checked(value: Any, origin: str, what: str) -> Content:
+    """Text as it is, or a copy of chat messages. Either may be empty."""
+    content: Content
+    if value is None or isinstance(value, str):
+        content = text = value or ""
+    elif isinstance(value, list | tuple):
+        content = [read_message(each, f"{origin}: chat message {n}") for n, each in enumerate(value, 1)]
+        text = text_of(content)
+    else:
+        found = f"{type(value).__name__} {value!r:.100}"
+        raise InputError(f"{origin}: the {what} must be text or a list of chat messages, but is {found}.")
+    if not text.isascii() and HALF_CHARACTER.search(text):  # Tokenizers fail on these, far from the row.
+        raise InputError(f"{origin}: the {what} contains half of a Unicode surrogate pair.")
+    return content
 
 
-def message_text(message: Mapping[str, Any]) -> str:
-    """A message's content as one text, without its reasoning and tool calls."""
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        return "".join(part.get("text") or "" for part in content)
-    return content or ""
+def unpacked(value: Any, origin: str) -> Any:
+    """A chat as a list, where the cell holds it as JSON text, an array or one message. Else the cell."""
+    if not isinstance(value, str):
+        value = value.tolist() if hasattr(value, "tolist") else value
+        return [value] if is_message(value) else value
+    if not OPENS_OBJECT.match(value):
+        return value
+    parsed = parse_cell(value)
+    if parsed is None and OPENS_CHAT.match(value) and not _goes_on_after_json(value):
+        raise InputError(
+            f"{origin}: the messages are stored as one string, which is not valid JSON. Save them as JSON Lines."
+        )
+    # An answer may well be JSON that has a `role`, so the speaker must be one that chats have.
+    if is_message(parsed) and role_of(parsed) == "assistant":
+        return [parsed]
+    is_chat = isinstance(parsed, list) and any(is_message(each) and role_of(each) for each in parsed)
+    return parsed if is_chat else value
 
 
-def text_of(content: Any) -> str:
-    if isinstance(content, list | tuple):
-        return "".join(map(message_text, content))
-    return content or ""
+def parse_cell(text: str) -> Any:
+    """What a table's cell spells in JSON or, as pandas writes it, in Python. None if it is neither."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
+
+
+def _goes_on_after_json(text: str) -> bool:
+    """Whether it is a prompt that begins by quoting a chat."""
+    try:
+        return bool(json.JSONDecoder().raw_decode(text.strip()))
+    except (ValueError, RecursionError):
+        return False
+
+
+def is_chat(value: object) -> bool:
+    """Whether an unpacked cell is meant as chat messages, sound or not."""
+    if not (isinstance(value, list | tuple) and value and isinstance(value[0], Mapping)):
+        return False
+    return "role" in value[0] or is_message(value[0])
+
+
+def text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "".join(map(message_text, content))
 
 
 def is_turn_list(value: object) -> bool:
@@ -86,7 +105,7 @@ def from_turns(turns: list[str]) -> Messages:
     return [{"role": "assistant" if n % 2 else "user", "content": turn} for n, turn in enumerate(turns)]
 
 
-def is_transcript(content: Content) -> bool:
+def is_transcript(content: Any) -> bool:
     opens = isinstance(content, str) and content.lstrip().startswith("Human:")
     return opens and "Assistant" in SPEAKER.findall(text_of(content))
 
@@ -115,8 +134,26 @@ def as_chat(content: Content, role: str) -> Messages:
 def continued(prompt: Content, reply: Messages) -> Messages:
     """The whole dialogue. Some data sets repeat the prompt at the start of the reply, and some do not."""
     start = as_chat(prompt, "user")
+    asked = [message_text(message) for message in reply if message["role"] == "user"]
+    if not asked:
+        return start + reply
     if isinstance(prompt, str):
-        repeats = any(message["role"] == "user" for message in reply)
-    else:
-        repeats = reply[: len(start)] == start
-    return reply if repeats else start + reply
+        repeats = reply[0]["role"] != "assistant" or prompt in asked
+        return reply if repeats else start + reply
+    known, turns = _turns(start), _turns(reply)
+    if any(turns[n : n + len(known)] == known for n in range(len(turns))):
+        return reply
+    overlap = max(n for n in range(len(known) + 1) if known[len(known) - n :] == turns[:n])
+    return start + reply[overlap:]
+
+
+def split_answer(dialogue: Messages) -> tuple[Messages, Messages]:
+    """The turns before the closing answer, and that answer, which is empty if there is none."""
+    end = len(dialogue)
+    while end and dialogue[end - 1]["role"] == "assistant":
+        end -= 1
+    return dialogue[:end], dialogue[end:]
+
+
+def _turns(chat: Messages) -> list[tuple[str, str]]:
+    return [(message["role"], message_text(message)) for message in chat]

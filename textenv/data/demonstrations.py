@@ -3,23 +3,26 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from textenv.data import pairs, records
-from textenv.data.columns import Columns, Keys, take
+from textenv.data import folders, guessing, pairs, records
+from textenv.data.columns import Columns, Keys, cell, take
 from textenv.data.content import (
     Content,
-    Messages,
     as_chat,
-    check_content,
+    checked,
     continued,
     is_turn_list,
     read_content,
     refuse_table_as_lists,
+    text_of,
 )
+from textenv.data.guessing import ANSWER_COLUMNS
+from textenv.data.inline import check_quoted
+from textenv.data.layouts import Layout
+from textenv.data.messages import Messages, role_of, unless_plain
 from textenv.data.records import Demonstration, Loaded, Pair
 from textenv.data.rows import PROMPT_COLUMNS, Source, is_blank, read_rows, source_name
 from textenv.errors import InputError, require
 
-ANSWER_COLUMNS = ("completion", "answer", "response", "output", "summary")
 # Each answer has its own list of the turns before it, so memory grows with the square of the turns.
 MAX_TURNS = 1000
 ANSWER_OPTION = "`answer_column`"
@@ -44,20 +47,37 @@ def load_demonstrations(
     columns = Columns(rows, name)
     prompt = [] if prompt_column is None else columns.named(prompt_column, pairs.PROMPT_OPTION)
     answer = [] if answer_column is None else columns.named(answer_column, ANSWER_OPTION)
-    if pairs.has_pairs(columns) and answer in ([], *columns.present(["chosen"])):
-        prompt = prompt or pairs.prompt_keys(columns)
-        return records.collect((_chosen(pairs.read_pair(row, prompt, at)) for at, row in rows), name)
+    reader = pairs.PairReader(Columns([], name))
+    if (sides := guessing.sides(columns)) and answer in ([], sides[0]):
+        reader = pairs.PairReader(columns, prompt)
+        return records.collect((_chosen(reader.read(row, at)) for at, row in rows), name)
+    is_named = bool(prompt)
     if columns.records:
         prompt, answer = _find_columns(columns, prompt, answer)
-    return records.collect((found for at, row in rows for found in _read(row, prompt, answer, at)), name)
+    layout = Layout(columns, prompt, [answer], is_named)
+    # In unpaired preference data, half of the answers are the ones to avoid.
+    is_unpaired = answer in columns.present(["completion"]) or not prompt
+    verdicts = columns.present(["kto_tag", "label"]) if is_unpaired else []
+    results: list[Demonstration | str] = []
+    for origin, row in rows:
+        if isinstance(row, Pair):
+            results.append(_chosen(reader.read(row, origin)))
+        elif any(str(cell(row, keys)).lower() == "false" for keys in verdicts):
+            results.append(records.MARKED_BAD)
+        else:
+            results += _read(row, layout, answer, origin)
+    return records.collect(results, name)
 
 
 def load_texts(source: Source) -> list[str]:
     """Reads plain text: the lines of a file, or the column `text`, or the only column of text."""
     name = source_name(source)
     rows = list(read_rows(source))
+    check_quoted(source, rows)
     columns = Columns(rows, name)
-    nested = [keys for keys in columns.usual_prompts() if len(keys) > 1]
+    if folders.is_many_files(name):  # Texts have no fields that could keep a folder's splits apart.
+        rows = [(origin, row) for origin, row in rows if cell(row, ["split"]) == "train"] or rows
+    nested = [keys for keys in guessing.usual_prompts(columns) if len(keys) > 1]
     found = columns.present(["text"]) or columns.with_text() + nested
     if columns.records and len(found) != 1:
         raise columns.error("cannot tell which column holds the text", "Call that column 'text'.")
@@ -68,7 +88,7 @@ def load_texts(source: Source) -> list[str]:
             if not isinstance(text, str):
                 shown = f"{type(text).__name__} {text!r:.100}"
                 raise InputError(f"{origin}: expected plain text, but this is {shown}.")
-            check_content(text, origin, "text")
+            checked(text, origin, "text")
             texts.append(text)
     require(texts, f"{name} has no text.")
     return texts
@@ -77,45 +97,50 @@ def load_texts(source: Source) -> list[str]:
 def _find_columns(columns: Columns, prompt: Keys, answer: Keys) -> tuple[Keys, Keys]:
     """Where the prompts and the answers are. A column of whole dialogues comes with no prompt column."""
     if not answer:
-        chats = [prompt] if prompt else columns.present(["messages"]) or columns.with_text()
-        answers = columns.present(["completion"]) or columns.present(ANSWER_COLUMNS)
-        answers = [keys for keys in answers if keys != prompt]
+        usual = columns.present(["completion"]) or columns.present(ANSWER_COLUMNS)
+        answers = [keys for keys in usual or columns.present(guessing.RARER_ANSWER_COLUMNS) if keys != prompt]
+        named = guessing.conversations(columns) or columns.present(["messages"])
+        others = [keys for keys in columns.with_chats() if keys not in answers + columns.present(["history"])]
+        chats = [prompt] if prompt else named or (columns.with_text() if answers else others)
         # Beside a finished dialogue, an `answer` is something to check it by.
         if len(chats) == 1:
             roles = _first_roles(columns, chats[0])
             is_finished = not prompt and roles[-1:] == ["assistant"]
-            if is_finished or (not answers and (roles or chats == columns.present(["messages"]))):
+            if is_finished or (not answers and (roles or chats == named)):
                 return [], chats[0]
         answer = columns.only(answers, "answers", ANSWER_OPTION)
     if not prompt:
-        usual = columns.present(["instruction"]) if not columns.present(["prompt"]) else []
-        candidates = [keys for keys in usual or columns.usual_prompts() if keys != answer]
+        candidates = guessing.usual_prompts(columns, [answer])
         if not candidates and "user" in _first_roles(columns, answer):
             return [], answer
-        candidates = candidates or [keys for keys in pairs.other_text(columns) if keys != answer]
+        known = [answer, *columns.present(guessing.SYSTEM_COLUMNS)]
+        candidates = candidates or [keys for keys in pairs.other_text(columns) if keys not in known]
         prompt = columns.only(candidates, "prompts", pairs.PROMPT_OPTION)
     require(prompt != answer, f"{columns.name}: the prompts and the answers cannot be the same column.")
     return prompt, answer
 
 
-def _first_roles(columns: Columns, keys: Keys) -> list[str]:
+def _first_roles(columns: Columns, keys: Keys) -> list[str | None]:
     """Who speaks in the column's first cell. Empty if that is no chat."""
-    example = take(columns.examples, keys, columns.name)[0]
+    example = columns.example(keys)
     turns = example if isinstance(example, list) else []
-    return [str(turn.get("role")).strip().lower() for turn in turns if isinstance(turn, Mapping)]
+    return [role_of(turn) for turn in turns if isinstance(turn, Mapping)]
 
 
-def _read(row: Any, prompt_keys: Keys, answer_keys: Keys, origin: str) -> Results:
-    if isinstance(row, Pair):
-        yield _chosen(pairs.read_pair(row, [], origin))
-    elif isinstance(row, Demonstration):
+def _read(row: Any, layout: Layout, answer_keys: Keys, origin: str) -> Results:
+    if isinstance(row, Demonstration):
         origin = row.prompt.origin or origin
         prompt = read_content(row.prompt.content, origin, "prompt")
-        yield from _answers(prompt, row.answer, row.prompt.fields, origin)
-    elif isinstance(row, Mapping) and prompt_keys:
-        prompt, fields = pairs.take_prompt(row, prompt_keys, origin)
-        answer, fields = take(fields, answer_keys, origin)
-        yield from _answers(prompt, answer, fields, origin)
+        answer = pairs.read_answer(row.messages or row.answer, origin, "answer")
+        yield from _answers(prompt, answer, row.prompt.fields, origin)
+    elif isinstance(row, Mapping) and layout.prompt:
+        value, others = take(row, answer_keys, origin)
+        answers = [
+            pairs.read_answer(one, origin, "answer") for one in (value if is_turn_list(value) else [value])
+        ]
+        prompt, fields = layout.take_unanswered(others, answers, origin)
+        for answer in answers:
+            yield from _answers(prompt, answer, fields, origin, layout)
     else:
         value, fields = take(row, answer_keys, origin) if isinstance(row, Mapping) else (row, {})
         dialogue = read_content(value, origin, "dialogue")
@@ -124,34 +149,42 @@ def _read(row: Any, prompt_keys: Keys, answer_keys: Keys, origin: str) -> Result
                 f"{origin}: a demonstration is a dialogue, or a row with 'prompt' and 'completion', "
                 f"but this is the text {dialogue!r:.100}."
             )
-        yield from _turns(as_chat(dialogue, "user"), 0, fields, origin)
+        yield from _answers("", as_chat(dialogue, "user"), fields, origin, layout)
 
 
-def _answers(prompt: Content, value: Any, fields: dict[str, Any], origin: str) -> Results:
-    for one in value if is_turn_list(value) else [value]:
-        answer = pairs.read_answer(one, origin, "answer")
-        if isinstance(answer, str):
-            yield _demonstration(prompt, answer, fields, origin)
-        else:
-            yield from _turns(continued(prompt, answer), len(as_chat(prompt, "user")), fields, origin)
-
-
-def _turns(dialogue: Messages, start: int, fields: dict[str, Any], origin: str) -> Results:
+def _answers(
+    prompt: Content, answer: Content, fields: dict[str, Any], origin: str, layout: Layout | None = None
+) -> Results:
+    """One for a text, and one for each assistant turn among messages."""
+    if isinstance(answer, str):
+        prompt = layout.finish(prompt, fields, origin) if layout else prompt
+        yield _demonstration(prompt, as_chat(answer, "assistant"), fields, origin)
+        return
+    dialogue = continued(prompt, answer)
     require(len(dialogue) <= MAX_TURNS, f"{origin}: the dialogue is over the limit of {MAX_TURNS:,} turns.")
-    answers = [index for index in range(start, len(dialogue)) if dialogue[index]["role"] == "assistant"]
+    new_turns = len(dialogue) - len(as_chat(prompt, "user"))
+    dialogue = as_chat(layout.finish(dialogue, fields, origin), "user") if layout else dialogue
+    turns = range(len(dialogue) - new_turns, len(dialogue))
+    answers = [index for index in turns if dialogue[index]["role"] == "assistant"]
     if not answers:
         yield records.NO_ANSWER
     for index in answers:
-        yield _demonstration(dialogue[:index], dialogue[index]["content"], fields, origin)
+        yield _demonstration(dialogue[:index], dialogue[index : index + 1], fields, origin)
 
 
-def _demonstration(prompt: Content, answer: str, fields: dict[str, Any], origin: str) -> Demonstration | str:
+def _demonstration(
+    prompt: Content, answer: Messages, fields: dict[str, Any], origin: str
+) -> Demonstration | str:
     if flaw := records.flaw(prompt, answer):
         return flaw
-    return Demonstration(records.make_prompt(prompt, dict(fields), origin), answer)
+    if answer[0].get("weight") == 0:  # How OpenAI's and ShareGPT's files mark a turn that is only context.
+        return records.MARKED_BAD
+    return Demonstration(
+        records.make_prompt(prompt, dict(fields), origin), text_of(answer), unless_plain(answer)
+    )
 
 
 def _chosen(pair: Pair | str) -> Demonstration | str:
     if isinstance(pair, str):
         return pair
-    return Demonstration(pair.prompt, pair.chosen) if pair.prompt else records.NO_PROMPT
+    return Demonstration(pair.prompt, pair.chosen, pair.chosen_messages) if pair.prompt else records.NO_PROMPT

@@ -44,6 +44,10 @@ def locate(name: str) -> Path:
     return path
 
 
+def extension(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
 def _download(address: str) -> Path:
     match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
     if not match:

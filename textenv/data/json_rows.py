@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from textenv.data.files import check_row_size, lines
+from textenv.data.messages import is_message
 from textenv.errors import InputError, require
 
 MAX_DEPTH = 32
@@ -74,7 +75,8 @@ def _is_wrapper(value: Any, expected: Collection[str]) -> bool:
         return False
     wanted = {column.casefold().partition(".")[0] for column in expected}
     has_nested = any(isinstance(item, list | dict) for item in value.values())
-    return has_nested and wanted.isdisjoint(key.casefold() for key in value)
+    has_chat = any(isinstance(item, list) and item and is_message(item[0]) for item in value.values())
+    return has_nested and not has_chat and wanted.isdisjoint(key.casefold() for key in value)
 
 
 def _skip_space(text: str, position: int) -> int:

@@ -2,10 +2,9 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from textenv.data import records
+from textenv.data import guessing, records
 from textenv.data.columns import Columns, Keys, resolve, take
 from textenv.data.content import (
     Content,
@@ -16,12 +15,13 @@ from textenv.data.content import (
     read_content,
     text_of,
 )
+from textenv.data.layouts import Layout
+from textenv.data.messages import Messages, unless_plain, uses_tools
 from textenv.data.records import Loaded, Pair
 from textenv.data.rows import Source, read_rows, source_name
 from textenv.errors import InputError, require
 
 SIDES = ("chosen", "rejected")
-PROMPTS = ("prompt.text", "prompt", "question", "instruction", "input", "query", "text")
 PROMPT_OPTION = "`prompt_column`"
 
 
@@ -38,10 +38,10 @@ def load_pairs(source: Source, prompt_column: str | None = None) -> Loaded[Pair]
     if not columns.records and not isinstance(rows[0][1], Pair):
         holds = "dialogues" if isinstance(rows[0][1], list) else "values"
         raise InputError(f"{name} has no preference pairs, only single {holds}. {advice}")
-    if columns.records and not has_pairs(columns):
+    if columns.records and not guessing.sides(columns):
         raise columns.error("no preference pairs", advice)
-    keys = prompt_keys(columns) if prompt_column is None else columns.named(prompt_column, PROMPT_OPTION)
-    loaded = records.collect((read_pair(row, keys, origin) for origin, row in rows), name)
+    reader = PairReader(columns, [] if prompt_column is None else columns.named(prompt_column, PROMPT_OPTION))
+    loaded = records.collect((reader.read(row, origin) for origin, row in rows), name)
     if loaded.items[0].prompt is None and (others := other_text(columns)):
         warnings.warn(
             f"{name}: the pairs are read with no prompt. If it is in "
@@ -51,29 +51,9 @@ def load_pairs(source: Source, prompt_column: str | None = None) -> Loaded[Pair]
     return loaded
 
 
-def has_pairs(columns: Columns) -> bool:
-    return len(columns.present(SIDES)) == len(SIDES)
-
-
 def other_text(columns: Columns) -> list[Keys]:
-    sides = columns.present(SIDES)
+    sides = guessing.sides(columns)
     return [keys for keys in columns.with_text() if keys not in sides]
-
-
-def prompt_keys(columns: Columns) -> Keys:
-    return next(iter(columns.present(PROMPTS)), [])
-
-
-def take_prompt(row: Mapping[str, Any], keys: Keys, origin: str) -> tuple[Content, dict[str, Any]]:
-    """A prompt and the other columns. An `instruction` is followed by its `input`, as in Alpaca."""
-    value, fields = take(row, keys, origin)
-    prompt = read_content(value, origin, "prompt")
-    if isinstance(prompt, str) and keys == resolve(row, "instruction") and (key := resolve(fields, "input")):
-        more = read_answer(fields.pop(key[0]), origin, "input")
-        if not isinstance(more, str):
-            raise InputError(f"{origin}: the input must be text, but is a list.")
-        prompt = "\n\n".join(part for part in (prompt, more) if part.strip())
-    return prompt, fields
 
 
 def read_answer(value: Any, origin: str, what: str) -> Content:
@@ -84,41 +64,96 @@ def read_answer(value: Any, origin: str, what: str) -> Content:
     return read_content(str(value) if is_number else value, origin, what)
 
 
-def read_pair(row: Any, keys: Keys, origin: str) -> Pair | str:
-    """The row's pair, or the reason to leave it out. `keys` lead to the prompt, if it has a column."""
-    if isinstance(row, Pair):
-        cells = {**row.prompt.fields, "prompt": row.prompt.content} if row.prompt else {}
-        cells = row.fields | cells | {"chosen": row.chosen, "rejected": row.rejected}
-        return read_pair(cells, ["prompt"] if row.prompt else [], row.origin or origin)
-    if not isinstance(row, Mapping):
-        raise InputError(f"{origin}: a pair has 'chosen' and 'rejected', but this is {row!r:.100}.")
-    # A file may mix rows that have a prompt with rows whose answers hold their own.
-    has_prompt = bool(keys and resolve(row, keys[0]))
-    prompt, fields = take_prompt(row, keys, origin) if has_prompt else ("", dict(row))
-    sides = []
-    for side in SIDES:
-        value, fields = take(fields, [side], origin)
-        sides.append(read_answer(value, origin, f"{side} answer"))
-    if not all(text_of(side).strip() for side in sides):
+class PairReader:
+    """Reads each row of a source as a pair. `named` is the prompts' column, if the user has named it."""
+
+    def __init__(self, columns: Columns, named: Keys | None = None) -> None:
+        self.sides = guessing.sides(columns) or [[side] for side in SIDES]
+        self.layout = Layout(columns, named or self._prompt_keys(columns), self.sides, is_named=bool(named))
+
+    def read(self, row: Any, origin: str) -> Pair | str:
+        """The row's pair, or the reason to leave it out."""
+        if isinstance(row, Pair):
+            return _read_again(row, row.origin or origin)
+        if not isinstance(row, Mapping):
+            raise InputError(f"{origin}: a pair has 'chosen' and 'rejected', but this is {row!r:.100}.")
+        answers = []
+        fields = dict(row)
+        for side, keys in zip(SIDES, self.sides, strict=True):
+            value, fields = take(fields, keys, origin)
+            answers.append(read_answer(value, origin, f"{side} answer"))
+        prompt: Content = ""
+        # A file may mix rows that have a prompt with rows whose answers hold their own.
+        if self.layout.prompt and resolve(row, self.layout.prompt[0]):
+            prompt, fields = self.layout.take_unanswered(fields, answers, origin)
+        parts = _split(prompt, answers)
+        if isinstance(parts, str):
+            return parts
+        context, chosen, rejected = parts
+        context = self.layout.finish(context, fields, origin)
+        return _pair(
+            context if self.layout.prompt or context != "" else None, chosen, rejected, fields, origin
+        )
+
+    def _prompt_keys(self, columns: Columns) -> Keys:
+        usual = guessing.usual_prompts(columns, self.sides)
+        # Beside another prompt, a pair's `text` is more likely what is asked about, or the pair written out.
+        if usual and usual[0] in columns.present(["text"]):
+            usual = columns.filled(["question", "instruction", *guessing.RARER_PROMPT_COLUMNS]) + usual
+        rest = [
+            keys
+            for keys in columns.filled(["context", "history"])
+            if guessing.is_content(columns.example(keys))
+        ]
+        return next(iter(usual + rest), [])
+
+
+def _read_again(pair: Pair, origin: str) -> Pair | str:
+    prompt = read_content(pair.prompt.content, origin, "prompt") if pair.prompt else ""
+    given = (pair.chosen_messages or pair.chosen, pair.rejected_messages or pair.rejected)
+    parts = _split(prompt, [read_answer(answer, origin, "answer") for answer in given])
+    if isinstance(parts, str):
+        return parts
+    context, chosen, rejected = parts
+    fields = pair.fields | (pair.prompt.fields if pair.prompt else {})
+    return _pair(context if pair.prompt or context != "" else None, chosen, rejected, fields, origin)
+
+
+def _split(prompt: Content, answers: list[Content]) -> tuple[Content, Messages, Messages] | str:
+    """What both answers follow, and the answers. Or the reason why there is no such thing."""
+    if any(map(records.is_empty, answers)):
         return records.EMPTY_ANSWER
     # After a prompt, an answer that merely looks like a transcript stays text.
-    if any(is_transcript(side) and text_of(prompt).strip() in side for side in sides):
-        sides = [from_transcript(text_of(side)) if is_transcript(side) else side for side in sides]
+    if any(is_transcript(side) and text_of(prompt).strip() in side for side in answers):
+        answers = [from_transcript(text_of(side)) if is_transcript(side) else side for side in answers]
+    better, worse = (as_chat(side, "assistant") for side in answers)
+    if all(isinstance(side, str) for side in answers):
+        return prompt, better, worse
+    better, worse = continued(prompt, better), continued(prompt, worse)
+    last = min(len(better), len(worse)) - 1
+    shared = next((n for n in range(last) if better[n] != worse[n]), last)
+    context, better, worse = better[:shared], better[shared:], worse[shared:]
+    if not all(map(_is_one_turn, (better, worse))):
+        return records.DIFFERENT_CONTEXTS
+    if not all(side[0]["role"] == side[-1]["role"] == "assistant" for side in (better, worse)):
+        return records.NO_ANSWER
+    return context, better, worse
 
-    context: Content = prompt
-    if all(isinstance(side, str) for side in sides):
-        chosen, rejected = map(text_of, sides)
-    else:
-        better, worse = (continued(prompt, as_chat(side, "assistant")) for side in sides)
-        if better[:-1] != worse[:-1]:
-            return records.DIFFERENT_CONTEXTS
-        if not better[-1]["role"] == worse[-1]["role"] == "assistant":
-            return records.NO_ANSWER
-        context, chosen, rejected = better[:-1], better[-1]["content"], worse[-1]["content"]
 
-    pair = Pair(None, chosen, rejected, fields, origin)
-    if keys or context != "":
-        if reason := records.flaw(context, chosen, rejected):
-            return reason
-        pair = replace(pair, prompt=records.make_prompt(context, dict(fields), origin))
-    return records.SAME_ANSWER if chosen.strip() == rejected.strip() else pair
+def _is_one_turn(messages: Messages) -> bool:
+    """An answer is one message, unless it calls tools and goes on from their results."""
+    has_user = any(message["role"] in ("system", "user") for message in messages)
+    return len(messages) == 1 or (any(map(uses_tools, messages)) and not has_user)
+
+
+def _pair(
+    context: Content | None, chosen: Messages, rejected: Messages, fields: dict[str, Any], origin: str
+) -> Pair | str:
+    if context is not None and (reason := records.flaw(context, chosen, rejected)):
+        return reason
+    better, worse = (text_of([m for m in side if m["role"] == "assistant"]) for side in (chosen, rejected))
+    whole = unless_plain(chosen), unless_plain(rejected)
+    if better.strip() == worse.strip() and whole[0] == whole[1]:
+        return records.SAME_ANSWER
+    prompt = None if context is None else records.make_prompt(context, dict(fields), origin)
+    return Pair(prompt, better, worse, fields, origin, *whole)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from textenv.data.content import Content, Messages
+from textenv.data.content import Content, as_chat
+from textenv.data.messages import Messages, says_something
 from textenv.errors import InputError
 
 Item = TypeVar("Item")
@@ -14,6 +15,7 @@ Item = TypeVar("Item")
 DIFFERENT_CONTEXTS = "that differ before the last answer"
 EMPTY_ANSWER = "with an empty answer"
 EMPTY_TURN = "with an empty turn"
+MARKED_BAD = "marked as not to be learned"
 NO_ANSWER = "with no answer"
 NO_PROMPT = "with no prompt"
 SAME_ANSWER = "with the same answer twice"
@@ -45,8 +47,8 @@ class Prompt:
 class Demonstration:
     """An answer to imitate. The row's other columns and its place are the prompt's.
 
-    `messages` is the answer as whole chat messages, with any reasoning and tool calls, or None if the
-    answer was plain text. `answer` is their text, which is empty if they only call a tool.
+    `messages` is the answer as whole chat messages, with any reasoning and tool calls, or None if its
+    text is all that there is. `answer` is their text, which is empty if they only call a tool.
     """
 
     prompt: Prompt
@@ -109,13 +111,15 @@ def make_prompt(content: Content, fields: dict[str, Any], origin: str) -> Prompt
     return Prompt(messages=content, fields=fields, origin=origin)
 
 
-def flaw(context: Content, *answers: str) -> str | None:
+def flaw(context: Content, *answers: Content) -> str | None:
     """Why nothing can be learned from these answers to this prompt, if so."""
-    if not all(answer.strip() for answer in answers):
+    if any(map(is_empty, answers)):
         return EMPTY_ANSWER
-    if isinstance(context, str):
-        return None if context.strip() else NO_PROMPT
-    if not any(message["content"].strip() for message in context):
+    if is_empty(context):
         return NO_PROMPT
-    spoken = (message["content"] for message in context if message["role"] != "system")
-    return None if all(map(str.strip, spoken)) else EMPTY_TURN
+    spoken = (message for message in as_chat(context, "user") if message["role"] in ("user", "assistant"))
+    return None if all(map(says_something, spoken)) else EMPTY_TURN
+
+
+def is_empty(content: Content) -> bool:
+    return not (content.strip() if isinstance(content, str) else any(map(says_something, content)))

@@ -1,0 +1,138 @@
+"""Folders of shards, and those that `save_to_disk` wrote. `datasets` knows their layouts and splits."""
+
+import glob
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from textenv.data import arrow_rows, files
+from textenv.errors import InputError, require
+
+Rows = Iterator[tuple[str, Any]]
+Reader = Callable[[str], Rows]
+
+SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
+NOT_DATA = re.compile(r"(^|/)(\.|__)|(readme|licen[cs]e)[^/]*$|dataset_infos?\.json$", re.IGNORECASE)
+
+
+def is_many_files(name: str) -> bool:
+    """Whether it names a folder or a pattern. Unlike Path's, these functions never raise."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    is_pattern = "*" in name and not name.startswith("hf://") and not os.path.exists(path)  # noqa: PTH110
+    return is_pattern or os.path.isdir(path)  # noqa: PTH112
+
+
+def read_folder(name: str, extensions: Collection[str], read_file: Reader) -> Rows:
+    """Where there are several splits, each row names its own in the column `split`."""
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111
+    if not folder.is_dir():
+        matches = sorted(glob.glob(str(folder), recursive=True))  # noqa: PTH207  The pattern may be absolute.
+        if not matches:
+            raise files.MissingFileError(f"{name}: no such file. To give prompts directly, use a list.")
+        return _read_shards(matches, read_file)
+    if any((folder / mark).is_file() for mark in SAVED_MARKS) and any(folder.rglob("*.arrow")):
+        return _joined(_saved_splits(folder), f"Name the folder of one, inside {name}.", name)
+    # A data set is often one file, a licence and a README, and that needs no library.
+    shards = _data_files(folder, "*", extensions)
+    if len(shards) != 1 or len(_data_files(folder, "data/*", extensions)) > 0:
+        shards = _data_files(folder, "**/*", extensions)
+    require(shards, f"{name} is a folder, with 0 data files.")
+    if len(shards) == 1:
+        return read_file(shards[0])
+    listed = ", ".join(str(Path(shard).relative_to(folder)) for shard in shards)
+    is_one_format = len(set(map(files.extension, shards))) == 1
+    require(
+        is_one_format,
+        f"{name} is a folder of several formats, with {len(shards)} data files. Name one: {listed:.200}.",
+    )
+    splits = {split: _read_shards(paths, read_file) for split, paths in _shard_splits(folder, shards).items()}
+    return _joined(splits, f"Name the files of one, as in {folder / '**' / 'SPLIT-*'}.", name)
+
+
+def _data_files(folder: Path, pattern: str, extensions: Collection[str]) -> list[str]:
+    return sorted(
+        str(path)
+        for path in folder.glob(pattern)
+        if files.extension(path.name) in extensions
+        and not NOT_DATA.search(path.relative_to(folder).as_posix())
+    )
+
+
+@contextmanager
+def _datasets(folder: Path) -> Iterator[ModuleType]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise InputError(
+            f"{folder} is a folder of several files. Name one, or run: pip install datasets"
+        ) from error
+    try:
+        yield datasets
+    except Exception as error:  # Its errors, Arrow's and YAML's have no narrower common base.
+        raise InputError(f"{folder}: `datasets` cannot read this folder: {error}") from error
+
+
+def _saved_splits(folder: Path) -> dict[str, Rows]:
+    with _datasets(folder) as datasets:
+        saved = datasets.load_from_disk(str(folder.resolve()))
+    if not isinstance(saved, Mapping):
+        return {"train": _read_saved(saved, folder)}
+    return {split: _read_saved(dataset, folder / split) for split, dataset in saved.items()}
+
+
+def _read_saved(dataset: Any, folder: Path) -> Rows:
+    with _datasets(folder):
+        # The format that it was saved with may hide columns, or make tensors of them.
+        yield from arrow_rows.read_dataset(dataset.with_format(None), f"{folder}, ")
+
+
+def _shard_splits(folder: Path, shards: Sequence[str]) -> dict[str, list[str]]:
+    """Only the names: its own readers would turn `007` into 7 and `NA` into None, and copy all to a cache."""
+    with _datasets(folder) as datasets, tempfile.TemporaryDirectory() as cache:
+        # An absolute path, so that it is never taken for a name on the Hub.
+        found = datasets.load_dataset_builder(str(folder.resolve()), cache_dir=cache).config.data_files
+    ours = {Path(shard).resolve(): shard for shard in shards}
+    splits = {
+        str(split): [ours[path] for name in names if (path := Path(name).resolve()) in ours]
+        for split, names in found.items()
+    }
+    if unused := sorted(set(shards).difference(*splits.values())):
+        warnings.warn(f"{folder}: in no split, and so not read: {', '.join(unused):.300}.", stacklevel=2)
+    return splits
+
+
+def _read_shards(names: Sequence[str], read_file: Reader) -> Rows:
+    columns: set[str] = set()
+    for name in names:
+        rows = read_file(name)
+        if (first := next(rows, None)) is None:
+            continue
+        own = set(first[1]) if isinstance(first[1], Mapping) else set()
+        require(
+            not (own and columns) or own & columns,
+            f"{name} shares no column with {names[0]}, so they are not shards of one data set. Name one file.",
+        )
+        columns |= own
+        yield from chain([first], rows)
+
+
+def _joined(splits: dict[str, Rows], advice: str, name: str) -> Rows:
+    if len(splits) == 1:
+        yield from next(iter(splits.values()))
+        return
+    # Only `train` is trained on, and only `test` is held out. Without either, all would be used alike.
+    require("train" in splits, f"{name} has the splits {', '.join(splits)}, and none is 'train'. {advice}")
+    for split, rows in splits.items():
+        label = "test" if split == "validation" and "test" not in splits else split
+        for origin, row in rows:
+            if not isinstance(row, Mapping):
+                yield origin, {"text" if isinstance(row, str) else "messages": row, "split": label}
+            elif any(value not in (None, "") for value in row.values()):
+                yield origin, {**row, "split": label}

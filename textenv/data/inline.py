@@ -1,0 +1,40 @@
+"""Catches a prompt that YAML has split at its colon, as in `- Translate to French: good day`."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from textenv.data import guessing
+from textenv.data.rows import PROMPT_COLUMNS, Source
+from textenv.errors import InputError
+
+KNOWN = (*PROMPT_COLUMNS, *guessing.RARER_PROMPT_COLUMNS)
+COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
+
+
+def check_quoted(source: Source, rows: Sequence[tuple[str, Any]], column: str | None = None) -> None:
+    """Only a list can have come from YAML, and only a row of one key can be such a prompt."""
+    if not isinstance(source, list | tuple):
+        return
+    single = [(origin, row) for origin, row in rows if isinstance(row, dict) and len(row) == 1]
+    # For each key, the first row that has it.
+    firsts = {key: (origin, row[key]) for origin, row in reversed(single) for key in row}
+    is_uniform = len(single) == len(rows) and len(firsts) == 1
+    for key, (origin, value) in reversed(firsts.items()):
+        name = str(key).strip().casefold()
+        is_named = column is not None and name == column.strip().casefold().partition(".")[0]
+        is_nested = isinstance(value, list | dict) and " " not in name
+        if key in KNOWN or name in ("prompt", (column or "prompt").casefold()) or is_named or is_nested:
+            continue
+        line = f"{key}: {'' if value is None else value}".strip()
+        problem = (
+            f"{origin}: the row has no 'prompt', only the column {key!r:.100}. If it is all one prompt, "
+            f"quote it in YAML: - {json.dumps(line[:200], ensure_ascii=False)}. "
+            "If that is a column, name it with `prompt_column`."
+        )
+        # A lone lower-case word could be either: `sentence: ...` or `summarize: ...`.
+        if not (is_uniform and (name in KNOWN or COLUMN_NAME.fullmatch(str(key)))):
+            raise InputError(problem)
+        warnings.warn(problem, stacklevel=3)

@@ -1,0 +1,231 @@
+"""Puts a prompt together from a row's columns: system prompt, history, context, instruction and input."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from textenv.data import guessing, template_columns
+from textenv.data.columns import Columns, Keys, cell, is_missing, take
+from textenv.data.content import (
+    Content,
+    as_chat,
+    checked,
+    from_turns,
+    is_chat,
+    is_turn_list,
+    parse_cell,
+    read_content,
+    split_answer,
+    text_of,
+    unpacked,
+)
+from textenv.data.messages import Messages, message_text
+from textenv.errors import InputError
+
+HISTORY_COLUMNS = ("history", "chat_history")
+CONTEXT_COLUMNS = ("context", "passage")
+# A column that is named as one of these, and is not in the prompt, gets a warning.
+PART_COLUMNS = (
+    *guessing.SYSTEM_COLUMNS,
+    *HISTORY_COLUMNS,
+    *CONTEXT_COLUMNS,
+    *("input", "instruction", "choices", "options"),
+)
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+PLACEHOLDER = re.compile(r"<(image|audio|video)>")
+
+
+class Layout:
+    """Where a prompt's parts are. `prompt` is empty if the answers' columns hold whole dialogues.
+
+    A column that the user has named is the whole prompt, unless `joins_input`: then an `instruction` is
+    still followed by its `input`. `answers` are the columns that are never part of a prompt.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        prompt: Keys,
+        answers: Sequence[Keys] = (),
+        is_named: bool = False,
+        joins_input: bool = True,
+    ) -> None:
+        def filled(*names: str) -> list[Keys]:
+            return [keys for keys in columns.filled(names) if keys != prompt and keys not in answers]
+
+        def texts(*names: str) -> list[Keys]:
+            return [keys for keys in filled(*names) if _is_passage(columns.example(keys))]
+
+        self.prompt = prompt
+        self.holds_conversations = prompt in columns.present(guessing.CONVERSATION_COLUMNS)
+        is_instruction = prompt in columns.present(["instruction"])
+        # The texts that make the last user turn, in order.
+        self.parts = [prompt]
+        self.system: list[Keys] = []
+        self.history: list[Keys] = []
+        if is_named:
+            self.parts += texts("input") if is_instruction and joins_input else []
+        else:
+            self.system = [keys for keys in filled(*guessing.SYSTEM_COLUMNS) if _is_text(columns, keys)]
+            self.history = [keys for keys in filled(*HISTORY_COLUMNS) if _is_history(columns.example(keys))]
+            self.history += [keys for keys in filled("context") if is_chat(columns.example(keys))]
+            if is_instruction:
+                self.parts += texts(*CONTEXT_COLUMNS, "input", "question")
+            elif prompt in columns.present(["question", "user", *guessing.RARER_PROMPT_COLUMNS]):
+                self.parts = [*texts(*CONTEXT_COLUMNS), prompt, *texts("input")]
+        if is_chat(columns.example(prompt)):
+            self.parts = [prompt]
+        self.media = filled(*MEDIA_COLUMNS)
+        self.for_template = [name for name in template_columns.TEMPLATE_COLUMNS if name in columns.examples]
+        has_tools = template_columns.is_tool_list(
+            template_columns.parsed("tools", columns.examples.get("tools"))
+        )
+        # All rows alike, or those with no system prompt would reach the model without its template.
+        self.makes_chats = bool(self.system or self.history) or (has_tools and not is_named)
+        self.is_sharegpt = any("role" not in columns.example(keys)[0] for keys in columns.with_chats())
+        used = self.parts + self.system + self.history
+        watched = filled(*PART_COLUMNS, *(["text"] if is_instruction and not is_named else []))
+        watched += [keys for keys in self.media if not _is_passage(columns.example(keys))]
+        self._warn_of_unused(columns, [keys for keys in watched if keys not in used], answers, is_named)
+
+    def take(self, row: Mapping[str, Any], origin: str) -> tuple[Content, dict[str, Any]]:
+        """The prompt without its system prompt and history, and the columns that scorers get."""
+        value, fields = take(row, self.prompt, origin)
+        value = unpacked(value, origin)
+        if self.holds_conversations and is_turn_list(value):
+            value = from_turns(value)
+        if len(self.parts) == 1:
+            return checked(value, origin, "prompt"), fields
+        texts = (_passage(cell(row, keys), f"{origin}: the {keys[-1]}") for keys in self.parts)
+        return checked("\n\n".join(dict.fromkeys(filter(None, texts))), origin, "prompt"), dict(row)
+
+    def take_unanswered(
+        self, row: Mapping[str, Any], answers: Sequence[Content], origin: str
+    ) -> tuple[Content, dict[str, Any]]:
+        """As `take`, for a prompt whose answers are in other columns, and so must not be in it too."""
+        value, fields = take(row, self.prompt, origin)
+        if len(self.parts) == 1 and is_turn_list(value):
+            prompt: Content = read_content(value, origin, "prompt")
+        else:
+            prompt, fields = self.take(row, origin)
+        if isinstance(prompt, list):
+            before, last = split_answer(prompt)
+            endings = [text_of(as_chat(answer, "assistant")[-1:]).strip() for answer in answers]
+            repeats = text_of(last).strip() in filter(None, endings)
+            prompt = before if self.holds_conversations or repeats else prompt
+        return prompt, fields
+
+    def finish(self, content: Content, fields: dict[str, Any], origin: str) -> Content:
+        """Adds the system prompt and the history, and parses the template's columns in `fields`."""
+        if self.makes_chats and (chat := as_chat(content, "user")):
+            content = self._opened(chat, fields, origin)
+        for keys in self.media:
+            is_used = isinstance(content, list) or PLACEHOLDER.search(content)
+            if is_used and not is_missing(cell(fields, keys)):
+                raise InputError(
+                    f"{origin}: the prompt comes with the column {keys[0]!r}, and only text can be used. "
+                    "If the prompt does not need it, remove or rename the column."
+                )
+        for name in self.for_template:
+            value = template_columns.parsed(name, fields.get(name))
+            if isinstance(content, list):
+                template_columns.check(name, value, origin)
+            elif value is None:
+                continue
+            is_bare = name == "tools" and self.is_sharegpt and isinstance(value, list)
+            if name in fields:
+                fields[name] = template_columns.as_functions(value) if is_bare else value
+        return content
+
+    def _opened(self, chat: Messages, row: Mapping[str, Any], origin: str) -> Messages:
+        for keys in self.history:
+            earlier = _history(cell(row, keys), origin)
+            start = int(chat[0]["role"] == "system" and earlier[:1] != chat[:1])
+            if chat[start : start + len(earlier)] != earlier:
+                chat = chat[:start] + earlier + chat[start:]
+        for keys in self.system:
+            text = _passage(cell(row, keys), f"{origin}: the system prompt")
+            has_own = chat[0]["role"] == "system"
+            own = message_text(chat[0]) if has_own else ""
+            if text.strip() not in own:
+                # One turn for both, since many templates refuse a second or drop it.
+                joined = checked("\n\n".join(filter(None, (text, own))), origin, "system prompt")
+                chat = [
+                    {**(chat[0] if has_own else {}), "role": "system", "content": joined},
+                    *chat[has_own:],
+                ]
+        return chat
+
+    def _warn_of_unused(
+        self, columns: Columns, unused: Sequence[Keys], answers: Sequence[Keys], is_named: bool
+    ) -> None:
+        holder = self.prompt or next(iter(answers), [])
+        names = [repr(keys[0]) for keys in unused if not _is_repeated(columns, keys, holder)]
+        if names and holder:
+            advice = (
+                "Leave `prompt_column` out to have the usual columns joined, or put" if is_named else "Put"
+            )
+            warnings.warn(
+                f"{columns.name}: the prompts are read from {'.'.join(holder)!r}, and the model will not see "
+                f"{' or '.join(names)}. {advice} what it needs in the prompt. "
+                "To keep a column for scorers alone, give it another name.",
+                stacklevel=4,
+            )
+
+
+def _is_repeated(columns: Columns, keys: Keys, holder: Keys) -> bool:
+    """Whether the column adds nothing: the prompt has it already, or it is the prompt written out."""
+    filled = (row for row in columns.records if not is_missing(cell(row, keys)))
+    for row in islice(filled, guessing.SAMPLE_ROWS):
+        whole = "".join(_strings(unpacked(cell(row, holder), columns.name)))
+        value = cell(row, keys)
+        is_written_out = keys in columns.present(["text"]) and whole.strip() in str(value)
+        if not (is_written_out or all(part.strip() in whole for part in _strings(value))):
+            return False
+    return True
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        value = [item for key, item in value.items() if key not in ("role", "from")]
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _strings(item)]
+    return [] if value is None else [str(value)]
+
+
+def _is_text(columns: Columns, keys: Keys) -> bool:
+    return isinstance(columns.example(keys), str)
+
+
+def _is_passage(value: object) -> bool:
+    return type(value) in (str, int, float) or is_turn_list(value)
+
+
+def _passage(value: Any, what: str) -> str:
+    if is_missing(value):
+        return ""
+    if not _is_passage(value):
+        raise InputError(f"{what} must be text, but is {type(value).__name__} {value!r:.100}.")
+    return "\n\n".join(value) if isinstance(value, list) else str(value)
+
+
+def _is_history(value: object) -> bool:
+    """Text that spells no list is some other kind of history, such as a patient's."""
+    return isinstance(parse_cell(value) if isinstance(value, str) else value, list | tuple)
+
+
+def _history(value: Any, origin: str) -> Messages:
+    """Earlier turns, as chat messages, as a list of turns, or as Alpaca's `[question, answer]` pairs."""
+    if is_missing(value):
+        return []
+    turns = parse_cell(value) if isinstance(value, str) else value
+    if isinstance(turns, list | tuple):
+        if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
+            turns = [turn for pair in turns for turn in pair]
+        if not turns or is_chat(turns) or (is_turn_list(turns) and len(turns) % 2 == 0):
+            return as_chat(read_content(turns, origin, "history"), "user")
+    raise InputError(
+        f"{origin}: the history must be chat messages or [question, answer] pairs, but is {value!r:.100}."
+    )

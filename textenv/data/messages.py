@@ -1,0 +1,157 @@
+"""One chat message: from transformers' form or ShareGPT's to transformers', and what it says."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from textenv.errors import InputError, require
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+# Answers are found by their role, so `Assistant` or `gpt` must not pass for another speaker.
+ROLES = {
+    "system": "system",
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
+    "function_call": "function_call",
+}
+SHAREGPT_ROLES = ROLES | dict.fromkeys(("tool", "observation", "function", "function_response"), "tool")
+CALLS = ("tool_calls", "function_call")
+BESIDE_CONTENT = (*CALLS, "reasoning_content", "reasoning", "thinking", "tool_responses", "tools")
+MEDIA = re.compile(r"(?:input_)?(image|audio|video|file)(?:s|_url)?")
+
+
+def is_message(value: object) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return ("role" in value and "content" in value) or ("from" in value and "value" in value)
+
+
+def role_of(message: Mapping[str, Any]) -> str | None:
+    """The usual name of a raw message's speaker, if it has one."""
+    return SHAREGPT_ROLES.get(str(message.get("role", message.get("from"))).strip().lower())
+
+
+def read_message(given: object, where: str) -> Message:
+    """A checked copy. `where` names the message in errors."""
+    if not isinstance(given, Mapping) or not isinstance(given.get("role", given.get("from")), str):
+        raise _malformed(given, "role", where)
+    # Tables give every message every key, and templates ask `'tool_calls' in message`.
+    message = {key: value for key, value in given.items() if value is not None or key == "content"}
+    if "role" not in message:
+        message = _from_sharegpt(message, where)
+    role = message["role"].strip().lower()
+    if not role:
+        raise InputError(f"{where} has an empty role.")
+    message["role"] = ROLES.get(role, message["role"])
+    if message["role"] == "function_call":
+        calls = _tool_calls(message.get("content"), where)
+        message |= {"role": "assistant", "content": "", "tool_calls": calls}
+    if len(message) > 2 or not isinstance(message.get("content"), str):
+        _check_content(message, where)
+        _check_calls(message.get("tool_calls", []), where)
+    return message
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    """A message's content as one text, without its reasoning and tool calls."""
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return content or ""
+    if _is_parts(content):
+        return "".join(part.get("text") or "" for part in content)
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def says_something(message: Message) -> bool:
+    return bool(message_text(message).strip()) or any(message.get(key) for key in BESIDE_CONTENT)
+
+
+def uses_tools(message: Message) -> bool:
+    return message["role"] == "tool" or any(message.get(key) for key in CALLS)
+
+
+def unless_plain(answer: Messages) -> Messages | None:
+    """None if the answer's text is all that there is to it."""
+    is_plain = len(answer) == 1 and len(answer[0]) == 2 and isinstance(answer[0].get("content"), str)
+    return None if is_plain else answer
+
+
+def _from_sharegpt(message: Message, where: str) -> Message:
+    role = role_of(message)
+    if role is None:
+        raise InputError(
+            f"{where} is from {message['from']!r:.40}, and there is no telling which side that is. "
+            "Use human, gpt, system, function_call or observation."
+        )
+    others = {key: value for key, value in message.items() if key not in ("from", "value")}
+    return {**others, "role": role, "content": message.get("value", message.get("content"))}
+
+
+def _tool_calls(text: Any, where: str) -> list[dict[str, Any]]:
+    """A `function_call` turn holds one call, or a list of them, as JSON."""
+    try:
+        parsed = json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError):
+        parsed = None
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    require(
+        all(isinstance(call, dict) and "name" in call for call in calls),
+        f'{where} is a function_call, which must be JSON such as {{"name": ..., "arguments": ...}}, '
+        f"but is {text!r:.100}.",
+    )
+    return [{"type": "function", "function": call} for call in calls]
+
+
+def _is_parts(content: object) -> bool:
+    return isinstance(content, list | tuple) and all(map(_is_part, content))
+
+
+def _is_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text") or part.get("type"), str)
+
+
+def _check_content(message: Message, where: str) -> None:
+    content = message.get("content")
+    # A tool's result is any JSON, in which `file` or `image` may be a key like any other.
+    is_result = message["role"] not in ("system", "user", "assistant")
+    parts = content if isinstance(content, list | tuple) else []
+    parts = [part for part in parts if isinstance(part, Mapping)]
+    kinds = [part.get("type") for part in parts]
+    kinds += [key for holder in (message, *([] if is_result else parts)) for key in holder if holder[key]]
+    for kind in kinds:
+        if (media := MEDIA.fullmatch(str(kind))) and not (is_result and media[1] == "file"):
+            raise InputError(f"{where} holds {media[1]} content ({kind!r}), and only text can be used.")
+    if content is None:
+        is_valid = any(message.get(key) for key in BESIDE_CONTENT)
+    elif _is_parts(content) and not is_result:
+        is_valid = all(isinstance(part.get("text"), str) for part in parts if part.get("type") == "text")
+        message["content"] = [{key: part[key] for key in part if part[key] is not None} for part in parts]
+    else:
+        is_valid = is_result or isinstance(content, str)
+    if not is_valid:
+        raise _malformed(message, "content", where)
+
+
+def _check_calls(calls: Any, where: str) -> None:
+    if not (isinstance(calls, list | tuple) and all(isinstance(call, Mapping) for call in calls)):
+        raise InputError(f"{where}: 'tool_calls' must be a list of objects, but is {calls!r:.100}.")
+    functions = [call.get("function", call) for call in calls]
+    if any(isinstance(each, Mapping) and isinstance(each.get("arguments"), str) for each in functions):
+        # Some templates need the text, so it stays. The warning names no row, so that it is shown once.
+        warnings.warn(
+            "A tool call's 'arguments' are JSON text, and reach the chat template as text. "
+            "Many templates expect an object, and put text in quotes.",
+            stacklevel=1,
+        )
+
+
+def _malformed(message: object, key: str, where: str) -> InputError:
+    parts = " or a list of text parts" if key == "content" else ""
+    return InputError(
+        f'{where} needs a string {key!r}{parts}, as in {{"role": "user", "content": "Hello"}}, '
+        f"but is {message!r:.100}."
+    )
