@@ -110,6 +110,9 @@ def is_missing(value: object) -> bool:
 
 def take(row: Mapping[str, Any], keys: Keys, origin: str) -> tuple[Any, dict[str, Any]]:
     """The value at `keys`, and the row's other columns. An object that holds the value stays among them."""
+    if len(keys) == 1 and keys[0] in row:  # Nearly every row, so it is spared the search.
+        others = dict(row)
+        return others.pop(keys[0]), others
     value: Any = row
     for step in keys:
         if not (key := resolve(value, step)):

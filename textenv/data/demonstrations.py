@@ -20,7 +20,7 @@ from textenv.data.inline import check_quoted
 from textenv.data.layouts import Layout
 from textenv.data.messages import Messages, role_of, unless_plain
 from textenv.data.records import Demonstration, Loaded, Pair
-from textenv.data.rows import PROMPT_COLUMNS, Source, is_blank, read_rows, source_name
+from textenv.data.rows import KNOWN_COLUMNS, Source, is_blank, read_rows, source_name
 from textenv.errors import InputError, require
 
 # Each answer has its own list of the turns before it, so memory grows with the square of the turns.
@@ -39,7 +39,7 @@ def load_demonstrations(
     a pair its chosen answer. Empty ones are left out and counted. A malformed row raises `InputError`.
     """
     given = [str(column) for column in (prompt_column, answer_column) if column is not None]
-    expected = given or [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *pairs.SIDES]
+    expected = given or [*KNOWN_COLUMNS, *ANSWER_COLUMNS, *pairs.SIDES]
     name = source_name(source)
     rows = list(read_rows(source, expected))
     require(rows, f"{name} has no demonstrations.")

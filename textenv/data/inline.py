@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from textenv.data import guessing
-from textenv.data.rows import PROMPT_COLUMNS, Source
+from textenv.data.rows import KNOWN_COLUMNS, Source
 from textenv.errors import InputError
 
-KNOWN = (*PROMPT_COLUMNS, *guessing.RARER_PROMPT_COLUMNS)
+KNOWN = (*KNOWN_COLUMNS, *guessing.RARER_KNOWN_COLUMNS)
 COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 
 
@@ -18,11 +18,12 @@ def check_quoted(source: Source, rows: Sequence[tuple[str, Any]], column: str | 
     """Only a list can have come from YAML, and only a row of one key can be such a prompt."""
     if not isinstance(source, list | tuple):
         return
-    single = [(origin, row) for origin, row in rows if isinstance(row, dict) and len(row) == 1]
+    single = [each for each in rows if isinstance(each[1], dict) and len(each[1]) == 1]
     # For each key, the first row that has it.
-    firsts = {key: (origin, row[key]) for origin, row in reversed(single) for key in row}
+    firsts = {key: each for each in reversed(single) for key in each[1]}
     is_uniform = len(single) == len(rows) and len(firsts) == 1
-    for key, (origin, value) in reversed(firsts.items()):
+    for key, (origin, row) in reversed(firsts.items()):
+        value = row[key]
         name = str(key).strip().casefold()
         is_named = column is not None and name == column.strip().casefold().partition(".")[0]
         is_nested = isinstance(value, list | dict) and " " not in name

@@ -23,7 +23,7 @@ from textenv.data.content import (
 from textenv.data.inline import check_quoted
 from textenv.data.layouts import Layout
 from textenv.data.records import Prompt
-from textenv.data.rows import PROMPT_COLUMNS, Source, read_rows
+from textenv.data.rows import KNOWN_COLUMNS, Source, read_rows
 from textenv.errors import InputError, require
 
 PromptSource: TypeAlias = Source
@@ -41,9 +41,9 @@ def load_prompts(source: PromptSource, column: str | None = None) -> list[Prompt
     """
     require(column is None or isinstance(column, str), f"The prompt column must be a name, not {column!r}.")
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The prompt source"
-    rows = list(read_rows(source, PROMPT_COLUMNS if column is None else [column]))
+    rows = list(read_rows(source, KNOWN_COLUMNS if column is None else [column]))
     require(rows, f"{name} has no prompts.")
-    refuse_table_as_lists(rows[0][1], rows[0][0], PROMPT_COLUMNS)
+    refuse_table_as_lists(rows[0][1], rows[0][0], KNOWN_COLUMNS)
     if len(rows) == 1 and is_turn_list(rows[0][1]) and ".jsonl" in Path(name.lower()).suffixes:
         raise InputError(
             f"{name}: its one line could be a list of prompts or the turns of one dialogue. For prompts, rename "
@@ -104,6 +104,9 @@ def _prompt_of_pair(reader: pairs.PairReader, row: Any, origin: str) -> Prompt |
 
 
 def _to_prompt(row: Any, layout: Layout, origin: str) -> Prompt | str:
+    if isinstance(row, str):
+        _refuse_empty(checked(row, origin, "prompt"), origin)
+        return Prompt(row, origin=origin)
     if isinstance(row, Prompt):
         _refuse_empty(checked(row.content, row.origin or origin, "prompt"), row.origin or origin)
         return row if row.origin else replace(row, origin=origin)

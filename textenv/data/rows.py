@@ -10,7 +10,9 @@ from textenv.data.tables import read_table
 from textenv.errors import InputError, require
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
-PROMPT_COLUMNS = ("prompt", "prompt.text", "text", "question", "messages", "instruction")
+PROMPT_COLUMNS = ("prompt", "prompt.text", "text", "question", "messages")
+# What marks a header, or a row, for the readers that know what the columns mean.
+KNOWN_COLUMNS = (*PROMPT_COLUMNS, "instruction")
 
 
 def read_rows(source: Source, expected: Collection[str] = PROMPT_COLUMNS) -> Iterator[tuple[str, Any]]:
