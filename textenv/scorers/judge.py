@@ -1,7 +1,6 @@
 """Asks a model which of two texts is better. It knows nothing of tournaments or rewards."""
 
 import hashlib
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -10,22 +9,17 @@ import torch
 from transformers import PreTrainedModel
 
 from textenv.config.options import check_options
-from textenv.core.batching import map_by_length
-from textenv.core.transcript import Ids, Transcript
 from textenv.data.rows import Source, is_blank, read_rows
-from textenv.errors import InputError, ScorerError, require, require_choice, require_count
+from textenv.errors import InputError, require, require_choice, require_count
 from textenv.lm.loading import ModelSource, TokenizerSource, is_name
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import Text, as_text
-from textenv.scorers.writers import Endpoint, TextGenerator, write
+from textenv.scorers.verdicts import CUE, LETTERS, LetterReader, LogitReader
+from textenv.scorers.writers import Endpoint
 
 DEFAULT_MODEL = "google/flan-t5-small"
-LETTERS = ("A", "B")
 # Below this, a judge would compare stumps.
 MIN_CHARACTERS = 20
-ANSWER_TOKENS = 12
-# Not the article of "A good one".
-_LETTER = re.compile(r"\bB\b|\bA\b(?! (?!is\b|was\b|has\b|or\b|and\b|seems\b|sounds\b)[a-z])")
 
 
 class Entry(NamedTuple):
@@ -50,7 +44,10 @@ class Judge:
     :param n_examples: the first so many of them stand before each question
     :param with_prompt: show the prompts that the texts answer
     :param max_characters: cut the middle out of longer texts. They are always cut to fit a local model.
-    :param unclear: what to do with a written answer that names neither letter: "raise" or "draw"
+    :param unclear: what to do with a written answer that names neither letter: "raise" or "draw". An empty
+        or cut-off answer always raises.
+    :param max_answer_tokens: the budget of a written answer, with its reasoning. By default a chat model gets
+        1024, and 8192 once that has proved too few; any other writer gets 16.
     :param batch_size: questions in one forward pass
     """
 
@@ -65,6 +62,7 @@ class Judge:
         with_prompt: bool = True,
         max_characters: int | None = None,
         unclear: Literal["raise", "draw"] = "raise",
+        max_answer_tokens: int | None = None,
         tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
@@ -72,7 +70,7 @@ class Judge:
         for name, words in {"criterion": criterion, "noun": noun}.items():
             is_text = isinstance(words, str) and words.strip()
             require(is_text, f"The judge's {name} must be text, not {words!r}.")
-        require_count(n_examples=n_examples, batch_size=batch_size)
+        require_count(n_examples=n_examples, batch_size=batch_size, max_answer_tokens=max_answer_tokens)
         require(
             max_characters is None or max_characters >= MIN_CHARACTERS,
             f"max_characters must be at least {MIN_CHARACTERS}, not {max_characters}.",
@@ -87,13 +85,17 @@ class Judge:
             check_options(Endpoint, model)
             require({"url", "model"} <= model.keys(), "An endpoint needs both `url` and `model`.")
             model = Endpoint(**model)
-        self._reader: _LogitReader | _LetterReader
+        self._reader: LogitReader | LetterReader
         self.model: PreTrainedModel | None = None
         if callable(model) and not isinstance(model, torch.nn.Module):
-            self._reader = _LetterReader(model, unclear)
+            self._reader = LetterReader(model, unclear, max_answer_tokens)
         else:
-            lm = LanguageModel(model, tokenizer, device)
-            self._reader = _LogitReader(lm, batch_size)
+            require(
+                max_answer_tokens is None,
+                "max_answer_tokens is for a judge that writes. Give it LocalModel(model, chat=True).",
+            )
+            lm = LanguageModel.for_reading(model, tokenizer, device)
+            self._reader = LogitReader(lm, batch_size)
             self.model = lm.model
         named = model if self.model is None else self.model
         names = [getattr(named, name, None) for name in ("name_or_path", "model_name", "__name__")]
@@ -167,8 +169,8 @@ class Judge:
         return questions(low)
 
     def _question(self, a: Entry, b: Entry, limit: int) -> str:
-        solved = [f"{self._block(*example[:2], limit)} {example.answer}" for example in self._examples]
-        return "\n\n".join([*solved, self._block(a, b, limit)])
+        solved = [f"{self._block(*example[:2], limit)}\n{CUE} {example.answer}" for example in self._examples]
+        return "\n\n".join([*solved, f"{self._block(a, b, limit)}\n{self._reader.ending}"])
 
     def _block(self, a: Entry, b: Entry, limit: int) -> str:
         def line(label: str, text: str) -> str:
@@ -180,7 +182,7 @@ class Judge:
             if a.prompt != b.prompt:
                 lines.append(line(f"Context of {letter}", entry.prompt))
             lines.append(line(f"{self.noun[0].upper()}{self.noun[1:]} {letter}", entry.text))
-        return "\n".join([*lines, f"Which {self.noun} is {self.criterion}, A or B?", "Answer:"])
+        return "\n".join([*lines, f"Which {self.noun} is {self.criterion}, A or B?"])
 
 
 JudgeSource: TypeAlias = Judge | Mapping[str, Any] | ModelSource
@@ -198,85 +200,6 @@ def as_judge(source: JudgeSource, **defaults: Any) -> Judge:
 def outcome(probability: float) -> float:
     """1 for a win, 0 for a loss, and a half for a draw."""
     return 0.5 if probability == 0.5 else float(probability > 0.5)
-
-
-class _LogitReader:
-    """P(A) among the two letters, from a local model's next-token logits."""
-
-    def __init__(self, lm: LanguageModel, batch_size: int) -> None:
-        self.lm = lm
-        self.batch_size = batch_size
-        tokenizer = lm.tokenizer
-        self._is_chat = bool(tokenizer.chat_template) and not lm.is_encoder_decoder
-        space = "" if self._is_chat or lm.is_encoder_decoder else " "
-        spellings = [tokenizer.encode(space + letter, add_special_tokens=False) for letter in LETTERS]
-        # Some tokenizers write the space as a token of its own.
-        self._lead: Ids = tuple(spellings[0][:-1])
-        self._letters = [ids[-1] for ids in spellings if ids and tuple(ids[:-1]) == self._lead]
-        require(
-            len(set(self._letters)) == 2 and tokenizer.unk_token_id not in self._letters,
-            "The judge's tokenizer cannot write the answers A and B.",
-        )
-        self._room = min(tokenizer.model_max_length, lm.room_for_prompt(len(self._lead) + 1))
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = [token for token in {*tokenizer.all_special_tokens, *added} if len(token) > 1]
-
-    def defuse(self, text: str) -> str:
-        """Breaks up the names of special tokens, with which a text could end the question."""
-        for token in sorted(token for token in self._special if token in text):
-            text = text.replace(token, f"{token[0]} {token[1:]}")
-        return text
-
-    def fits(self, question: str) -> bool:
-        return len(self._encode(question)) <= self._room
-
-    def read(self, questions: Sequence[str]) -> list[float]:
-        return map_by_length(self._shares, list(map(self._encode, questions)), self.batch_size)
-
-    @torch.no_grad()
-    def _shares(self, questions: list[Ids]) -> list[float]:
-        logits = self.lm.logits(self.lm.next_hidden([Transcript.of(ids, self._lead) for ids in questions]))
-        shares = logits[:, self._letters].cpu().double().softmax(1)[:, 0]
-        if not shares.isfinite().all():
-            raise ScorerError("The judge's logits are not finite.")
-        return shares.tolist()
-
-    def _encode(self, question: str) -> Ids:
-        tokenizer = self.lm.tokenizer
-        if not self._is_chat:
-            return tuple(tokenizer(question, verbose=False)["input_ids"])
-        messages = [{"role": "user", "content": question}]
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return tuple(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-
-class _LetterReader:
-    """1 for a written A, and 0 for a B."""
-
-    def __init__(self, writer: TextGenerator, unclear: str) -> None:
-        self.writer = writer
-        self.unclear = unclear
-
-    def defuse(self, text: str) -> str:
-        return text
-
-    def fits(self, question: str) -> bool:
-        return True
-
-    def read(self, questions: Sequence[str]) -> list[float]:
-        return [self._share(answer) for answer in write(self.writer, questions, ANSWER_TOKENS)]
-
-    def _share(self, answer: str) -> float:
-        first_line = answer.strip().partition("\n")[0]
-        named = set(_LETTER.findall(first_line)) or {first_line.strip(" .*()").upper()} & set(LETTERS)
-        if len(named) == 1:
-            return float(named == {"A"})
-        if self.unclear == "draw":
-            return 0.5
-        raise ScorerError(
-            f"The judge answered {answer!r:.80}, which is neither A nor B. "
-            "Give it examples, use another model, or set unclear='draw'."
-        )
 
 
 def _key(a: Entry, b: Entry) -> bytes:

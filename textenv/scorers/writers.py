@@ -1,6 +1,7 @@
 """Frozen models that write text for a scorer: `writer(prompts, max_new_tokens=150, stop=()) -> texts`.
 
 A writer is greedy and keeps the order. A text ends before its first stop string, and is not stripped.
+One that its model did not finish is a `CutOff`.
 """
 
 import functools
@@ -8,22 +9,25 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import sqlite3
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 from textenv.core.batching import batched, map_by_length
+from textenv.core.event_loop import wait_for
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules, cut_at_stop
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
 from textenv.errors import InputError, ScorerError, require, require_count
-from textenv.lm.loading import ModelSource, TokenizerSource, is_name, stop_ids_of
+from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of
 from textenv.lm.model import LanguageModel
 from textenv.sampling import LocalSampler, Sampling
-from textenv.sampling.http import Client
+from textenv.sampling.http import Client, RemoteError
 from textenv.sampling.protocol import complete
 
 TextGenerator: TypeAlias = Callable[..., Sequence[str]]
@@ -32,6 +36,17 @@ TextGenerator: TypeAlias = Callable[..., Sequence[str]]
 MAX_REMOTE_STOPS = 4
 # A failure or a kill loses at most this many answers.
 CACHE_CHUNK = 128
+_UNFINISHED = ("length", "content_filter", "abort", "error")
+# How OpenAI's reasoning models refuse a field.
+_UNSUPPORTED = re.compile(r"HTTP 400.*Unsupported (?:parameter|value): \W*(max_tokens|temperature|stop)\b")
+
+
+class CutOff(str):
+    """A text that ends where its tokens ran out, or where the server broke it off."""
+
+
+class OutOfTokens(ScorerError):
+    """The budget ended before there was an answer."""
 
 
 class Endpoint:
@@ -46,7 +61,7 @@ class Endpoint:
     :param requests_per_second: the rate limit, or None
     :param concurrency: requests under way at once
     :param timeout: seconds for one request
-    :param retries: further tries after a 429, a 5xx, a timeout or a lost connection
+    :param retries: further tries after a 408, 409, 429 or 5xx, a timeout or a lost connection
     """
 
     def __init__(
@@ -72,6 +87,7 @@ class Endpoint:
         self.model_name = model
         self.chat = chat
         self.extra_body = dict(extra_body or {})
+        self._unsupported: set[str] = set()
         self.client = Client(
             f"{base}{'/chat' if chat else ''}/completions{mark}{query}",
             api_key_env=api_key_env,
@@ -94,20 +110,54 @@ class Endpoint:
     ) -> list[str]:
         stop = _checked_stops(prompts, max_new_tokens, stop)
         distinct = list(dict.fromkeys(prompts))
-        bodies = [json.dumps(self._body(prompt, max_new_tokens, stop)) for prompt in distinct]
-        path = "choices.0.message.content" if self.chat else "choices.0.text"
-        texts = dict(zip(distinct, cast(list[str], self.client.post_all(bodies, path, _text)), strict=True))
-        return [cut_at_stop(texts[prompt], stop) for prompt in prompts]
+        texts = dict(zip(distinct, self._ask(distinct, max_new_tokens, stop), strict=True))
+        if any(isinstance(text, CutOff) and not text.strip() for text in texts.values()):
+            raise OutOfTokens(
+                f"{self!r} was cut off with an empty answer. Reasoning may have taken all {max_new_tokens} tokens."
+            )
+        return [_cut(texts[prompt], stop) for prompt in prompts]
+
+    def _ask(self, prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+        """Only the server knows which fields its model takes, so one that it names is left out from then on."""
+        while True:
+            bodies = [json.dumps(self._body(prompt, max_new_tokens, stop)) for prompt in prompts]
+            try:
+                return cast(list[str], self.client.post_all(bodies, "choices.0", self._text))
+            except RemoteError as error:
+                found = _UNSUPPORTED.search(str(error))
+                if not found or found[1] in {*self._unsupported, *self.extra_body}:
+                    raise
+                self._unsupported.add(found[1])
+                if found[1] == "temperature":
+                    warnings.warn(f"{self!r} refuses a temperature of 0, so its answers vary.", stacklevel=3)
+
+    def _text(self, choice: Any) -> str:
+        content = dict(choice["message"]).get("content") if self.chat else choice["text"]
+        if isinstance(content, list):
+            content = "".join(part["text"] for part in content if part["type"] == "text")
+        if choice.get("finish_reason") in _UNFINISHED:
+            return CutOff(content or "")
+        if not isinstance(content, str):
+            raise ValueError
+        return content
 
     def _body(self, prompt: str, max_new_tokens: int, stop: Sequence[str]) -> dict[str, Any]:
+        is_renamed = "max_tokens" in self._unsupported or self.extra_body.get("max_completion_tokens")
         body = {
             "model": self.model_name,
             **({"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}),
-            "max_tokens": max_new_tokens,
+            "max_completion_tokens" if is_renamed else "max_tokens": max_new_tokens,
             "temperature": 0,
             "stop": list(stop[:MAX_REMOTE_STOPS]) or None,
         }
+        body |= dict.fromkeys(self._unsupported)
         return {name: value for name, value in (body | self.extra_body).items() if value is not None}
+
+
+class _MarkingRules(StopRules):
+    def text(self, completion: Sequence[int], is_continued: bool = False) -> str:
+        text = super().text(completion, is_continued)
+        return CutOff(text) if self.finish_reason(completion, is_continued) == "length" else text
 
 
 class LocalModel:
@@ -128,15 +178,14 @@ class LocalModel:
         chat: bool = False,
     ) -> None:
         require_count(batch_size=batch_size)
-        self.lm = LanguageModel(model, tokenizer, device)
-        if is_name(model):  # Frozen weights are packed for decoding only once. A loaded model is not ours.
-            self.lm.requires_grad_(False)
+        self.lm = LanguageModel.for_reading(model, tokenizer, device)
         self.model = self.lm.model
         self.tokenizer = self.lm.tokenizer
         if chat:
             require(self.tokenizer.chat_template, "chat is set, but the tokenizer has no chat template.")
         self.batch_size = batch_size
         self.chat = chat
+        self._format = PromptFormat(self.tokenizer, chat, is_encoder_decoder=self.lm.is_encoder_decoder)
         self._stop_ids = frozenset(stop_ids_of(self.model, self.tokenizer))
 
     @functools.cached_property
@@ -153,7 +202,7 @@ class LocalModel:
         self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
     ) -> list[str]:
         stop = _checked_stops(prompts, max_new_tokens, stop)
-        rules = StopRules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
+        rules = _MarkingRules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
         encoded = self._encode(prompts, rules)
         sampler = LocalSampler(self.lm, Sampling(), self._stop_ids, deterministic=True)
         distinct = list(dict.fromkeys(encoded))
@@ -164,8 +213,7 @@ class LocalModel:
     def _encode(self, prompts: Sequence[str], rules: StopRules) -> list[Ids]:
         origin = "position {} of the writer's batch"
         wrapped = [Prompt(prompt, origin=origin.format(row)) for row, prompt in enumerate(prompts)]
-        prompt_format = PromptFormat(self.tokenizer, self.chat)
-        encoded = prompt_format.encode([prompt_format.as_chat(prompt) for prompt in wrapped])
+        encoded = self._format.encode([self._format.as_chat(prompt) for prompt in wrapped])
         room = self.lm.room_for_prompt(rules.max_new_tokens)
         for prompt, ids in zip(prompts, encoded, strict=True):
             require(
@@ -179,7 +227,8 @@ class LocalModel:
 class Cached:
     """Keeps a writer's answers in a SQLite file, which processes may share and which survives a kill.
 
-    An answer is found by the writer's identity, `max_new_tokens`, `stop` and the whole prompt.
+    An answer is found by the writer's identity, `max_new_tokens`, `stop` and the whole prompt. An empty one is not
+    kept, since it is most often a passing fault.
 
     :param writer: an `Endpoint`, a `LocalModel`, or a function from a list of prompts to a list of texts
     :param name: part of the identity; change it when the writer changes unseen. A lambda, a closure or an
@@ -201,30 +250,45 @@ class Cached:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, text TEXT NOT NULL)")
 
     def __call__(
-        self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
+        self,
+        prompts: Sequence[str],
+        max_new_tokens: int = 150,
+        stop: Sequence[str] = (),
+        *,
+        keep: Callable[[str], object] = str.strip,
     ) -> list[str]:
+        """An answer that fails `keep` is neither stored nor taken from the file."""
         stop = _checked_stops(prompts, max_new_tokens, stop)
         settings = [self.identity, max_new_tokens, stop]
-        keys = {each: hashlib.sha256(json.dumps([*settings, each]).encode()).digest() for each in prompts}
-        known = self._read(keys)
-        missing = [prompt for prompt in keys if prompt not in known]
+        known = self._read(settings, prompts, keep)
+        missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in known]
         for chunk in batched(missing, CACHE_CHUNK):
             texts = write(self.writer, chunk, max_new_tokens, stop)
-            # As JSON, because SQLite refuses half of a surrogate pair.
-            rows = [(keys[prompt], json.dumps(text)) for prompt, text in zip(chunk, texts, strict=True)]
+            known |= zip(chunk, texts, strict=True)
             with self._database() as database:
-                database.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?)", rows)
-        # Read back, so that two processes which raced go on with the same answer.
-        known |= self._read({prompt: keys[prompt] for prompt in missing})
+                database.execute("BEGIN IMMEDIATE")
+                # Read again, so that two processes which raced go on with the same answer.
+                raced = self._read(settings, chunk, keep)
+                for prompt in chunk:
+                    if prompt not in raced and keep(text := known[prompt]):
+                        # As JSON, because SQLite refuses half of a surrogate pair.
+                        row = _key(settings, prompt, isinstance(text, CutOff)), json.dumps(text)
+                        database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", row)
+            known |= raced
         return [known[prompt] for prompt in prompts]
 
-    def _read(self, keys: Mapping[str, bytes]) -> dict[str, str]:
+    def _read(
+        self, settings: list[Any], prompts: Sequence[str], keep: Callable[[str], object]
+    ) -> dict[str, str]:
+        query = "SELECT text FROM answers WHERE key = ?"
         with self._database() as database:
-            return {
-                prompt: json.loads(text)
-                for prompt, key in keys.items()
-                for (text,) in database.execute("SELECT text FROM answers WHERE key = ?", [key]).fetchall()
-            }
+            stored = [
+                (prompt, kind(json.loads(text)))
+                for prompt in prompts
+                for kind in (CutOff, str)
+                for (text,) in database.execute(query, [_key(settings, prompt, kind is CutOff)]).fetchall()
+            ]
+        return {prompt: text for prompt, text in stored if keep(text)}
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
@@ -238,7 +302,11 @@ class Cached:
 
 
 def write(
-    writer: TextGenerator, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
+    writer: TextGenerator,
+    prompts: Sequence[str],
+    max_new_tokens: int = 150,
+    stop: Sequence[str] = (),
+    keep: Callable[[str], object] = str.strip,
 ) -> list[str]:
     """Calls any writer, a plain `f(prompts)` too: gives it the settings that it takes, and checks its texts."""
     stop = _checked_stops(prompts, max_new_tokens, stop)
@@ -246,14 +314,16 @@ def write(
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     settings = {"max_new_tokens": max_new_tokens, "stop": stop}
     taken = {name: value for name, value in settings.items() if takes_all or name in parameters}
-    texts = writer(list(prompts), **taken)
+    texts = writer(list(prompts), **taken, **({"keep": keep} if isinstance(writer, Cached) else {}))
+    if inspect.isawaitable(texts):
+        [texts] = wait_for([texts])
     listed = isinstance(texts, list | tuple)
     if not (listed and len(texts) == len(prompts) and all(isinstance(text, str) for text in texts)):
         raise ScorerError(
             f"The writer returned {texts!r:.80} for {len(prompts)} prompts. "
             "It must return a list with one string for each."
         )
-    return [cut_at_stop(text, stop) for text in texts]
+    return [_cut(text, stop) for text in texts]
 
 
 def _checked_stops(prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> tuple[str, ...]:
@@ -267,10 +337,14 @@ def _checked_stops(prompts: Sequence[str], max_new_tokens: int, stop: Sequence[s
     return stops
 
 
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError
-    return value
+def _cut(text: str, stops: Sequence[str]) -> str:
+    """A `CutOff` stays one, unless it had reached a stop string."""
+    return cut_at_stop(text, stops) if any(stop in text for stop in stops) else text
+
+
+def _key(settings: list[Any], prompt: str, is_cut_off: bool) -> bytes:
+    parts = [*settings, prompt, "cut off"] if is_cut_off else [*settings, prompt]
+    return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 
 def _source_of(writer: TextGenerator) -> str | None:
