@@ -10,9 +10,11 @@ from textenv.core.token_mask import TokenMask
 from textenv.core.transcript import read_observation
 from textenv.envs.stack import AnyEnv, mask_reader, rules_of
 from textenv.errors import InputError, require
+from textenv.wrappers.action_spaces import random_tokens
+from textenv.wrappers.specs import RecordsArguments
 
 
-class ActionMaskBase:
+class ActionMaskBase(RecordsArguments):
     """Offers `action_masks()`, which our agents and MaskablePPO obey, and refuses a token that breaks it.
 
     :param banned_words: words or phrases that never appear in a completion, in any letter case
@@ -37,6 +39,8 @@ class ActionMaskBase:
         self._max_new_tokens = rules.max_new_tokens
         self._inner_masks = mask_reader(env)
         self._allowed: np.ndarray | None = None
+        self._space = random_tokens(env.action_space)
+        self.action_space: Any = self._space
 
     def action_masks(self) -> np.ndarray:
         """True for each token that may come next: [vocabulary], or for a vector env [rows, vocabulary]."""
@@ -47,6 +51,7 @@ class ActionMaskBase:
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = super().reset(seed=seed, options=options)  # type: ignore[misc]
         self._observe(observation, np.array(False))
+        self._space.allowed_first = self._allowed
         return observation, info
 
     def step(self, action: Any) -> Any:
@@ -69,3 +74,4 @@ class ActionMaskBase:
         # The action after an episode's end is spent on a reset, and may be anything.
         allowed |= ended.reshape(-1, 1)
         self._allowed = allowed.reshape(*observation["input_ids"].shape[:-1], -1)
+        self._space.allowed = self._allowed

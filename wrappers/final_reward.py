@@ -9,6 +9,7 @@ import numpy as np
 from textenv.envs.info import EpisodeInfo, Observation, is_skipped, last_transition
 from textenv.envs.stack import AnyVectorEnv
 from textenv.errors import require
+from textenv.wrappers.specs import RecordsArguments
 
 
 class FinalStep(NamedTuple):
@@ -35,7 +36,7 @@ def settle_some(
     return [settled.get(id(step), FinalReward(step.reward, {})) for step in endings]
 
 
-class FinalRewardBase:
+class FinalRewardBase(RecordsArguments):
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         """The new last reward of each episode that ended in this step."""
         raise NotImplementedError
@@ -53,6 +54,7 @@ class FinalRewardWrapper(FinalRewardBase, gym.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             [(reward, added)] = self.settle([FinalStep(observation, float(reward), cast(EpisodeInfo, info))])
+            reward = float(reward)
             info = info | dict(added)
             if is_skipped(added):
                 terminated, truncated = False, True

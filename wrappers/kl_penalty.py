@@ -15,6 +15,7 @@ from textenv.errors import InputError, require, require_count
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
+from textenv.wrappers.action_spaces import random_tokens
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 
 LogProbs = Callable[[Sequence[Transcript]], Sequence[np.ndarray]]
@@ -63,11 +64,21 @@ class KLPenaltyBase(FinalRewardBase):
         rules = rules_of(env)
         self._max_new_tokens = rules.max_new_tokens
         self.reference: LanguageModel | None = None
-        if reference is not None:
-            loaded = LanguageModel(reference, None if has_tokenizer(reference) else rules.tokenizer)
+        if isinstance(reference, LanguageModel):  # From the spec of another KLPenalty.
+            self.reference = reference
+        elif reference is not None:
+            loaded = LanguageModel.for_reading(
+                reference, None if has_tokenizer(reference) else rules.tokenizer
+            )
             check_same_vocabulary(rules.tokenizer, loaded.tokenizer, "The reference")
             # A copy of a loaded model, because the same object may be the one that is trained.
             self.reference = loaded if is_name(reference) else loaded.frozen_copy(share=False)
+            if not is_name(reference):  # So the spec, too, holds the copy.
+                self._arguments |= {
+                    key: self.reference for key, each in self._arguments.items() if each is reference
+                }
+        self._space = random_tokens(env.action_space)
+        self.action_space: Any = self._space
         self._bound: Binding | None = None
         # While an agent plays: each row's log-probs as sampled, or None where its episode is over and unread.
         self.sampled: Sequence[Sequence[float] | None] | None = None
@@ -88,6 +99,8 @@ class KLPenaltyBase(FinalRewardBase):
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         steps = [step for step in endings if self.sampled is None or self.sampled[step.row] is not None]
         transcripts = [read_observation(step.observation, self._max_new_tokens)[0] for step in steps]
+        if self._bound is None and self._are_random(steps, transcripts):
+            return settle_some(endings, [], list)
         log_probs: Sequence[Any]
         if self.sampled is None:
             log_probs = self._binding().log_probs(transcripts)
@@ -122,6 +135,14 @@ class KLPenaltyBase(FinalRewardBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.target is not None:
             self.coef = state.get("coef", self.coef)
+
+    def _are_random(self, steps: Sequence[FinalStep], transcripts: Sequence[Transcript]) -> bool:
+        """Whether the last actions came from `action_space.sample()`, as a checker's do, and so from no policy."""
+        sampled = np.atleast_1d(self._space.last_sample)
+        pairs = zip(steps, transcripts, strict=True)
+        return self._space.last_sample is not None and all(
+            transcript.completion[-1] == sampled[step.row] for step, transcript in pairs
+        )
 
     def _binding(self) -> Binding:
         if self._bound is None:

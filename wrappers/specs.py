@@ -1,0 +1,106 @@
+"""Gives wrappers a `spec` from which `gym.make` or `gym.make_vec` builds them again."""
+
+import dataclasses
+import inspect
+import sys
+from typing import Any, Self
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, WrapperSpec, load_env_creator
+
+from textenv.envs.stack import AnyVectorEnv
+from textenv.errors import require
+
+_VECTORIZING = ("vectorization_mode", "vector_kwargs", "wrappers")
+
+
+class _Shared(dict[str, Any]):
+    """Gymnasium deep-copies specs, and arguments may hold loaded models."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Shared":
+        return _Shared(self)
+
+
+class RecordsArguments:
+    """Notes the constructor's arguments by itself, so that a subclass has nothing to do."""
+
+    env: Any
+    _arguments: dict[str | int, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        wrapper = super().__new__(cls)
+        wrapper._arguments = dict(enumerate(args)) | kwargs  # type: ignore[assignment,operator]
+        return wrapper
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        if isinstance(self, gym.vector.VectorWrapper):
+            return _vector_spec(self)
+        if (inner := self.env.spec) is None:
+            return None
+        # With running statistics, the same episode gets another reward the second time.
+        has_state = hasattr(self, "state_dict") and bool(self.state_dict())
+        return dataclasses.replace(
+            inner,
+            additional_wrappers=(*inner.additional_wrappers, _wrapper_spec(self)),
+            nondeterministic=inner.nondeterministic or has_state,
+        )
+
+
+def wrap(env: Any, wrapper: type, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The entry point of a wrapper that cannot be imported by name, or called with keywords alone."""
+    return wrapper(env, *args, **kwargs)
+
+
+def make_wrapped(num_envs: int, wrapped: dict[str, Any], **options: Any) -> AnyVectorEnv:
+    """The entry point of a wrapped vector env."""
+    envs = gym.make_vec(_bare_spec(wrapped, options), num_envs)
+    for layer in wrapped["layers"]:
+        is_recorded = layer["kwargs"] is not None
+        require(
+            is_recorded, f"{layer['name']} cannot be built again: it is no gymnasium RecordConstructorArgs."
+        )
+        envs = load_env_creator(layer["entry_point"])(env=envs, **layer["kwargs"])
+    return envs
+
+
+def _wrapper_spec(wrapper: Any) -> WrapperSpec:
+    cls = type(wrapper)
+    entry_point = f"{cls.__module__}:{cls.__name__}"
+    if not isinstance(wrapper, RecordsArguments):
+        recorded = getattr(wrapper, "_saved_kwargs", None)
+        return WrapperSpec(cls.__name__, entry_point, None if recorded is None else _Shared(recorded))
+    first, *others = inspect.signature(cls.__init__.__get__(wrapper)).parameters.values()
+    given = {key: value for key, value in wrapper._arguments.items() if key not in (0, first.name)}
+    args = [value for key, value in given.items() if isinstance(key, int)]
+    kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
+    names = [each.name for each in others if each.kind is each.POSITIONAL_OR_KEYWORD]
+    is_importable = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    if is_importable and first.name == "env" and len(args) <= len(names):
+        return WrapperSpec(cls.__name__, entry_point, _Shared(zip(names, args, strict=False), **kwargs))
+    return WrapperSpec(cls.__name__, f"{__name__}:wrap", _Shared(wrapper=cls, args=args, kwargs=kwargs))
+
+
+def _vector_spec(envs: Any) -> EnvSpec | None:
+    """Gymnasium's specs have no place for vector wrappers, so they go among the arguments."""
+    layers: list[dict[str, Any]] = []
+    while isinstance(envs, gym.vector.VectorWrapper):
+        layers.insert(0, vars(_wrapper_spec(envs)))
+        envs = envs.env
+    if (bare := envs.spec) is None:
+        return None
+    options = _Shared(bare.kwargs)
+    if "wrapped" in options:  # `make_vec` has left the spec of the whole stack on the innermost env.
+        wrapped = options.pop("wrapped") | {"layers": layers}
+    else:
+        fields = {field.name: getattr(bare, field.name) for field in dataclasses.fields(bare) if field.init}
+        vectorizing = {name: options.pop(name) for name in _VECTORIZING if name in options}
+        wrapped = {"spec": fields | {"kwargs": vectorizing}, "layers": layers}
+    options["wrapped"] = wrapped
+    entry_point = f"{__name__}:make_wrapped"
+    return dataclasses.replace(bare, vector_entry_point=entry_point, kwargs=options, additional_wrappers=())
+
+
+def _bare_spec(wrapped: dict[str, Any], options: dict[str, Any]) -> EnvSpec:
+    fields = wrapped["spec"]
+    return EnvSpec(**fields | {"kwargs": _Shared(fields["kwargs"] | options)})
