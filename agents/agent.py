@@ -1,10 +1,11 @@
 """What every algorithm shares: the model, the loop, the optimiser step and the state that is saved."""
 
 import dataclasses
+import os
 import time
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,14 +15,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import configure_logger
+from stable_baselines3.common.utils import configure_logger, get_system_info
+from stable_baselines3.common.vec_env import VecNormalize
 
 from textenv import distributed
-from textenv.agents import saving
+from textenv.agents import saving, stock_callbacks
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.data import PromptSource
-from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, rules_of, tasks_of
+from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find, rules_of, tasks_of
 from textenv.errors import require, require_count
 from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.loading import ModelSource, TokenizerSource, has_tokenizer
@@ -127,36 +129,53 @@ class Agent(TrainingOptions, BaseAlgorithm):
         health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = self.n_rollouts = 0
+        if reset_num_timesteps or self.ep_info_buffer is None:
+            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
+            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
+        tb_log_name = tb_log_name or type(self).__name__
         self._num_timesteps_at_start = self.num_timesteps
         self.start_time = time.time_ns()
         self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
         if not self._custom_logger:
             self.logger.close()
-            name = tb_log_name or type(self).__name__
             if distributed.rank() == 0:
-                self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
+                self._logger = configure_logger(
+                    self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps
+                )
         callback = self._init_callback(callback)
         if progress_bar and distributed.rank() == 0:
             callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
 
         callback.on_training_start(locals(), globals())
         iteration = 0
-        while self.num_timesteps < total_timesteps:
-            iteration += 1
-            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-            callback.on_rollout_start()
-            episodes = self._collect()
-            rollout = Rollout.of(episodes, self.device)
-            health.observe(episodes)
-            callback.update_locals(locals())
-            callback.on_rollout_end()
-            self.train(rollout)
-            self.n_rollouts += 1
-            if log_interval and iteration % log_interval == 0:
-                self.logger.record("time/iterations", iteration, exclude="tensorboard")
-                self.dump_logs()
-            if not all(distributed.all_gather([callback.on_step()])):
-                break
+        try:
+            while self.num_timesteps < total_timesteps:
+                iteration += 1
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                callback.on_rollout_start()
+                episodes = self._collect()
+                rollout = Rollout.of(episodes, self.device)
+                health.observe(episodes)
+                last_steps = stock_callbacks.last_steps(episodes)
+                self._update_info_buffer(last_steps["infos"], last_steps["dones"])
+                tokens = self.num_timesteps - self._num_timesteps_at_start
+                if iteration == 1:
+                    rollouts = (total_timesteps - self._num_timesteps_at_start) / tokens
+                    stock_callbacks.warn_if_never_due(callback, max(1, rollouts))
+                callback.update_locals(locals() | last_steps)
+                callback.on_rollout_end()
+                self.train(rollout)
+                self.n_rollouts += 1
+                if log_interval and iteration % log_interval == 0:
+                    self.logger.record("time/iterations", iteration, exclude="tensorboard")
+                    self.dump_logs()
+                goes_on = callback.on_step()
+                stock_callbacks.move_bars(callback, tokens)
+                if not all(distributed.all_gather([goes_on])):
+                    break
+        except BaseException:
+            stock_callbacks.close_bars(callback)
+            raise
         health.finish()
         callback.on_training_end()
         return self
@@ -174,7 +193,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
     def optimize(self, episodes: int, loss: Callable[[list[int]], torch.Tensor], *more: LossTerm) -> None:
         """One optimiser step on a minibatch. `loss(rows)` is the share of its loss that those episodes add."""
         update = self.learner.step([LossTerm(episodes, loss), *more], self._current_progress_remaining)
-        self.policy.updates = self.learner.updates
+        self.policy.updates = self._n_updates = self.learner.updates
         self.logger.record("train/learning_rate", self.optimizer.param_groups[0]["lr"])
         if self.precision == "fp16":
             self.logger.record_mean("train/overflow_fraction", update is None)
@@ -248,16 +267,63 @@ class Agent(TrainingOptions, BaseAlgorithm):
         trained = state.trained_weights(self.policy.lm)
         return self.policy.lm.has_adapter and all(map(is_adapter_weight, trained))
 
-    def save(self, path: PathLike) -> None:  # type: ignore[override]
+    def save(  # type: ignore[override]
+        self, path: PathLike, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
         """Writes all that training needs to go on, as `path` with the ending `.zip`."""
-        saving.save(self, path)
+        require(
+            not (exclude or include), "A checkpoint has fixed parts, so save takes no exclude or include."
+        )
+        saving.save(self, _checked_path(path))
 
     @classmethod
     def load(  # type: ignore[override]
-        cls, path: PathLike, env: EnvSource = None, device: str = "auto", **changed_options: Any
+        cls,
+        path: PathLike,
+        env: EnvSource = None,
+        device: str = "auto",
+        custom_objects: Mapping[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **changed_options: Any,
     ) -> Self:
-        """The saved agent. An env that it built from an id is built again; any other must be given to learn."""
-        return saving.load(cls, path, env, device, changed_options)
+        """The saved agent. An env that it built from an id is built again; any other must be given to learn.
+
+        `custom_objects` are changed options too. Every rollout begins with a reset, whatever `force_reset` is.
+        """
+        if print_system_info:
+            get_system_info()
+        return saving.load(
+            cls, _checked_path(path), env, device, {**(custom_objects or {}), **changed_options}
+        )
+
+    def set_parameters(  # type: ignore[override]
+        self,
+        load_path_or_dict: PathLike | Mapping[str, Any],
+        exact_match: bool = True,
+        device: torch.device | str = "auto",
+    ) -> None:
+        """Takes the weights of a checkpoint, or of `get_parameters()`. The optimiser and the reference stay."""
+        require(self.policy.lm.shards is None, "set_parameters needs whole weights. Turn sharding off.")
+        if isinstance(load_path_or_dict, Mapping):
+            parameters = load_path_or_dict
+        else:
+            parameters = type(self).load(load_path_or_dict, device=str(device)).get_parameters()
+        is_known = parameters.keys() == {"policy"} or not (parameters or exact_match)
+        require(is_known, f"The parameters must have the one key 'policy', not {list(parameters)[:5]}.")
+        given = parameters.get("policy", {})
+        own = self.policy.state_dict(keep_vars=True)
+        unmatched = sorted(own.keys() ^ given.keys())
+        require(not (exact_match and unmatched), f"These weights are missing or unknown: {unmatched[:5]}.")
+        shared = [name for name in own if name in given]
+        for name in shared:
+            require(own[name].shape == given[name].shape, f"The weight {name} has another shape here.")
+            require(
+                own[name].requires_grad or torch.equal(own[name], given[name].to(own[name])),
+                f"The weight {name} differs, but this agent keeps it frozen. Use {type(self).__name__}.load.",
+            )
+        trained = {name: own[name] for name in shared if own[name].requires_grad}
+        state.copy_into(trained, {name: given[name] for name in trained})
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seeds the agent's own streams and its env, and leaves the global ones alone."""
@@ -303,6 +369,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         rollout_size(envs, self.n_episodes, self._group_size)
         self.source.envs = envs = self._wrap_envs(envs)
         self.env = SB3VecEnv(envs)
+        self._vec_normalize_env = next(iter(find(envs, VecNormalize)), None)
         self.n_envs = envs.num_envs
         self.observation_space = self.env.observation_space
         self.action_space = self.env.action_space
@@ -349,3 +416,8 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
         lm.save_pretrained(folder)
+
+
+def _checked_path(path: PathLike) -> PathLike:
+    require(isinstance(path, str | os.PathLike), f"A checkpoint needs a path, not a {type(path).__name__}.")
+    return path

@@ -130,9 +130,7 @@ class WeightsAndBiases(BaseCallback):
         try:
             import wandb
         except ImportError as error:
-            raise InputError(
-                "Weights & Biases needs its client. Run: pip install 'textenv[wandb]'"
-            ) from error
+            raise InputError("Weights & Biases needs its client. Run: pip install wandb") from error
         self._start = lambda: wandb.init(project=project, **copy.deepcopy(options))
         self._output: _WandbOutput | None = None
 

@@ -45,6 +45,11 @@ class NLPO(PPO):
         self.logger.record("train/mask_size", sum(sizes) / len(sizes) if sizes else self.policy.lm.vocab_size)
         super().train(rollout)
 
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """The mask model follows at once, or it would bar the tokens that the new weights like."""
+        super().set_parameters(*args, **kwargs)
+        state.copy_into(self._mask_weights(), state.trained_weights(self.policy.lm))
+
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
         values, tensors = super().training_state()
         tensors = tensors | state.under("mask_model", self._mask_weights())

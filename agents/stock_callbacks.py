@@ -1,0 +1,62 @@
+"""What SB3's own callbacks need from a loop that steps them once a rollout, and not once a token."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import callbacks as sb3
+
+from textenv import distributed
+from textenv.errors import TrainingWarning
+from textenv.rollouts.metrics import ProgressBar
+from textenv.rollouts.trajectory import Trajectory
+
+
+def last_steps(episodes: Sequence[Trajectory]) -> dict[str, Any]:
+    """SB3's locals, with an item for each episode that this process played. A reward is the episode's total."""
+    own = distributed.own_share(episodes)
+    rewards = [sum(episode.rewards + episode.kl_rewards) for episode in own]
+    infos = [
+        {"episode": {"r": reward, "l": len(episode)}, **episode.info}
+        for episode, reward in zip(own, rewards, strict=True)
+    ]
+    return {"dones": np.ones(len(own), dtype=bool), "rewards": np.array(rewards), "infos": infos}
+
+
+def move_bars(callback: sb3.BaseCallback, tokens: int) -> None:
+    """`ProgressBarCallback` counts one token for each row of the env, which is only a part of a rollout."""
+    for each in _family(callback):
+        if isinstance(each, sb3.ProgressBarCallback):
+            each.pbar.update(min(tokens, each.pbar.total) - each.pbar.n)
+
+
+def close_bars(callback: sb3.BaseCallback) -> None:
+    """So that an error starts on a line of its own."""
+    for each in _family(callback):
+        if isinstance(each, sb3.ProgressBarCallback):
+            each.pbar.close()
+        elif isinstance(each, ProgressBar):
+            each.bar.close()
+
+
+def warn_if_never_due(callback: sb3.BaseCallback, rollouts: float) -> None:
+    """A frequency that was meant as timesteps would save or evaluate nothing, in a run of about `rollouts`."""
+    for each in _family(callback):
+        for name in ("eval_freq", "save_freq"):
+            if each.n_calls == 0 and (getattr(each, name, 0) or 0) > 10 * rollouts:
+                warnings.warn(
+                    f"{type(each).__name__}'s {name}={getattr(each, name)} counts rollouts, and this run has "
+                    f"only about {rollouts:.0f}. Lower it.",
+                    TrainingWarning,
+                    stacklevel=3,
+                )
+
+
+def _family(callback: sb3.BaseCallback) -> Iterator[sb3.BaseCallback]:
+    yield callback
+    if isinstance(callback, sb3.CallbackList):
+        for each in callback.callbacks:
+            yield from _family(each)
+    elif isinstance(callback, sb3.EventCallback) and callback.callback is not None:
+        yield from _family(callback.callback)
