@@ -116,9 +116,11 @@ def load(
             keeps_special = values.get("keep_special_tokens", False)
             agent.policy.rules = rules = StopRules(tokenizer, values["max_new_tokens"], *stops, keeps_special)
             agent.policy.lm.stop_ids, agent.policy.lm.stop_strings = stops
+            is_chat, system_prompt = values.get("chat", (False, None))
             agent.policy.prompt_format = PromptFormat(
                 tokenizer,
-                *values.get("chat", ()),
+                is_chat,
+                system_prompt,
                 chat_template_kwargs=values.get("chat_template_kwargs"),
                 is_encoder_decoder=agent.policy.lm.is_encoder_decoder,
             )

@@ -2,10 +2,13 @@
 
 import copy
 import json
+import zipfile
+from operator import methodcaller
 
 import numpy as np
 import peft
 import pytest
+import stable_baselines3 as sb3
 import tiny
 import torch
 import transformers as tf
@@ -14,9 +17,10 @@ from tiny import EOS, TURN, A, B, C
 
 from textenv import InputError
 from textenv.agents import PPO, Quark
+from textenv.agents.sb3 import LMActorCriticPolicy
 from textenv.core.transcript import Transcript
 from textenv.evaluation.model_check import ModelCheck
-from textenv.lm import tying
+from textenv.lm import adapters, tying
 from textenv.lm.cpu import matmul
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
@@ -273,7 +277,7 @@ def test_a_config_that_changes_the_forward_pass(kind, tmp_path, logged):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tuples", "eager", "untied", "tied", "bf16", "shards", "pickle"])
 def test_a_model_that_was_changed_or_stored_another_way(kind, tmp_path, logged):
-    model = source = built(tie_word_embeddings=kind == "untied")
+    model = source = built("gemma2" if kind == "bf16" else "llama", tie_word_embeddings=kind == "untied")
     if kind == "untied":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() + 0.1 * torch.randn(16, 32))
     elif kind == "tied":
@@ -302,6 +306,57 @@ def test_an_encoder_decoder_with_a_head_of_its_own(family, tmp_path, logged):
     model = built(family)
     model.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn(16, 32))
     round_trip(model, plain(model), tmp_path, logged, type(model).from_pretrained)
+
+
+@pytest.mark.slow
+def test_an_adapter_for_a_whole_model_that_also_has_a_class_for_text_alone(tmp_path):
+    text = SIZES | {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+    text |= dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2)
+    tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32}
+    config = tf.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=tower)
+    model = adapted(tmp_path, tf.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path / "adapter")
+    same(own(tiny.agent(using=tmp_path / "adapter")), plain(model))
+
+
+@pytest.mark.slow
+def test_an_adapter_whose_vocabulary_was_padded_beyond_its_tokenizer(tmp_path):
+    resize = methodcaller("resize_token_embeddings", 24)
+    model = adapted(tmp_path, built(**TIED), resize, trainable_token_indices=[A, 17])
+    model.save_pretrained(tmp_path / "adapter")
+    agent = tiny.agent(envs(), tmp_path / "adapter", learning_rate=1e-2)
+    same(own(agent), plain(model))
+    agent.learn(1).export(tmp_path / "trained", adapter=True)
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    resize(base)
+    same(plain(peft.PeftModel.from_pretrained(base, tmp_path / "trained")), own(agent))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_from_before_biases_were_trained_goes_on_without_them(tmp_path):
+    model = adapted(tmp_path, built(attention_bias=True), bias="all", init_lora_weights="pissa")
+    adapters.keep_to_updates(model)
+    agent = tiny.agent(envs(), model, learning_rate=1e-2).learn(1)
+    agent.save(tmp_path / "new")
+    with zipfile.ZipFile(tmp_path / "new.zip") as new, zipfile.ZipFile(tmp_path / "old.zip", "w") as old:
+        values = json.loads(new.read("textenv.json"))
+        for name in ("adapter_name", "adapter_extras", "tied_weights"):
+            del values[name]
+        for name in new.namelist():
+            old.writestr(name, json.dumps(values) if name == "textenv.json" else new.read(name))
+    PPO.load(tmp_path / "old", envs()).save(tmp_path / "again")
+    same(own(PPO.load(tmp_path / "again", envs()).learn(1)), own(agent.learn(1)))
+
+
+@pytest.mark.slow
+def test_stock_sb3_never_chooses_a_token_that_the_model_lacks():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    options = {"model": built(), "tokenizer": tokenizer}
+    agent = sb3.PPO(
+        LMActorCriticPolicy, tiny.env(tokenizer=tokenizer), n_steps=64, n_epochs=1, policy_kwargs=options
+    )
+    assert agent.learn(64).rollout_buffer.actions.max() < 16
 
 
 def test_a_model_that_reads_both_ways_is_refused():

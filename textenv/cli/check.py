@@ -28,6 +28,9 @@ def run(arguments: Sequence[str]) -> None:
     parser.option("trainable_blocks", int | None, None, "and with only this many top blocks trained")
     parser.option("precision", Precision, "fp32", "of the arithmetic in the blocks")
     parser.option("activation_checkpointing", bool, False, "run each block again in the backward pass")
+    parser.option(
+        "round_trips", bool, True, "save, export and load again, which needs room for two more copies"
+    )
     parser.option("device", str, "auto", "'auto' takes a GPU if there is one")
     parser.option("micro_batch_size", int, 16, "episodes in a forward pass, for the estimate")
     parser.option("max_prompt_tokens", int, 64, "for the estimate")

@@ -48,15 +48,25 @@ class Finding(NamedTuple):
 
 
 class ModelCheck:
-    """Plays one small rollout with PPO, and saves and exports it with its weights nudged. `options` are PPO's."""
+    """Plays one small rollout with PPO, and saves and exports it with its weights nudged. `options` are PPO's.
 
-    def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None = None, **options: Any) -> None:
+    :param round_trips: whether to save and export it, and load each again
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        tokenizer: TokenizerSource | None = None,
+        round_trips: bool = True,
+        **options: Any,
+    ) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
         stop_ids = stop_ids_of(model, tokenizer)
         task = Task(tokenizer=tokenizer, prompts=PROMPTS, max_new_tokens=NEW_TOKENS, stop_tokens=stop_ids)
         envs = TextGenVectorEnv(task, len(PROMPTS))
         self.agent = PPO(model, envs, tokenizer=tokenizer, seed=0, **options)
         self._source = model
+        self.round_trips = round_trips
         self.lm = self.agent.policy.lm
         self.prompt_format = task.prompt_format
         self.stop_ids = task.rules.stop_ids
@@ -93,7 +103,8 @@ class ModelCheck:
         gradients = [weight.grad for weight in trained_weights(self.lm).values() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).item()
         self.lm.zero_grad()
-        yield from self._round_trips(episodes)
+        if self.round_trips:
+            yield from self._round_trips(episodes)
         yield Finding("Gradient", 0 < norm < float("inf"), f"norm {norm:.3g}")
 
     def _round_trips(self, episodes: Sequence[Transcript]) -> Iterator[Finding]:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
+from transformers import PreTrainedModel
 
 from textenv.errors import InputError, require
 from textenv.lm import adapters, loading
+from textenv.lm.copies import light_copy
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -37,6 +38,7 @@ def write_adapter(adapted: "PeftModel", folder: Path) -> None:
 
 
 def export_adapter(adapted: "PeftModel", folder: Path) -> None:
+    adapted = light_copy(adapted).to("cpu")
     write_adapter(adapted, folder)
     [config] = copy.deepcopy(list(adapted.peft_config.values()))
     config.inference_mode = True
@@ -68,7 +70,7 @@ def export_adapter(adapted: "PeftModel", folder: Path) -> None:
     require(_same_logits(adapted, rebuilt), advice)
 
 
-def _named_base(adapted: "PeftModel") -> nn.Module | None:
+def _named_base(adapted: "PeftModel") -> PreTrainedModel | None:
     [config] = adapted.peft_config.values()
     if not config.base_model_name_or_path:
         return None
@@ -92,7 +94,6 @@ def _base_weights(adapted: "PeftModel") -> dict[str, torch.Tensor]:
 
 def _is_same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """A base that was loaded in 16 bits is still that base."""
-    ours = ours.cpu()
     rounded = (theirs.to(dtype).to(ours.dtype) for dtype in (torch.bfloat16, torch.float16))
     return torch.allclose(ours, theirs, rtol=0, atol=1e-7) or any(torch.equal(ours, each) for each in rounded)
 
@@ -108,7 +109,7 @@ def _add(folder: Path, weights: dict[str, torch.Tensor]) -> None:
             stacklevel=2,
         )
     # Copies, since safetensors refuses tied weights, and what it has read still maps the file.
-    copies = {name: weight.cpu().clone().contiguous() for name, weight in (weights | own).items()}
+    copies = {name: weight.clone().contiguous() for name, weight in (weights | own).items()}
     del own
     save_file(copies, folder / WEIGHTS, metadata={"format": "pt"})
 
@@ -117,7 +118,7 @@ def _add(folder: Path, weights: dict[str, torch.Tensor]) -> None:
 def _same_logits(*models: "PeftModel") -> bool:
     found = []
     for model in models:
-        ids = torch.tensor([[1, 2, 1, 0, 2]], device=model.get_input_embeddings().weight.device)
+        ids = torch.tensor([[1, 2, 1, 0, 2]])
         decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-        found.append(model.get_base_model().eval()(input_ids=ids, **decoder, return_dict=True).logits.cpu())
+        found.append(model.get_base_model().eval()(input_ids=ids, **decoder, return_dict=True).logits)
     return bool((found[0] - found[1]).abs().max() <= 1e-3 * found[0].abs().max())

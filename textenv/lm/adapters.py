@@ -158,7 +158,7 @@ def with_saved_adapter(
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         torch.default_generator.manual_seed(0)
         # peft only warns, and goes on with an adapter that does nothing.
-        warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+        warnings.filterwarnings("error", ".*Found (missing adapter keys|unexpected adapter keys.*lora_)")
         try:
             used = without_initialization(config) if skips else config
             adapted = _peft().PeftModel.from_pretrained(model, source, name, config=used, torch_device="cpu")

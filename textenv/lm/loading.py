@@ -18,7 +18,7 @@ from typing_extensions import TypeIs
 
 from textenv.errors import InputError, require
 from textenv.lm import adapters, untrusted
-from textenv.lm.copies import light_copy
+from textenv.lm.copies import Model, light_copy
 
 Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
 # A hub name or a folder.
@@ -103,7 +103,8 @@ def load_generator(source: ModelSource) -> nn.Module:
         config.task_type in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
         f"{source} is an adapter for {config.task_type}, not for a language model.",
     )
-    built = _generator_class(load_config(source), (config.auto_mapping or {}).get("base_model_class"))
+    is_for_whole = any(".language_model." in key for key in adapters.saved_shapes(name))
+    built = _generator_class(load_config(source), is_for_whole)
     with _base_of(source) as base:
         model = _load_whole(built.from_pretrained, base, "language model", **_base_options(source))
     model.generation_config = _generation_config(name) or model.generation_config
@@ -237,10 +238,11 @@ def as_ids(ids: int | Sequence[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def borrow(model: nn.Module, device: str | torch.device = "auto") -> nn.Module:
-    """A caller's model, to read with. Theirs stays as it is; with "auto", ours is on the same device."""
+def borrow(model: Model, device: str | torch.device = "auto") -> Model:
+    """A caller's model, to read with. Theirs stays as it is. With "auto", one on a GPU is read where it is."""
     duplicate = light_copy(model).eval()
-    return duplicate if device == "auto" else duplicate.to(pick_device(device))
+    is_placed = device == "auto" and not all(weight.is_cpu for weight in model.parameters())
+    return duplicate if is_placed else duplicate.to(pick_device(device))
 
 
 def _name_of(model: ModelSource) -> Name:
@@ -277,7 +279,7 @@ _hub_stop_ids = functools.cache(_saved_stop_ids)
 
 @contextmanager
 def _base_of(adapter: Name) -> Iterator[Name]:
-    """Where to load an adapter's base from. Beside an adapter, transformers would load both, without peft's wrapper."""
+    """Where to load the base from. From a folder with both, transformers loads both, without peft's wrapper."""
     base = _own_or_base(adapter, "config.json")
     if base is not adapter:
         require(
@@ -295,13 +297,12 @@ def _base_of(adapter: Name) -> Iterator[Name]:
             yield view
 
 
-def _generator_class(config: PreTrainedConfig, trained_as: str | None = None) -> Any:
+def _generator_class(config: PreTrainedConfig, whole: bool = False) -> Any:
     """A model that also reads images is loaded whole where transformers has no class for its text alone."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)  # type: ignore[arg-type]
-    has_own = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if with_images and (not has_own or getattr(with_images, "__name__", "") == trained_as):
+    reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if reads_images and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

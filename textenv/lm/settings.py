@@ -1,5 +1,7 @@
 """Settings in a model's config that change what its forward pass does."""
 
+import copy
+
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -61,18 +63,18 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
 def in_fp32(model: PreTrainedModel, device: torch.device) -> None:
     """As it would be loaded in fp32: tables that are computed and never saved lose their rounding."""
     rounded = [
-        module
+        (module, name)
         for module in model.modules()
-        if not module.state_dict() and any(_is_half(buffer) for buffer in module.buffers(recurse=False))
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in module._non_persistent_buffers_set and buffer.dtype in (torch.float16, torch.bfloat16)
     ]
-    model.to(device, torch.float32)  # type: ignore[call-arg, arg-type]
-    for module in rounded:
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.clone())  # Without the mark that makes transformers skip it.
-        model._init_weights(module)
+    model.to(device, torch.float32)
+    for module, name in rounded:
+        # transformers computes them along with new weights, so it is given a module whose weights are not real.
+        unreal = {id(each): torch.nn.Parameter(each.to("meta"), False) for each in module.parameters()}
+        stand_in = copy.deepcopy(module, unreal)
+        setattr(stand_in, name, module.get_buffer(name).clone())  # Without the mark of being initialised.
+        model._init_weights(stand_in)
+        setattr(module, name, stand_in.get_buffer(name))
     for config in parts_of(model):
         config.dtype = torch.float32
-
-
-def _is_half(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.float16, torch.bfloat16)

@@ -1,7 +1,7 @@
 """Any Hugging Face sequence classifier as a scorer."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -55,8 +55,7 @@ class Classifier:
             isinstance(getattr(loaded, "config", None), PreTrainedConfig),
             f"A classifier is a hub name, a folder, or a transformers or peft model, not {type(loaded).__name__}.",
         )
-        place = loading.pick_device(device) if loading.is_name(model) else device
-        self.model = cast(PreTrainedModel, loading.borrow(loaded, place))
+        self.model = loading.borrow(loaded, device)
         self.tokenizer = loading.tokenizer_for(model, tokenizer)
         self._classify = ClassifierPass(self.model, self.tokenizer)
         config = self.model.config
@@ -69,7 +68,7 @@ class Classifier:
         self.invert = invert
         self.with_prompt = with_prompt
         self.batch_size = batch_size
-        labels = {name: int(index) for index, name in self.model.config.id2label.items()}
+        labels = {name: int(index) for index, name in (config.id2label or {}).items()}
         require(label is not None or len(labels) == 1, f"Say which label to score: {', '.join(labels)}.")
         if label is not None and label not in labels:
             raise unknown(f"label (the model has {', '.join(labels)}):", label, labels)
