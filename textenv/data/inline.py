@@ -10,7 +10,7 @@ from textenv.data import guessing
 from textenv.data.rows import KNOWN_COLUMNS, Source
 from textenv.errors import InputError
 
-KNOWN = (*KNOWN_COLUMNS, *guessing.RARER_KNOWN_COLUMNS)
+KNOWN = (*KNOWN_COLUMNS, *guessing.RARER_PROMPT_COLUMNS)
 COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 
 
