@@ -297,7 +297,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
             cls, _checked_path(path), env, device, {**(custom_objects or {}), **changed_options}
         )
 
-    def set_parameters(  # type: ignore[override]
+    def set_parameters(
         self,
         load_path_or_dict: PathLike | Mapping[str, Any],
         exact_match: bool = True,

@@ -29,11 +29,10 @@ class RecordsArguments:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
-        wrapper._arguments = dict(enumerate(args)) | kwargs  # type: ignore[assignment,operator]
+        wrapper._arguments = dict(enumerate(args)) | kwargs
         return wrapper
 
-    @property
-    def spec(self) -> EnvSpec | None:
+    def _own_spec(self) -> EnvSpec | None:
         if isinstance(self, gym.vector.VectorWrapper):
             return _vector_spec(self)
         if (inner := self.env.spec) is None:
@@ -46,6 +45,8 @@ class RecordsArguments:
             nondeterministic=inner.nondeterministic or has_state,
         )
 
+    spec: Any = property(_own_spec)
+
 
 def wrap(env: Any, wrapper: type, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """The entry point of a wrapper that cannot be imported by name, or called with keywords alone."""
@@ -54,7 +55,7 @@ def wrap(env: Any, wrapper: type, args: list[Any], kwargs: dict[str, Any]) -> An
 
 def make_wrapped(num_envs: int, wrapped: dict[str, Any], **options: Any) -> AnyVectorEnv:
     """The entry point of a wrapped vector env."""
-    envs = gym.make_vec(_bare_spec(wrapped, options), num_envs)
+    envs: Any = gym.make_vec(_bare_spec(wrapped, options), num_envs)
     for layer in wrapped["layers"]:
         is_recorded = layer["kwargs"] is not None
         require(

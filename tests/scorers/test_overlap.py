@@ -120,5 +120,5 @@ def test_bad_settings_are_named(build, message):
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
-    with pytest.raises(InputError, match=r"textenv\[metrics\]"):
+    with pytest.raises(InputError, match="pip install nltk"):
         Bleu()

@@ -139,3 +139,10 @@ def test_real_templates_are_led_past_their_thoughts(name, lead):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
     assert skipped_thoughts(ChatTemplate(tokenizer)) == lead
+
+
+def test_a_loaded_judge_is_not_cast_or_frozen():
+    model = tiny.model(vocab_size=len(WORDS)).bfloat16()
+    Judge(model, tokenizer=tiny.tokenizer(WORDS)).compare(["a"], ["b"])
+    LocalModel(model, tiny.tokenizer(WORDS))(["a"], 1)
+    assert {(weight.dtype, weight.requires_grad) for weight in model.parameters()} == {(torch.bfloat16, True)}

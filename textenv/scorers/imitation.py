@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from textenv.data import PromptSource, load_prompts
+from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.errors import require, require_count
 from textenv.scorers.text import Text, as_text
 
@@ -56,10 +56,7 @@ class Imitation:
         require(
             0 <= gradient_penalty < math.inf, f"gradient_penalty must be 0 or more, not {gradient_penalty}."
         )
-        self.examples = [
-            example.messages[-1]["content"] if example.messages else example.text or ""
-            for example in load_prompts(examples, column)
-        ]
+        self.examples = [_example_text(example) for example in load_prompts(examples, column)]
         self.max_words = max_words
         self.n_epochs = n_epochs
         self.min_batch = min_batch
@@ -144,6 +141,14 @@ def discriminator_loss(
     between = torch.lerp(own, examples, shares).detach().requires_grad_()
     (slopes,) = torch.autograd.grad(logit(between).sum(), between, create_graph=True)
     return cross_entropy + penalty * (slopes.norm(dim=1) - 1).square().mean()
+
+
+def _example_text(example: Prompt) -> str:
+    """Of a chat, its last message, which `load_prompts` has made the reference if it was an answer."""
+    if not example.messages:
+        return example.text or ""
+    answer = example.fields.get("reference")
+    return answer if isinstance(answer, str) else as_text(example.messages[-1:])
 
 
 def _buckets(words: list[str]) -> list[int]:

@@ -159,4 +159,6 @@ def _library(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         package = name.partition(".")[0]
-        raise InputError(f"This scorer needs {package}. Run: pip install 'textenv[metrics]'") from error
+        raise InputError(
+            f"This scorer needs {package}. Run: pip install nltk rouge-score sacrebleu"
+        ) from error

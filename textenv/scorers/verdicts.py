@@ -106,7 +106,7 @@ class LetterReader:
         if isinstance(source, LocalModel):
             self._special = _special_tokens(source.lm)
             # The question needs the other half of the context.
-            self._budgets = sorted({min(each, source.lm.room_for_prompt(1) // 2) for each in budgets})
+            self._budgets = sorted({int(min(each, source.lm.room_for_prompt(1) / 2)) for each in budgets})
         if max_tokens is not None:
             self._budgets = [max_tokens]
 
