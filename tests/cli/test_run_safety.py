@@ -1,6 +1,7 @@
 """A run never changes its meaning silently, and never loses a result."""
 
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import pytest
@@ -18,8 +20,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from textenv import load_prompts
 from textenv.agents import PPO
-from textenv.cli import main
+from textenv.cli import main, watchdog
 from textenv.cli.run_folder import RunFolder
+from textenv.cli.signals import StopRequests
 from textenv.supervised.trainer import Trainer
 
 RELEASES = Path(__file__).parents[1] / "releases"
@@ -420,3 +423,47 @@ cli._run = lambda arguments: 143
 sys.exit(cli.main())
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120, check=False).returncode == 143
+
+
+@pytest.mark.parametrize(
+    ("processes", "seconds", "answers"),
+    [
+        (1, [0, 1], [False, True]),
+        (1, [0, 0.001, 1], [False, False, True]),
+        (2, [0, 1, 2], [False, False, True]),
+    ],
+)
+def test_a_signal_that_a_launcher_repeats_is_one_request(processes, seconds, answers, monkeypatch):
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=iter(seconds).__next__))
+    requests = watchdog.Requests(processes)
+    assert [requests.insists(signal.SIGTERM) for _ in seconds] == answers
+
+
+def test_a_scorers_worker_process_can_be_terminated_without_stopping_the_run():
+    with watchdog.watched(), StopRequests() as requests:
+        worker = multiprocessing.get_context("fork").Process(
+            target=signal.raise_signal, args=[signal.SIGTERM]
+        )
+        worker.start()
+        assert jobs.status(worker) == -signal.SIGTERM and requests.received is None
+
+
+def test_a_scorers_error_shows_its_own_line_and_the_completion_on_new_lines(cli):
+    Path("broken.py").write_text("def score(completions):\n    return 1 / 0")
+    printed = cli("train job.yaml --out new --env.scorer broken.py:score", 2)
+    message = printed[printed.index("\nerror: ") :]
+    assert re.search(r'\n.*broken\.py", line 2, in score', message) and "ompletion" in message
+    assert "token/s" not in message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("prompts: prompts.txt", "prompts:\n- a b\n- Translate to French: good day", "quote"),
+        ("max_new_tokens: 4", "max_new_tokens: 1000000000", "max_new_tokens"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_refused_before_a_run_is_made(old, new, advice, cli):
+    replace("job.yaml", old, new)
+    assert advice in cli("train job.yaml --out new", 2).lower()
+    assert not Path("new").exists()
