@@ -232,6 +232,15 @@ def test_an_envs_own_prompts_are_checked_too(cli, monkeypatch):
     assert "prompts are not those" in cli("train hub --resume --accept_changes")
 
 
+def test_a_pattern_of_shards_moves_with_the_project_and_a_new_shard_is_a_change(cli, monkeypatch):
+    Path("shard-0.json").write_text(json.dumps(ROWS))
+    cli("train job.yaml --out shards --agent.pretrain.data shard-*.json")
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("again")).parent)
+    assert "has changed" not in cli("train again/shards --resume")
+    Path("again/shard-1.json").write_text(json.dumps(ROWS))
+    assert "shard-*.json has changed" in cli("train again/shards --resume", 2)
+
+
 def test_a_run_inside_its_models_folder_is_no_change_of_the_model(cli):
     cli("sft --model start --data sft.json --out start/tuned")
     assert "has changed" not in cli("sft start/tuned --resume")

@@ -56,7 +56,7 @@ def differences(old: Record, new: Record, changeable: Sequence[str] = ()) -> Dif
         old_digest, digest = old.digests.get(name), new.digests.get(name)
         is_intact = digest is not None and digest == old_digest
         is_edited = digest is not None and old_digest is not None and not is_intact
-        is_gone = name in old_paths and not Path(old_paths[name]).exists()
+        is_gone = name in old_paths and not references.exists(Path(old_paths[name]))
         has_moved = is_intact or (is_gone and digest is not None and old_digest is None)
         if name in code and isinstance(was, str):
             has_moved = (has_moved or is_gone) and split_path(was)[1] == split_path(code[name])[1]

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -46,7 +47,7 @@ def with_absolute_paths(config: Any, base: Path) -> Any:
         path, symbol = _path_in(name, option, moved_file(text))
         found = base / Path(path).expanduser()
         # A cache may not exist yet.
-        if path and (found.exists() or name == "env.cache"):
+        if path and (exists(found) or name == "env.cache"):
             return f"{found.resolve()}{symbol}"
         return text
 
@@ -69,7 +70,7 @@ def relocated(config: Any, old_folder: str | None, folder: Path) -> tuple[Any, d
             endings = [Path(*parts[start:]) for start in range(1, len(parts))]
             around = [parent / ending for ending in endings for parent in folder.parents]
             places += [place for place in around if not place.is_relative_to(folder)]
-        found = Path(os.path.normpath(next(filter(os.path.exists, places), path)))
+        found = Path(os.path.normpath(next(filter(exists, places), path)))
         if found != Path(path):
             moves[path] = found
         return f"{found}{symbol}"
@@ -101,7 +102,11 @@ def digests_of(config: Any) -> dict[str, str]:
         if source := source_of(import_path):
             paths[name] = source
             paths |= {f"{name}:{module}": path for module, path in _local_imports(source, {}).items()}
-    digests = {path: _digest(path) for path in set(paths.values()) if path.is_file() or path.is_dir()}
+    digests = {
+        path: _digest(path)
+        for path in set(paths.values())
+        if _matches(path) or path.is_file() or path.is_dir()
+    }
     return {name: digests[path] for name, path in paths.items() if path in digests}
 
 
@@ -117,6 +122,11 @@ def named_by_contents(runs: Sequence[tuple[Any, dict[str, str]]]) -> list[Any]:
         return labels.setdefault(key, f"{text} (edited, {digests[name][:6]})" if is_taken else text)
 
     return [_changed(config, functools.partial(label, digests)) for config, digests in runs]
+
+
+def exists(path: Path) -> bool:
+    """Data may be named by a pattern, such as `shards/train-*`."""
+    return path.exists() or bool(_matches(path))
 
 
 def source_of(import_path: str) -> Path | None:
@@ -189,7 +199,13 @@ def _imports(source: Path) -> Iterator[str]:
                 yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
 
 
+def _matches(path: Path) -> list[Path]:
+    return sorted(map(Path, glob.glob(str(path), recursive=True))) if "*" in str(path) else []  # noqa: PTH207
+
+
 def _digest(path: Path) -> str:
+    if not path.exists():
+        return hashlib.sha256("".join(map(_digest, _matches(path))).encode()).hexdigest()
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -81,7 +81,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, nn.Module):  # A critic's start, which the checkpoint holds as a folder.
         return type(value).__name__
     if isinstance(value, Demonstration):
-        return _plain({**value.prompt.fields, "prompt": value.prompt.content, "completion": value.answer})
+        return _plain(
+            {
+                **value.prompt.fields,
+                "prompt": value.prompt.content,
+                "completion": value.messages or value.answer,
+            }
+        )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
