@@ -2,12 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from textenv.core.answers import AnswerFormat
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules
 from textenv.core.transcript import Transcript
@@ -50,9 +51,12 @@ class PretrainMix:
         form = prompt_format or PromptFormat(rules.tokenizer)
         limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
         if self.kind == "sft":
-            return encode_demonstrations(form, rules.stop_ids, self._demonstrations(), limit)
+            return encode_demonstrations(
+                lm, AnswerFormat(form, rules.stop_ids), self._demonstrations(), limit
+            )[0]
+        texts: Sequence[str | Demonstration]
         try:
-            return encode_texts(lm, form, rules.stop_ids, self._demonstrations(), limit)
+            texts = self._demonstrations()
         except InputError as not_demonstrations:
             try:
                 texts = load_texts(self.data)

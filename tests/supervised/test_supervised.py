@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from tiny import ASSISTANT, BOS, EOS, SYSTEM, TURN, USER, A, B, C, D
 
+import textenv
 from textenv import InputError
 from textenv.agents import PPO
 from textenv.cli import main
@@ -212,7 +213,7 @@ def test_the_chat_env_uses_the_template_every_stop_id_and_the_newest_turns(tmp_p
     assert tiny.play(env, [A, B, C, D, D + 1, D + 2])[1:3] == (0, True)
     assert tiny.play(env, [EOS])[1:3] == (0, True)
     with pytest.raises(InputError, match="ends with an answer"):
-        gym.make("TextGen-Chat-v0", tokenizer=folder, prompts=[chat("a", "b")])
+        gym.make("TextGen-Chat-v0", tokenizer=folder, prompts=[textenv.Prompt(messages=chat("a", "b"))])
 
 
 @pytest.mark.slow

@@ -28,12 +28,8 @@ BREAK = "904417263580137759216648"
 FIRST, SECOND = "718830529461", "365092718445"
 
 QUESTION = {"role": "user", "content": "?"}
-_FUNCTION = {"name": "f", "arguments": {}}
-CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"type": "function", "id": "call00001", "function": _FUNCTION}],
-}
+_CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {}}}
+CALL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "?"}
 
 
@@ -94,6 +90,12 @@ class ChatTemplate:
         return frozenset(token for token in self.control_tokens if token in text)
 
     @cached_property
+    def _takes_json_arguments(self) -> bool:
+        """Whether a call's arguments must be JSON text, as in OpenAI's API, and not a dict."""
+        as_json = {**CALL, "tool_calls": [_with_json_arguments(_CALL)]}
+        return not self._try([QUESTION, CALL]) and bool(self._try([QUESTION, as_json]))
+
+    @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
         return _any_of(self.control_tokens)
 
@@ -120,6 +122,8 @@ class ChatTemplate:
 
     def _readable(self, message: Message) -> Message:
         """In the other form, a template would print a Python list, or leave the content out."""
+        if message.get("tool_calls") and self._takes_json_arguments:
+            message = {**message, "tool_calls": list(map(_with_json_arguments, message["tool_calls"]))}
         content = message.get("content")
         if not isinstance(content, str) and not _is_text_parts(content):
             return message
@@ -172,6 +176,16 @@ def content_text(content: object) -> str:
     if _is_text_parts(content):
         return "".join(part["text"] for part in cast(list[Message], content))
     return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _with_json_arguments(call: Message) -> Message:
+    function = call.get("function", {})
+    if not isinstance(function.get("arguments"), Mapping):
+        return call
+    return {
+        **call,
+        "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)},
+    }
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:

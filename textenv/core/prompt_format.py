@@ -74,11 +74,12 @@ class PromptFormat:
             "Use a chat model, or plain prompts.",
         )
         options = self.options(prompt)
+        chat = [*(prompt.messages or []), *answer]
+        if answer:
+            options.pop("continue_final_message", None)
         asks = not answer and not options.get("continue_final_message")
         try:
-            return self.template.render(
-                [*(prompt.messages or []), *answer], add_generation_prompt=asks, **options
-            )
+            return self.template.render(chat, add_generation_prompt=asks, **options)
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template refuses the prompt at {prompt.origin}: {error}") from error
 

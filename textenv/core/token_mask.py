@@ -35,15 +35,15 @@ class TokenMask:
             0 <= min_new_tokens <= rules.max_new_tokens,
             f"min_new_tokens must be from 0 to max_new_tokens={rules.max_new_tokens}, not {min_new_tokens}.",
         )
-        self._stop_ids = sorted(rules.stop_ids)
+        self._rules = rules
         self._min_new_tokens = min_new_tokens
         self._words = BannedWords(rules, banned_words) if banned_words else None
         self._always = np.full(len(rules.tokenizer), allowed_tokens is None)
         allowed_ids = None
         if allowed_tokens is not None:
             allowed_ids = token_ids(rules.tokenizer, allowed_tokens, "allowed")
-        self._always[[*(allowed_ids or []), *self._stop_ids]] = True
-        require(self._always.sum() > len(self._stop_ids), "allowed_tokens leaves only the stop tokens.")
+        self._always[[*(allowed_ids or []), *rules.stop_ids]] = True
+        require(self._always.sum() > len(rules.stop_ids), "allowed_tokens leaves only the stop tokens.")
         self.settings: dict[str, Any] = {
             "banned_words": list(banned_words),
             "allowed_tokens": allowed_ids,
@@ -53,10 +53,11 @@ class TokenMask:
     def __call__(self, completions: Sequence[Ids]) -> np.ndarray:
         """Booleans, [completions, vocabulary]."""
         allowed = np.tile(self._always, (len(completions), 1))
+        stop_ids = sorted(self._rules.stop_ids)  # A model that takes the env may add its own.
         for row, completion in zip(allowed, completions, strict=True):
             if self._words:
                 row[self._words.completing(completion)] = False
-            row[self._stop_ids] = len(completion) >= self._min_new_tokens
+            row[stop_ids] = len(completion) >= self._min_new_tokens
         return allowed
 
 

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from textenv.core.encoding import continuation_ids, text_ids
+from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import Sample
 from textenv.core.transcript import Transcript
+from textenv.data import Prompt
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import as_text
@@ -26,8 +29,13 @@ def perplexities(judge: LanguageModel, samples: Sequence[Sample]) -> list[float 
 
 def _encode(judge: LanguageModel, sample: Sample) -> Transcript:
     separator = "\n" if sample.prompt.messages else ""
-    prompt = judge.tokenizer(as_text(sample.prompt.content) + separator, verbose=False)["input_ids"]
-    completion = judge.tokenizer(sample.completion, add_special_tokens=False, verbose=False)["input_ids"]
+    text = as_text(sample.prompt.content) + separator
+    prompt_format = PromptFormat(judge.tokenizer, is_encoder_decoder=judge.is_encoder_decoder)
+    [prompt] = prompt_format.encode([Prompt(text, origin=sample.prompt.origin)])
+    if judge.is_encoder_decoder:
+        completion = text_ids(judge.tokenizer, sample.completion)
+    else:
+        completion = continuation_ids(judge.tokenizer, sample.completion, after=text)
     completion = completion[: int(min(len(completion), judge.room_for_prompt(1)))]
     room = int(min(len(prompt), judge.room_for_prompt(len(completion))))
-    return Transcript.of(tuple(prompt[-room:]), tuple(completion))
+    return Transcript.of(prompt[-room:], completion)

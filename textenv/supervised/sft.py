@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from textenv.core.answers import AnswerFormat
 from textenv.core.estimates import ByPrompt, Estimate, estimate
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
@@ -25,6 +26,8 @@ class SFT(Trainer[Transcript]):
     :param data: demonstrations: a file, a list of rows or a `datasets.Dataset`
     :param prompt_column: the column that holds the prompt, where that is not plain
     :param answer_column: and the one that holds the answer
+    :param chat_template_kwargs: variables of the chat template, such as `enable_thinking`. A column of this
+        name sets them for its row.
     """
 
     network: LanguageModel
@@ -36,10 +39,12 @@ class SFT(Trainer[Transcript]):
         *,
         prompt_column: str | None = None,
         answer_column: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
         self._model = model
         self._data = (data, prompt_column, answer_column)
+        self.chat_template_kwargs = chat_template_kwargs
         super().__init__(**options)
 
     def evaluate(self) -> dict[str, Estimate | None]:
@@ -58,10 +63,13 @@ class SFT(Trainer[Transcript]):
         examples = loaded.items
         self.data_summary = loaded.summary()
         self.network = lm = LanguageModel(self._model, tokenizer, self.device)
-        prompt_format = PromptFormat(lm.tokenizer, self.as_chat)
+        prompt_format = PromptFormat(lm.tokenizer, self.as_chat, None, self.chat_template_kwargs)
+        answer_format = AnswerFormat(prompt_format, stop_ids_of(lm.model, lm.tokenizer))
+        if self.as_chat or any(example.prompt.messages for example in examples):
+            answer_format = answer_format.with_end_of_turn()
+        lm.stop_ids = answer_format.stop_ids
         limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
-        encoded = encode_demonstrations(prompt_format, stop_ids_of(lm.model, lm.tokenizer), examples, limit)
-        self._split(encoded, [prompt_format.as_chat(example.prompt) for example in examples])
+        self._split(*encode_demonstrations(lm, answer_format, examples, limit))
 
     def _loss(self, examples: Sequence[Transcript]) -> LossTerm:
         return cross_entropy(self.network, examples)

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 
-from textenv.core.prompt_format import PromptFormat, chat_ids
+from textenv.core.answers import Answer, AnswerFormat
+from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
 from textenv.data import Demonstration, Prompt
 from textenv.errors import require
@@ -15,28 +17,75 @@ from textenv.training.learner import LossTerm
 
 
 def encode_demonstrations(
-    prompt_format: PromptFormat, stop_ids: Collection[int], examples: Sequence[Demonstration], limit: int
-) -> list[Transcript]:
-    """Each answer ends with a stop token, unless it had to be cut to fit `limit` tokens with its prompt."""
-    examples = [Demonstration(prompt_format.as_chat(example.prompt), example.answer) for example in examples]
-    prompts = prompt_format.encode([example.prompt for example in examples])
-    tokenizer = prompt_format.tokenizer
-    answers = tokenizer([example.answer for example in examples], add_special_tokens=False, verbose=False)
-    chats = any(example.prompt.messages for example in examples)
-    turn_end = end_of_turn(prompt_format, stop_ids) if chats else None
-    encoded = []
+    lm: LanguageModel, answer_format: AnswerFormat, examples: Sequence[Demonstration], limit: int
+) -> tuple[list[Transcript], list[Prompt]]:
+    """The examples to train on, and for each the first prompt of its conversation.
+
+    An answer joins the example before it if the model would read just that example and then more. Each ends with a
+    stop token, unless it had to be cut to fit `limit` tokens with its prompt.
+    """
+    prompt_format = replace(answer_format.prompt_format, is_encoder_decoder=lm.is_encoder_decoder)
+    examples = [replace(example, prompt=prompt_format.as_chat(example.prompt)) for example in examples]
+    prompt_format.warn_of_unused([example.prompt for example in examples])
+    answers = replace(answer_format, prompt_format=prompt_format).encode(examples)
+    _warn_of_template(examples, answers)
+    encoded: list[Transcript] = []
+    firsts: list[Prompt] = []
+    earlier = None
     cut = 0
-    for example, prompt, ids in zip(examples, prompts, answers["input_ids"], strict=True):
-        stop = turn_end if example.prompt.messages and turn_end is not None else tokenizer.eos_token_id
-        require(stop is not None, "The tokenizer has no end-of-text token, so an answer cannot be ended.")
-        answer = (*ids, stop)
-        if len(prompt) + len(answer) > limit:
+    for example, answer in zip(examples, answers, strict=True):
+        prompt = answer.asked[: answer.start]
+        ids = answer.ids
+        lm.check_readable(prompt + ids, f"The example at {example.prompt.origin}")
+        goes_on = earlier is not None and _goes_on(earlier, example.prompt)
+        first = firsts[-1] if goes_on else example.prompt
+        earlier = example.prompt
+        fits = len(prompt) + len(ids) <= limit
+        if not fits:
             cut += 1
-            prompt = prompt_format.shorten(example.prompt, prompt, max(limit // 2, limit - len(answer)))
-        encoded.append(Transcript.of(prompt, answer[: limit - len(prompt)]))
+            left_out = min(len(answer.asked) - answer.start, limit // 4)
+            prompt = prompt_format.shorten(example.prompt, answer.asked, max(limit // 2, limit - len(ids)))
+            prompt = prompt[: max(1, len(prompt) - left_out)]
+        transcript = Transcript.of(prompt, ids[: limit - len(prompt)])
+        history = encoded[-1] if goes_on and fits and not lm.is_encoder_decoder else None
+        if history is not None and prompt[: len(history.ids)] == history.ids:
+            encoded[-1] = Transcript(transcript.ids, history.actions + transcript.actions)
+        else:
+            encoded.append(transcript)
+            firsts.append(first)
     if cut:
         warnings.warn(f"Cut {cut} of {len(examples)} demonstrations to {limit} tokens.", stacklevel=2)
-    return encoded
+    return encoded, firsts
+
+
+def _goes_on(earlier: Prompt, later: Prompt) -> bool:
+    before, after = earlier.messages or [], later.messages or []
+    return earlier.origin == later.origin and 0 < len(before) < len(after) and after[: len(before)] == before
+
+
+def _warn_of_template(examples: Sequence[Demonstration], answers: Sequence[Answer]) -> None:
+    faults = {
+        "lose their reasoning, tool calls or other text when they are rendered": [
+            not answer.is_whole for answer in answers
+        ],
+        "are rendered without the end of the generation prompt, such as its <think>": [
+            answer.start < len(answer.asked) for answer in answers
+        ],
+    }
+    if spelling := [example for example, answer in zip(examples, answers, strict=True) if answer.spells_turn]:
+        warnings.warn(
+            f"{len(spelling)} of {len(answers)} answers spell tokens that end or begin a turn, first at "
+            f"{spelling[0].prompt.origin}. Those are learned as plain text. Give each message its own fields.",
+            stacklevel=3,
+        )
+    for fault, found in faults.items():
+        if any(found):
+            warnings.warn(
+                f"{sum(found)} of {len(found)} answers {fault}, first at "
+                f"{examples[found.index(True)].prompt.origin}. They are learned as rendered. To change that, set "
+                "chat_template_kwargs, or give the tokenizer a chat template that is made for training.",
+                stacklevel=3,
+            )
 
 
 def encode_texts(
@@ -51,9 +100,12 @@ def encode_texts(
     end = () if prompt_format.tokenizer.eos_token_id is None else (prompt_format.tokenizer.eos_token_id,)
     plain = [Prompt(text) for text in texts if isinstance(text, str)]
     answered = [text for text in texts if isinstance(text, Demonstration)]
-    rows = [ids + end for ids in prompt_format.encode(plain)]
+    rows = [ids if ids[-1:] == end else ids + end for ids in prompt_format.encode(plain)]
+    for number, ids in enumerate(rows, 1):
+        lm.check_readable(ids, f"Text {number}")
     if answered:
-        rows += [each.ids for each in encode_demonstrations(prompt_format, stop_ids, answered, 2**31)]
+        encoded, _ = encode_demonstrations(lm, AnswerFormat(prompt_format, stop_ids), answered, 2**31)
+        rows += [each.ids for each in encoded]
     return [
         Transcript.of(ids[start : start + 1], ids[start + 1 : start + limit])
         for ids in rows
@@ -74,7 +126,4 @@ def cross_entropy(lm: LanguageModel, examples: Sequence[Transcript]) -> LossTerm
 
 def end_of_turn(prompt_format: PromptFormat, stop_ids: Collection[int]) -> int | None:
     """The stop token that the chat template puts after an answer, if it puts one."""
-    question = [{"role": "user", "content": "?"}]
-    [asked] = prompt_format.encode([Prompt(messages=question)])
-    whole = chat_ids(prompt_format.tokenizer, [*question, {"role": "assistant", "content": "!"}])
-    return next((token for token in whole[len(asked) :] if token in stop_ids), None)
+    return AnswerFormat(prompt_format, stop_ids).end_of_turn
