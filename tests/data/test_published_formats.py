@@ -52,6 +52,7 @@ ANSWERED = {
     "messages_and_text": ({"text": f"<s>{ASK} {GOOD}", "messages": [U, A]}, [U]),
     "no_robots": ({"prompt": SYSTEM, "prompt_id": "a1", "messages": [S, U, A]}, [S, U]),
     "prompt_lacks_system": ({"prompt": ASK, "messages": [S, U, A]}, [S, U]),
+    "unanswered_messages": ({"prompt": ASK, "messages": [S, U], "response": GOOD}, [S, U]),
     "alpaca": (ALPACA | {"text": RENDERED}, f"{ASK}\n\nred"),
     "alpaca_rendered_prompt": (ALPACA | {"prompt": RENDERED}, f"{ASK}\n\nred"),
     "alpaca_no_input": (ALPACA | {"input": "", "system": "", "history": []}, ASK),
@@ -65,6 +66,7 @@ ANSWERED = {
         f"{ASK}\n\nAn orchard.",
     ),
     "orca": ({"id": "niv.242684", "system_prompt": SYSTEM, "question": ASK, "response": GOOD}, [S, U]),
+    "headers_as_words": ({"ID": "a", "System Prompt": SYSTEM, "Question": ASK, "Response": GOOD}, [S, U]),
     "question_and_text": ({"question": ASK, "answer": GOOD, "text": f"Q: {ASK} A: {GOOD}"}, ASK),
     "squad": (
         {
@@ -233,11 +235,32 @@ def test_a_part_that_the_prompt_has_already_is_neither_repeated_nor_named():
     ]
 
 
-@pytest.mark.parametrize("row", [{"text": RENDERED}, {"text": f"Q: {ASK} A: {GOOD}", "output": GOOD}])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": RENDERED},
+        {"text": f"\n\nHuman: {ASK}\n\nAssistant: {GOOD}"},
+        {"text": f"Q: {ASK} A: {GOOD}", "output": GOOD},
+    ],
+)
 def test_a_written_out_example_is_a_text_and_no_prompt_unless_named(row):
     with pytest.raises(InputError, match="'text' seems to hold each answer"):
         load_prompts([row])
     assert contents([row], "text") == load_texts([row]) == [row["text"]]
+
+
+def test_a_written_out_example_is_no_demonstration_prompt():
+    with pytest.raises(InputError, match="'text' seems to hold each answer"):
+        load_demonstrations([{"text": f"Q: {ASK} A: {GOOD}", "output": GOOD}])
+
+
+@pytest.mark.parametrize(
+    ("others", "unseen"),
+    [({"history": [[EARLIER, REPLY]]}, "'history'"), ({"input": ASK, "text": "A post."}, "'text'")],
+)
+def test_a_part_that_a_pair_will_lack_is_named(others, unseen):
+    with pytest.warns(UserWarning, match=unseen):
+        load_pairs([{"chosen": GOOD, "rejected": BAD, **others}])
 
 
 def test_a_templated_prompt_with_worked_examples_is_a_prompt():
@@ -321,6 +344,15 @@ def test_arrow_adds_no_keys_to_messages_tools_or_template_options(tmp_path):
     assert (
         load_prompts(as_parquet(rows, tmp_path)) == load_prompts(as_csv(rows, tmp_path)) == load_prompts(rows)
     )
+
+
+def test_a_template_column_is_found_in_any_letter_case():
+    assert load_prompts([{"Query": ASK, "Tools": json.dumps([TOOL])}])[0].fields["tools"] == [TOOL]
+
+
+def test_a_context_with_no_question_is_no_prompt():
+    with pytest.raises(InputError, match="row 2: the prompt is empty"):
+        load_prompts([{"context": "An orchard.", "question": question} for question in (ASK, None)])
 
 
 def test_tools_make_a_plain_question_a_chat_unless_they_are_something_else():

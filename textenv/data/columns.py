@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from textenv.data.content import is_chat, unpacked
@@ -12,6 +13,8 @@ from textenv.errors import InputError, require
 # The keys that lead from a row to a value. Empty for a column that is not there.
 Keys = list[str]
 
+# A dict comes first because the test for a Mapping is several times slower.
+ROW = (dict, Mapping)
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|ids|idx|index|[ug]?uid|qid|pid|hash|md5|sha\d*|url))$|[a-z]I[dD]$")
 # Such as `row_12`, `flan.564` or a UUID: one word, with both letters and digits.
 ID_VALUE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9_.:/#-]+")
@@ -22,7 +25,7 @@ class Columns:
 
     def __init__(self, rows: Iterable[tuple[str, Any]], name: str) -> None:
         self.name = name
-        self.records = [row for _, row in rows if isinstance(row, Mapping)]
+        self.records = [row for _, row in rows if isinstance(row, ROW)]
         # For each column, its first value that is not empty, or else None.
         self.examples: dict[str, Any] = {}
         for row in self.records:
@@ -84,12 +87,18 @@ def resolve(row: Any, column: str) -> Keys:
         return []
     if column in row:
         return [column]
-    if matches := [key for key in row if str(key).strip().casefold() == column.strip().casefold()]:
+    if matches := [key for key in row if _plain(key) == _plain(column)]:
         return matches[:1]
     head, _, rest = column.partition(".")
     outer = resolve(row, head) if rest else []
     inner = resolve(row[outer[0]], rest) if outer else []
     return outer + inner if inner else []
+
+
+@lru_cache(maxsize=1024)
+def _plain(name: object) -> str:
+    """`System Prompt` and `systemPrompt` are `system_prompt`."""
+    return re.sub(r"(?<=[^\W_])[\s_-](?=[^\W_])", "", str(name).strip().casefold())
 
 
 def cell(row: Any, keys: Keys) -> Any:

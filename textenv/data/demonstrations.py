@@ -116,6 +116,13 @@ def _find_columns(columns: Columns, prompt: Keys, answer: Keys) -> tuple[Keys, K
         known = [answer, *columns.present(guessing.SYSTEM_COLUMNS)]
         candidates = candidates or [keys for keys in pairs.other_text(columns) if keys not in known]
         prompt = columns.only(candidates, "prompts", pairs.PROMPT_OPTION)
+        guessing.refuse_answered(columns, prompt, pairs.PROMPT_OPTION)
+        if (fuller := guessing.fuller_conversation(columns, prompt)) not in (
+            [],
+            answer,
+            *guessing.sides(columns),
+        ):
+            prompt = fuller
     require(prompt != answer, f"{columns.name}: the prompts and the answers cannot be the same column.")
     return prompt, answer
 

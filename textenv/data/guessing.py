@@ -20,6 +20,9 @@ SIDE_COLUMNS = (
 )
 # What the columns are to each other is judged by this many rows.
 SAMPLE_ROWS = 200
+# The last answer's label in Alpaca's, Guanaco's or HH's template, with something after it.
+ANSWER_LABEL = r"(### Response|### Assistant|\n\nAssistant):"
+ANSWERED = re.compile(rf"{ANSWER_LABEL}\s*+(?!.*{ANSWER_LABEL})\S", re.DOTALL)
 END_TOKENS = re.compile(r"(\s|<[^<>\s]{1,30}>){0,8}")
 
 
@@ -89,7 +92,18 @@ def fuller_conversation(columns: Columns, prompt: Keys) -> Keys:
     return []
 
 
-def ends_with_answers(columns: Columns, keys: Keys) -> bool:
+def refuse_answered(columns: Columns, keys: Keys, option: str) -> None:
+    """A `text` column is as often a whole example as a prompt."""
+    if keys not in columns.present(["text"]):
+        return
+    if ANSWERED.search(str(columns.example(keys))) or _ends_with_answers(columns, keys):
+        raise columns.error(
+            f"the column {keys[0]!r} seems to hold each answer after its prompt",
+            f"Name the prompts' column with {option}, even if it is that one.",
+        )
+
+
+def _ends_with_answers(columns: Columns, keys: Keys) -> bool:
     """Whether the column is the whole example written out, as Alpaca's `text` is."""
     for answer in answers(columns):
         found = [text.rpartition(end) for text, end in _texts(columns, keys, answer)]
@@ -112,7 +126,7 @@ def _opens(chat: object, text: str, columns: Columns) -> bool:
 
 
 def _is_rendered(columns: Columns, keys: Keys, task: Keys) -> bool:
-    return _contains(columns, keys, task, strictly=True) and ends_with_answers(columns, keys)
+    return _contains(columns, keys, task, strictly=True) and _ends_with_answers(columns, keys)
 
 
 def _contains(columns: Columns, outer: Keys, inner: Keys, strictly: bool = False) -> bool:

@@ -61,6 +61,7 @@ class Layout:
         self.prompt = prompt
         self.holds_conversations = prompt in columns.present(guessing.CONVERSATION_COLUMNS)
         is_instruction = prompt in columns.present(["instruction"])
+        is_question = prompt in columns.present(["question", "user", *guessing.RARER_PROMPT_COLUMNS])
         # The texts that make the last user turn, in order.
         self.parts = [prompt]
         self.system: list[Keys] = []
@@ -73,20 +74,24 @@ class Layout:
             self.history += [keys for keys in filled("context") if is_chat(columns.example(keys))]
             if is_instruction:
                 self.parts += texts(*CONTEXT_COLUMNS, "input", "question")
-            elif prompt in columns.present(["question", "user", *guessing.RARER_PROMPT_COLUMNS]):
+            elif is_question:
                 self.parts = [*texts(*CONTEXT_COLUMNS), prompt, *texts("input")]
         if is_chat(columns.example(prompt)):
             self.parts = [prompt]
         self.media = filled(*MEDIA_COLUMNS)
-        self.for_template = [name for name in template_columns.TEMPLATE_COLUMNS if name in columns.examples]
+        self.for_template = {
+            name: keys for name in template_columns.TEMPLATE_COLUMNS for keys in columns.present([name])
+        }
         has_tools = template_columns.is_tool_list(
-            template_columns.parsed("tools", columns.examples.get("tools"))
+            template_columns.parsed("tools", cell(columns.examples, ["tools"]))
         )
         # All rows alike, or those with no system prompt would reach the model without its template.
         self.makes_chats = bool(self.system or self.history) or (has_tools and not is_named)
         self.is_sharegpt = any("role" not in columns.example(keys)[0] for keys in columns.with_chats())
         used = self.parts + self.system + self.history
-        watched = filled(*PART_COLUMNS, *(["text"] if is_instruction and not is_named else []))
+        watched = filled(
+            *PART_COLUMNS, *(["text"] if (is_instruction or is_question) and not is_named else [])
+        )
         watched += [keys for keys in self.media if not _is_passage(columns.example(keys))]
         self._warn_of_unused(columns, [keys for keys in watched if keys not in used], answers, is_named)
 
@@ -98,6 +103,8 @@ class Layout:
             value = from_turns(value)
         if len(self.parts) == 1:
             return checked(value, origin, "prompt"), fields
+        if is_missing(value) and self.parts[0] != self.prompt:  # A context with no question asks nothing.
+            return "", fields
         texts = (_passage(cell(row, keys), f"{origin}: the {keys[-1]}") for keys in self.parts)
         return checked("\n\n".join(dict.fromkeys(filter(None, texts))), origin, "prompt"), dict(row)
 
@@ -128,14 +135,14 @@ class Layout:
                     f"{origin}: the prompt comes with the column {keys[0]!r}, and only text can be used. "
                     "If the prompt does not need it, remove or rename the column."
                 )
-        for name in self.for_template:
-            value = template_columns.parsed(name, fields.get(name))
+        for name, keys in self.for_template.items():
+            value = template_columns.parsed(name, cell(fields, keys))
             if isinstance(content, list):
                 template_columns.check(name, value, origin)
             elif value is None:
                 continue
             is_bare = name == "tools" and self.is_sharegpt and isinstance(value, list)
-            if name in fields:
+            if keys[0] in fields:
                 fields[name] = template_columns.as_functions(value) if is_bare else value
         return content
 

@@ -42,10 +42,15 @@ def load_pairs(source: Source, prompt_column: str | None = None) -> Loaded[Pair]
         raise columns.error("no preference pairs", advice)
     reader = PairReader(columns, [] if prompt_column is None else columns.named(prompt_column, PROMPT_OPTION))
     loaded = records.collect((reader.read(row, origin) for origin, row in rows), name)
-    if loaded.items[0].prompt is None and (others := other_text(columns)):
+    others = (
+        [key for [key] in other_text(columns) + columns.filled(["history"])]
+        if not reader.layout.prompt
+        else []
+    )
+    if loaded.items[0].prompt is None and others:
         warnings.warn(
             f"{name}: the pairs are read with no prompt. If it is in "
-            f"{' or '.join(repr(key) for [key] in others):.200}, name that column with {PROMPT_OPTION}.",
+            f"{' or '.join(map(repr, dict.fromkeys(others))):.200}, name that column with {PROMPT_OPTION}.",
             stacklevel=2,
         )
     return loaded

@@ -1,7 +1,6 @@
 """From rows to prompts: finds the prompt column and checks what is in it."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from textenv.data import guessing, pairs, records
-from textenv.data.columns import Columns, Keys, cell
+from textenv.data.columns import ROW, Columns, Keys, cell
 from textenv.data.content import (
     Content,
     checked,
@@ -28,8 +27,6 @@ from textenv.errors import InputError, require
 
 PromptSource: TypeAlias = Source
 OPTION = "`prompt_column` (`column` in load_prompts)"
-# The last heading of Alpaca's or Guanaco's template, with something after it.
-ANSWERED = re.compile(r"### (Response|Assistant):\s*+(?!.*### (Response|Assistant):)\S", re.DOTALL)
 
 
 def load_prompts(source: PromptSource, column: str | None = None) -> list[Prompt]:
@@ -69,13 +66,7 @@ def _guess(columns: Columns) -> Keys:
     if len(candidates) != 1 and _has_paired_dialogues(columns):
         return guessing.sides(columns)[0]
     keys = columns.only(candidates or guessing.unusual_prompts(columns), "prompts", OPTION)
-    if keys in columns.present(["text"]):
-        is_answered = ANSWERED.search(str(columns.example(keys)))
-        if is_answered or guessing.ends_with_answers(columns, keys):
-            raise columns.error(
-                f"the column {keys[0]!r} seems to hold each answer after its prompt",
-                f"Name the prompts' column with {OPTION}, even if it is that one.",
-            )
+    guessing.refuse_answered(columns, keys, OPTION)
     return guessing.fuller_conversation(columns, keys) or keys
 
 
@@ -111,7 +102,7 @@ def _to_prompt(row: Any, layout: Layout, origin: str) -> Prompt | str:
         _refuse_empty(checked(row.content, row.origin or origin, "prompt"), row.origin or origin)
         return row if row.origin else replace(row, origin=origin)
     fields: dict[str, Any] = {}
-    if isinstance(row, Mapping):
+    if isinstance(row, ROW):
         content, fields = layout.take(row, origin)
         if layout.holds_conversations and content == []:
             return records.NO_PROMPT
@@ -119,7 +110,9 @@ def _to_prompt(row: Any, layout: Layout, origin: str) -> Prompt | str:
     else:
         content = checked(from_turns(row) if is_turn_list(row) else row, origin, "prompt")
     _refuse_empty(content, origin)
-    if isinstance(content, list) and not _is_prefilled(fields):
+    if isinstance(content, str):
+        return Prompt(content, None, fields, origin)
+    if not _is_prefilled(fields):
         content, answer = split_answer(content)
         if answer and all(message["role"] == "system" for message in content):
             return records.NO_PROMPT
@@ -127,7 +120,7 @@ def _to_prompt(row: Any, layout: Layout, origin: str) -> Prompt | str:
             fields.setdefault("reference", text_of(answer))
         if answer and any(message.get("tool_calls") for message in answer):
             fields.setdefault("reference_messages", answer)
-    return records.make_prompt(content, fields, origin)
+    return Prompt(None, content, fields, origin)
 
 
 def _is_prefilled(fields: Mapping[str, Any]) -> bool:
