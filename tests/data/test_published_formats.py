@@ -263,6 +263,10 @@ def test_a_part_that_a_pair_will_lack_is_named(others, unseen):
         load_pairs([{"chosen": GOOD, "rejected": BAD, **others}])
 
 
+def test_a_text_may_happen_to_end_with_its_answer():
+    assert contents([{"text": f"It fell. {GOOD}", "answer": GOOD}]) == [f"It fell. {GOOD}"]
+
+
 def test_a_templated_prompt_with_worked_examples_is_a_prompt():
     text = f"{RENDERED}\n\n### Instruction:\nAnd another.\n\n### Response:\n"
     assert contents([{"text": text}]) == [text]

@@ -23,6 +23,7 @@ SAMPLE_ROWS = 200
 # The last answer's label in Alpaca's, Guanaco's or HH's template, with something after it.
 ANSWER_LABEL = r"(### Response|### Assistant|\n\nAssistant):"
 ANSWERED = re.compile(rf"{ANSWER_LABEL}\s*+(?!.*{ANSWER_LABEL})\S", re.DOTALL)
+LABELLED = r"(?i)(\b(a|answer|assistant|output|response):|(assistant|model)\n|[>\]])\s*$"
 END_TOKENS = re.compile(r"(\s|<[^<>\s]{1,30}>){0,8}")
 
 
@@ -96,18 +97,22 @@ def refuse_answered(columns: Columns, keys: Keys, option: str) -> None:
     """A `text` column is as often a whole example as a prompt."""
     if keys not in columns.present(["text"]):
         return
-    if ANSWERED.search(str(columns.example(keys))) or _ends_with_answers(columns, keys):
+    # An answer may be the last words of an ordinary text, so here it needs a label before it.
+    if ANSWERED.search(str(columns.example(keys))) or _ends_with_answers(columns, keys, LABELLED):
         raise columns.error(
             f"the column {keys[0]!r} seems to hold each answer after its prompt",
             f"Name the prompts' column with {option}, even if it is that one.",
         )
 
 
-def _ends_with_answers(columns: Columns, keys: Keys) -> bool:
+def _ends_with_answers(columns: Columns, keys: Keys, lead: str = r"\S") -> bool:
     """Whether the column is the whole example written out, as Alpaca's `text` is."""
-    for answer in answers(columns):
+    # A critique task's text ends with a draft, which may be as good as the summary.
+    for answer in (each for each in answers(columns) if each not in columns.present(["summary"])):
         found = [text.rpartition(end) for text, end in _texts(columns, keys, answer)]
-        if found and all(before and END_TOKENS.fullmatch(after) for before, _, after in found):
+        if found and all(
+            re.search(lead, before) and END_TOKENS.fullmatch(after) for before, _, after in found
+        ):
             return True
     return False
 
