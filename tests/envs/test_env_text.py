@@ -86,12 +86,12 @@ def test_a_rows_template_variables_override_the_envs():
 
 
 def test_a_last_message_can_be_continued():
-    prompt = {"prompt": [*CHAT, {"role": "assistant", "content": "a"}]}
-    options = {
-        "tokenizer": spelling.tokenizer("metaspace"),
-        "chat_template_kwargs": {"continue_final_message": True},
-    }
-    env = gym.make("TextGen-Chat-v0", prompts=[prompt], **options)
+    row = {"prompt": [*CHAT, {"role": "assistant", "content": "a"}]}
+    kwargs = {"chat_template_kwargs": {"continue_final_message": True}}
+    tokenizer = spelling.tokenizer("metaspace")
+    with pytest.raises(InputError, match="no answer to continue"):
+        make(tokenizer, row, **kwargs)
+    env = gym.make("TextGen-Chat-v0", tokenizer=tokenizer, prompts=[row | kwargs])
     assert shown(env).endswith("assistant\na")
     assert written(env, " b")["completion"] == " b"
 

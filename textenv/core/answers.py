@@ -164,15 +164,14 @@ class AnswerFormat:
         """How the next message begins, after an answer and after a call. Some models stop by writing that."""
         template = self.prompt_format.template
         openings = {}
-        for calls_tool, turns in enumerate(
-            [({"role": "assistant", "content": "!"}, QUESTION), (CALL, RESULT)]
-        ):
-            answer, reply = turns
-            before = template.probe([QUESTION, answer | {"content": FIRST}]).rpartition(FIRST)[2]
-            after = template.probe([QUESTION, answer | {"content": FIRST}, reply]).rpartition(FIRST)[2]
+        for calls_tool in (False, True):
+            answer = {**(CALL if calls_tool else {"role": "assistant"}), "content": FIRST}
+            reply = RESULT if calls_tool else QUESTION
+            before = template.probe([QUESTION, answer]).rpartition(FIRST)[2]
+            after = template.probe([QUESTION, answer, reply]).rpartition(FIRST)[2]
             ids = template.encode(after[len(before) :], is_start=False) if after.startswith(before) else ()
             blanks = len(list(itertools.takewhile(self._is_blank, ids)))
-            openings[bool(calls_tool)] = ids[: blanks + 1]
+            openings[calls_tool] = ids[: blanks + 1]
         return openings
 
     @cached_property

@@ -29,7 +29,7 @@ FIRST, SECOND = "718830529461", "365092718445"
 
 QUESTION = {"role": "user", "content": "?"}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {}}}
-CALL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "?"}
 
 
@@ -137,9 +137,10 @@ class ChatTemplate:
         if role in self._forms:
             return self._forms[role]
         message = RESULT if role == "tool" else {"role": role}
-        before = {"user": [], "system": [], "developer": [], "tool": [QUESTION, CALL]}.get(role, [QUESTION])
-        after = [QUESTION] if role in ("system", "developer") else []
-        before, after = ([self._readable(each) for each in side] for side in (before, after))
+        is_instruction = role in ("system", "developer")
+        earlier: list[Message] = [QUESTION, CALL] if role == "tool" else [QUESTION]
+        before = [] if is_instruction or role == "user" else list(map(self._readable, earlier))
+        after = [self._readable(QUESTION)] if is_instruction else []
         texts = {
             type(content): self._try([*before, {**message, "content": content}, *after])
             for content in (FIRST, _as_parts(FIRST))

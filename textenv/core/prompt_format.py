@@ -75,9 +75,13 @@ class PromptFormat:
         )
         options = self.options(prompt)
         chat = [*(prompt.messages or []), *answer]
-        if answer:
-            options.pop("continue_final_message", None)
-        asks = not answer and not options.get("continue_final_message")
+        continues = options.get("continue_final_message")
+        require(
+            not continues or chat[-1]["role"] == "assistant",
+            f"The chat at {prompt.origin} has no answer to continue. A closing answer is read as the reference, "
+            "unless continue_final_message is in the row's own chat_template_kwargs.",
+        )
+        asks = not answer and not continues
         try:
             return self.template.render(chat, add_generation_prompt=asks, **options)
         except Exception as error:  # A template raises what it likes.

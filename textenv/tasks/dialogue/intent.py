@@ -1,7 +1,7 @@
 """Whether a reply has the dialogue act that the reference has."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -59,7 +59,7 @@ class ClassifiedActs:
     def __init__(self, model: ModelSource, labels: Sequence[str] | None) -> None:
         self.model = load_classifier(model).to(pick_device()) if is_name(model) else borrow(model)
         self.tokenizer = tokenizer_for(model, None)
-        own = [name for _, name in sorted(self.model.config.id2label.items())]
+        own = [name for _, name in sorted(cast(Any, self.model).config.id2label.items())]
         self.labels = [name.lower() for name in (own if labels is None else labels)]
         require(
             len(self.labels) == len(own) and set(ACTS) <= set(self.labels),
