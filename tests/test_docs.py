@@ -90,9 +90,7 @@ def readers_folder(stand_ins, tmp_path, monkeypatch):
     models = stand_ins | {"runs/critic/model": stand_ins["google/flan-t5-small"]}
     located, learn = loading._located, Agent.learn
     monkeypatch.setattr(loading, "_located", lambda source: models.get(source) or located(source))
-    monkeypatch.setattr(
-        loading, "_hub_generation_config", lambda name: loading._generation_config(models[name])
-    )
+    monkeypatch.setattr(loading, "_hub_stop_ids", loading._saved_stop_ids)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "problems.jsonl")
     monkeypatch.setattr(
         Agent, "learn", lambda self, total_timesteps, *args, **kw: learn(self, 1, *args, **kw)

@@ -396,6 +396,8 @@ def test_special_tokens_that_the_model_lacks_are_never_written_or_read():
     assert tiny.agent(envs(tokenizer), tokenizer=tokenizer).learn(1).policy.lm.vocab_size == 16
     with pytest.raises(InputError, match="'<image>'"):
         tiny.agent(envs(tokenizer, prompts=["a <image>"]), tokenizer=tokenizer)
+    with pytest.raises(InputError, match="'<image>'"):
+        LanguageModel(built(), tokenizer).hidden([Transcript.of((A, 16), (B,))])
     tokenizer.add_tokens(["word"])
     with pytest.raises(InputError, match="resize_token_embeddings"):
         tiny.agent(envs(tokenizer), tokenizer=tokenizer)

@@ -51,7 +51,7 @@ def export_adapter(adapted: "PeftModel", folder: Path) -> None:
         _add(folder, {name: weight for name, weight in ours.items() if is_lost and ".base_layer." in name})
         return
     rows = len(adapted.get_input_embeddings().weight)
-    is_resized = len(base.get_input_embeddings().weight) != rows
+    is_resized = len(base.get_input_embeddings().get_parameter("weight")) != rows
     loading.resize(base, rows)
     rebuilt = adapters.with_saved_adapter(base, str(folder), name=adapted.active_adapter)
     theirs = _base_weights(rebuilt)

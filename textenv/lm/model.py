@@ -55,6 +55,7 @@ class LanguageModel(Network):
         super().__init__(load_generator(model), tokenizer_for(model, tokenizer), device)
         # A prefix's tokens, and any after them, are only ever read, never written.
         self.vocab_size = min([len(self.tokenizer), *self.prefix, self._written_tokens()])
+        self._lacks_tokens = len(self.tokenizer) > self.embeddings.weight.shape[0]
         self.rope_switch = settings.rope_switch(self.model.config)
         self._first_position = settings.first_position(self.model)
         self.frozen_blocks: FrozenBlockCache | None = None
@@ -135,6 +136,8 @@ class LanguageModel(Network):
 
     def hidden(self, episodes: Sequence[Transcript], prefixed: bool = True) -> torch.Tensor:
         """The state that predicts each action, episode after episode: [tokens, width]."""
+        if self._lacks_tokens:
+            self.check_readable([token for episode in episodes for token in episode.ids], "A text")
         if prefixed and self.prefix:
             episodes = [episode.with_prefix(self.prefix) for episode in episodes]
         if self.rope_switch and any(self.is_long(episode.inputs) for episode in episodes):
