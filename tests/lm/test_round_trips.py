@@ -418,13 +418,23 @@ def test_an_env_stops_at_all_of_the_models_own_ids(tmp_path):
 def test_an_export_stops_where_training_stopped_whatever_its_generation_config(tmp_path):
     model = built()
     model.generation_config.temperature = 0.6  # Without do_sample, transformers refuses to save this.
-    tiny.agent(envs(stop_tokens=[TURN], stop_strings=["c"]), model).save(tmp_path / "agent")
-    PPO.load(tmp_path / "agent").export(tmp_path / "out")
+    tiny.agent(envs(stop_tokens=[TURN], stop_strings=["c d"]), model).save(tmp_path / "agent")
+    with pytest.warns(UserWarning, match="tokenizer=tokenizer"):
+        PPO.load(tmp_path / "agent").export(tmp_path / "out")
     config = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config
-    assert (config.eos_token_id, config.stop_strings, config.temperature) == ([EOS, TURN], ["c"], 0.6)
+    assert (config.eos_token_id, config.stop_strings, config.temperature) == ([EOS, TURN], ["c d"], 0.6)
     # The stops of one env are not the model's own.
     PPO.load(tmp_path / "agent", envs()).export(tmp_path / "other")
     assert json.loads((tmp_path / "other/generation_config.json").read_text())["eos_token_id"] == EOS
+
+
+def test_an_export_stops_at_one_character_with_no_tokenizer_and_an_env_does_not_inherit_that(tmp_path):
+    always_c = tiny.fixed_model(9 * torch.eye(len(tiny.WORDS))[C])
+    tiny.agent(tiny.envs(stop_strings=["c"]), always_c).export(tmp_path / "out")
+    exported = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert exported.generate(torch.tensor([[B]]), max_new_tokens=4).tolist() == [[B, C]]
+    for start in (exported, tmp_path / "out"):
+        assert tiny.agent(tiny.envs(), start).generate(["b"], deterministic=True) == ["c c c c"]
 
 
 def test_a_model_that_is_only_read_stays_as_it_was():

@@ -1,6 +1,7 @@
 """Writes a model so that plain transformers loads the same one."""
 
 import copy
+import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -9,19 +10,33 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from textenv.lm import settings, tying
 from textenv.lm.copies import light_copy
-from textenv.lm.loading import as_ids
+from textenv.lm.loading import STAND_INS, Tokenizer, as_ids
 
 
-def stopping_at(own: GenerationConfig, ids: Collection[int], strings: Sequence[str]) -> GenerationConfig:
+def stopping_at(
+    own: GenerationConfig, ids: Collection[int], strings: Sequence[str], tokenizer: Tokenizer
+) -> GenerationConfig:
     """`own`, with the stops of training."""
     config = copy.deepcopy(own)
+    # `generate` refuses stop strings unless it is given the tokenizer. A single byte never spans two tokens, so
+    # the tokens that hold it can stand in. A space is the exception: a decoder may add or drop one.
+    characters = [stop for stop in strings if len(stop.encode()) == 1 and stop != " "]
+    config.stop_strings = [stop for stop in strings if stop not in characters] or None
+    if config.stop_strings:
+        warnings.warn(
+            f"The export stops at {config.stop_strings}, so transformers needs its tokenizer too: "
+            "model.generate(**inputs, tokenizer=tokenizer).",
+            stacklevel=2,
+        )
+    stand_ins = sorted(_tokens_holding(characters, tokenizer) - set(ids))
+    vars(config).pop(STAND_INS, None)
+    if stand_ins:
+        setattr(config, STAND_INS, stand_ins)
     # The model's own stay first, since `generate` may pad with the first.
-    ordered = list(
-        dict.fromkeys([*(token for token in as_ids(own.eos_token_id) if token in ids), *sorted(ids)])
-    )
+    kept = [token for token in as_ids(own.eos_token_id) if token in ids]
+    ordered = list(dict.fromkeys([*kept, *sorted(ids), *stand_ins]))
     if ordered != as_ids(own.eos_token_id):
         config.eos_token_id = ordered
-    config.stop_strings = list(strings) or None
     if config.to_dict() != own.to_dict():
         # Or transformers may take it for a copy of config.json, and make it from that again.
         config._from_model_config = False
@@ -43,3 +58,10 @@ def write_model(model: PreTrainedModel, folder: Path, generation: GenerationConf
     saved.save_pretrained(folder)
     if generation is not None:
         write_generation_config(generation, folder)
+
+
+def _tokens_holding(characters: Sequence[str], tokenizer: Tokenizer) -> set[int]:
+    if not characters:
+        return set()
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+    return {token for token, text in enumerate(texts) if any(each in text for each in characters)}

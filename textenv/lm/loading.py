@@ -26,6 +26,8 @@ Name: TypeAlias = str | os.PathLike[str]
 # A loaded one is a transformers model, or peft's wrapper of one.
 ModelSource: TypeAlias = Name | nn.Module
 TokenizerSource: TypeAlias = Name | Tokenizer
+# In an export's generation config: the stop ids that only stand in for a stop string.
+STAND_INS = "stop_string_token_ids"
 _OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 _WEIGHTS = [
     f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in (".index.json", "")
@@ -225,7 +227,7 @@ def stop_ids_of(source: ModelSource, tokenizer: Tokenizer) -> list[int]:
     if not is_name(source):
         config = getattr(source, "config", None)
         holders = [getattr(source, "generation_config", None), config, getattr(config, "text_config", None)]
-        listed = [token for each in holders for token in as_ids(getattr(each, "eos_token_id", None))]
+        listed = [token for each in holders for token in _own_stop_ids(each)]
     elif not os.fspath(source):
         listed = []
     else:
@@ -270,7 +272,12 @@ def _saved_stop_ids(name: str) -> list[int]:
     generation = _generation_config(os.fspath(_own_or_base(_located(name), "generation_config.json")))
     settings = _settings(os.fspath(_own_or_base(_located(name), "config.json")))
     listed = [each.get("eos_token_id") for each in (settings, settings.get("text_config") or {})]
-    return [token for ids in (getattr(generation, "eos_token_id", None), *listed) for token in as_ids(ids)]
+    return _own_stop_ids(generation) + [token for ids in listed for token in as_ids(ids)]
+
+
+def _own_stop_ids(config: object) -> list[int]:
+    stand_ins = set(getattr(config, STAND_INS, ()))
+    return [token for token in as_ids(getattr(config, "eos_token_id", None)) if token not in stand_ins]
 
 
 # Every `generate` asks, and should not wait for the hub each time.

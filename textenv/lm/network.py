@@ -178,9 +178,9 @@ class Network(nn.Module):
     def generation_config(self) -> GenerationConfig:
         """That of an export."""
         own = self.model.generation_config
-        return (
-            export.stopping_at(own, self.stop_ids, self.stop_strings) if self.stop_ids else copy.deepcopy(own)
-        )
+        if not self.stop_ids:
+            return copy.deepcopy(own)
+        return export.stopping_at(own, self.stop_ids, self.stop_strings, self.tokenizer)
 
     def check_readable(self, ids: Collection[int], origin: str) -> None:
         """A tokenizer may have special tokens that its model has no embedding for."""
