@@ -30,7 +30,7 @@ from textenv.lm.sharding import unsharded
 from textenv.lm.untrusted import check_names_no_code
 from textenv.training.files import PathLike, atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Checkpoint(NamedTuple):
