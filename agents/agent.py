@@ -1,7 +1,6 @@
 """What every algorithm shares: the model, the loop, the optimiser step and the state that is saved."""
 
 import dataclasses
-import os
 import time
 from abc import abstractmethod
 from collections import defaultdict, deque
@@ -12,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import CallbackList
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger, get_system_info
 from stable_baselines3.common.vec_env import VecNormalize
 
 from textenv import distributed
-from textenv.agents import saving, stock_callbacks
+from textenv.agents import parameters, saving, stock_callbacks
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.data import PromptSource
@@ -127,28 +126,13 @@ class Agent(TrainingOptions, BaseAlgorithm):
         """Runs whole rollouts until `total_timesteps` tokens are generated. Callbacks step once a rollout."""
         require_count(total_timesteps=total_timesteps)
         health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
-        if reset_num_timesteps:
-            self.num_timesteps = self._episode_num = self.n_rollouts = 0
-        if reset_num_timesteps or self.ep_info_buffer is None:
-            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
-            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
         tb_log_name = tb_log_name or type(self).__name__
-        self._num_timesteps_at_start = self.num_timesteps
-        self.start_time = time.time_ns()
-        self._total_timesteps = total_timesteps = self.num_timesteps + total_timesteps
-        if not self._custom_logger:
-            self.logger.close()
-            if distributed.rank() == 0:
-                self._logger = configure_logger(
-                    self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps
-                )
-        callback = self._init_callback(callback)
-        if progress_bar and distributed.rank() == 0:
-            callback = self._init_callback(CallbackList([callback, ProgressBar(total_timesteps)]))
-
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
         callback.on_training_start(locals(), globals())
         iteration = 0
-        try:
+        with stock_callbacks.closing_bars(callback):
             while self.num_timesteps < total_timesteps:
                 iteration += 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
@@ -158,24 +142,17 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 health.observe(episodes)
                 last_steps = stock_callbacks.last_steps(episodes)
                 self._update_info_buffer(last_steps["infos"], last_steps["dones"])
-                tokens = self.num_timesteps - self._num_timesteps_at_start
-                if iteration == 1:
-                    rollouts = (total_timesteps - self._num_timesteps_at_start) / tokens
-                    stock_callbacks.warn_if_never_due(callback, max(1, rollouts))
                 callback.update_locals(locals() | last_steps)
                 callback.on_rollout_end()
+
                 self.train(rollout)
                 self.n_rollouts += 1
                 if log_interval and iteration % log_interval == 0:
                     self.logger.record("time/iterations", iteration, exclude="tensorboard")
                     self.dump_logs()
-                goes_on = callback.on_step()
-                stock_callbacks.move_bars(callback, tokens)
+                goes_on = stock_callbacks.step(callback, self._num_timesteps_at_start, total_timesteps)
                 if not all(distributed.all_gather([goes_on])):
                     break
-        except BaseException:
-            stock_callbacks.close_bars(callback)
-            raise
         health.finish()
         callback.on_training_end()
         return self
@@ -274,7 +251,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         require(
             not (exclude or include), "A checkpoint has fixed parts, so save takes no exclude or include."
         )
-        saving.save(self, _checked_path(path))
+        saving.save(self, path)
 
     @classmethod
     def load(  # type: ignore[override]
@@ -293,9 +270,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         """
         if print_system_info:
             get_system_info()
-        return saving.load(
-            cls, _checked_path(path), env, device, {**(custom_objects or {}), **changed_options}
-        )
+        return saving.load(cls, path, env, device, {**(custom_objects or {}), **changed_options})
 
     def set_parameters(
         self,
@@ -304,26 +279,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         device: torch.device | str = "auto",
     ) -> None:
         """Takes the weights of a checkpoint, or of `get_parameters()`. The optimiser and the reference stay."""
-        require(self.policy.lm.shards is None, "set_parameters needs whole weights. Turn sharding off.")
-        if isinstance(load_path_or_dict, Mapping):
-            parameters = load_path_or_dict
-        else:
-            parameters = type(self).load(load_path_or_dict, device=str(device)).get_parameters()
-        is_known = parameters.keys() == {"policy"} or not (parameters or exact_match)
-        require(is_known, f"The parameters must have the one key 'policy', not {list(parameters)[:5]}.")
-        given = parameters.get("policy", {})
-        own = self.policy.state_dict(keep_vars=True)
-        unmatched = sorted(own.keys() ^ given.keys())
-        require(not (exact_match and unmatched), f"These weights are missing or unknown: {unmatched[:5]}.")
-        shared = [name for name in own if name in given]
-        for name in shared:
-            require(own[name].shape == given[name].shape, f"The weight {name} has another shape here.")
-            require(
-                own[name].requires_grad or torch.equal(own[name], given[name].to(own[name])),
-                f"The weight {name} differs, but this agent keeps it frozen. Use {type(self).__name__}.load.",
-            )
-        trained = {name: own[name] for name in shared if own[name].requires_grad}
-        state.copy_into(trained, {name: given[name] for name in trained})
+        parameters.set_parameters(self, load_path_or_dict, exact_match, str(device))
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seeds the agent's own streams and its env, and leaves the global ones alone."""
@@ -361,6 +317,34 @@ class Agent(TrainingOptions, BaseAlgorithm):
             self._generator.set_state(streams["rollouts"])
             self.policy.generator.set_state(streams["predictions"])
         self.source.load_state_dict(values)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        """As SB3's, but it does not reset the env, and only the first process logs."""
+        if reset_num_timesteps:
+            self.num_timesteps = self._episode_num = self.n_rollouts = 0
+        if reset_num_timesteps or self.ep_info_buffer is None:
+            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
+            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
+        self._num_timesteps_at_start = self.num_timesteps
+        self._total_timesteps = self.num_timesteps + total_timesteps
+        self.start_time = time.time_ns()
+        if not self._custom_logger:
+            self.logger.close()
+            if distributed.rank() == 0:
+                self._logger = configure_logger(
+                    self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps
+                )
+        callback = self._init_callback(callback)
+        if progress_bar and distributed.rank() == 0:
+            callback = self._init_callback(CallbackList([callback, ProgressBar(self._total_timesteps)]))
+        return self._total_timesteps, callback
 
     def _attach(self, env: AnyEnv) -> None:
         envs = as_vector_env(env)
@@ -416,8 +400,3 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
         lm.save_pretrained(folder)
-
-
-def _checked_path(path: PathLike) -> PathLike:
-    require(isinstance(path, str | os.PathLike), f"A checkpoint needs a path, not a {type(path).__name__}.")
-    return path

@@ -5,6 +5,7 @@ ordinary construction followed by a copy, and the reference stays the model that
 """
 
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
@@ -34,6 +35,7 @@ AgentType = TypeVar("AgentType", bound="Agent")
 
 
 def save(agent: "Agent", path: PathLike) -> None:
+    _check_path(path)
     policy = agent.policy
     settings, functions = state.settings_of(agent)
     training, tensors = agent.training_state()
@@ -76,6 +78,7 @@ def save(agent: "Agent", path: PathLike) -> None:
 def load(
     cls: type[AgentType], path: PathLike, env: EnvSource, device: str, changed: dict[str, Any]
 ) -> AgentType:
+    _check_path(path)
     with checkpoint.read(path) as (values, tensors, folder):
         require("trainer_format" not in values, f"{path} is a trainer's checkpoint. Use its `restore`.")
         saved_as = values["algorithm"]
@@ -130,6 +133,11 @@ def load(
         agent.policy.observation_width = agent.policy.observation_width or values["observation_width"]
         agent.load_training_state(state.put_tensors(values["training"], tensors), tensors)
     return agent
+
+
+def _check_path(path: PathLike) -> None:
+    """SB3 also takes an open file."""
+    require(isinstance(path, str | os.PathLike), f"A checkpoint needs a path, not a {type(path).__name__}.")
 
 
 def _not_stored(name: str) -> Callable[..., NoReturn]:

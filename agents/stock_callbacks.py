@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,33 +25,45 @@ def last_steps(episodes: Sequence[Trajectory]) -> dict[str, Any]:
     return {"dones": np.ones(len(own), dtype=bool), "rewards": np.array(rewards), "infos": infos}
 
 
-def move_bars(callback: sb3.BaseCallback, tokens: int) -> None:
-    """`ProgressBarCallback` counts one token for each row of the env, which is only a part of a rollout."""
+def step(callback: sb3.BaseCallback, start: int, total_timesteps: int) -> bool:
+    """`on_step`, in a call of `learn` that began at `start` tokens."""
+    tokens = callback.model.num_timesteps - start
     for each in _family(callback):
+        if each.n_calls == 0 and callback.locals["iteration"] == 1:
+            _warn_if_never_due(each, max(1, (total_timesteps - start) / tokens))
+    goes_on = callback.on_step()
+    for each in _family(callback):
+        # It counts one token for each row of the env, which is only a part of a rollout.
         if isinstance(each, sb3.ProgressBarCallback):
             each.pbar.update(min(tokens, each.pbar.total) - each.pbar.n)
+    return goes_on
 
 
-def close_bars(callback: sb3.BaseCallback) -> None:
+@contextmanager
+def closing_bars(callback: sb3.BaseCallback) -> Iterator[None]:
     """So that an error starts on a line of its own."""
-    for each in _family(callback):
-        if isinstance(each, sb3.ProgressBarCallback):
-            each.pbar.close()
-        elif isinstance(each, ProgressBar):
-            each.bar.close()
+    try:
+        yield
+    except BaseException:
+        for each in _family(callback):
+            if isinstance(each, sb3.ProgressBarCallback):
+                each.pbar.close()
+            elif isinstance(each, ProgressBar):
+                each.bar.close()
+        raise
 
 
-def warn_if_never_due(callback: sb3.BaseCallback, rollouts: float) -> None:
+def _warn_if_never_due(callback: sb3.BaseCallback, rollouts: float) -> None:
     """A frequency that was meant as timesteps would save or evaluate nothing, in a run of about `rollouts`."""
-    for each in _family(callback):
-        for name in ("eval_freq", "save_freq"):
-            if each.n_calls == 0 and (getattr(each, name, 0) or 0) > 10 * rollouts:
-                warnings.warn(
-                    f"{type(each).__name__}'s {name}={getattr(each, name)} counts rollouts, and this run has "
-                    f"only about {rollouts:.0f}. Lower it.",
-                    TrainingWarning,
-                    stacklevel=3,
-                )
+    for name in ("eval_freq", "save_freq"):
+        # Twice, because completions may grow shorter, and the rollouts then more.
+        if (getattr(callback, name, 0) or 0) > 2 * rollouts:
+            warnings.warn(
+                f"{type(callback).__name__}'s {name}={getattr(callback, name)} counts rollouts, and this run "
+                f"has only about {rollouts:.0f}. Lower it.",
+                TrainingWarning,
+                stacklevel=4,
+            )
 
 
 def _family(callback: sb3.BaseCallback) -> Iterator[sb3.BaseCallback]:

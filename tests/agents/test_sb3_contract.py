@@ -44,8 +44,8 @@ def test_events_count_tokens_and_a_plateau_ends_training(logged):
 
 
 def test_a_frequency_that_is_never_reached_is_named(tmp_path):
-    with pytest.warns(TrainingWarning, match="save_freq=1000 counts rollouts"):
-        tiny.agent().learn(8, sb3.CheckpointCallback(1000, str(tmp_path)))
+    with pytest.warns(TrainingWarning, match="save_freq=5 counts rollouts"):
+        tiny.agent().learn(8, sb3.CheckpointCallback(5, str(tmp_path)))
 
 
 def test_a_vec_normalize_is_found_and_saved(tmp_path):

@@ -109,9 +109,6 @@ def _learn(
             raise
         finally:
             agent.logger.close()
-            for each in bars:  # Also after an error, whose message then starts on its own line.
-                if hasattr(each, "bar"):
-                    each.bar.close()
         if not distributed.broadcast(checkpoints.path(agent.num_timesteps).exists()):
             checkpoints.save()
     requests.exit_if_asked(f"Saved at {agent.num_timesteps} tokens. Add --resume to go on.")
