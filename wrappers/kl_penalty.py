@@ -1,6 +1,7 @@
 """Charges a policy for moving away from a reference model."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from textenv import distributed
 from textenv.core.transcript import Transcript, read_observation
 from textenv.envs.info import EpisodeInfo
 from textenv.envs.stack import AnyEnv, find, rules_of
-from textenv.errors import InputError, require, require_count
+from textenv.errors import InputError, TrainingWarning, require, require_count
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
@@ -19,6 +20,11 @@ from textenv.wrappers.action_spaces import random_tokens
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 
 LogProbs = Callable[[Sequence[Transcript]], Sequence[np.ndarray]]
+
+_HOW_TO_BIND = (
+    "To bind a policy, train on this env with a textenv agent, or call agent.policy.bind(env), "
+    "or wrapper.bind(log_probs) with your own function."
+)
 
 
 class Binding(NamedTuple):
@@ -80,6 +86,7 @@ class KLPenaltyBase(FinalRewardBase):
         self._space = random_tokens(env.action_space)
         self.action_space: Any = self._space
         self._bound: Binding | None = None
+        self._has_warned = False
         # While an agent plays: each row's log-probs as sampled, or None where its episode is over and unread.
         self.sampled: Sequence[Sequence[float] | None] | None = None
 
@@ -100,6 +107,10 @@ class KLPenaltyBase(FinalRewardBase):
         steps = [step for step in endings if self.sampled is None or self.sampled[step.row] is not None]
         transcripts = [read_observation(step.observation, self._max_new_tokens)[0] for step in steps]
         if self._bound is None and self._are_random(steps, transcripts):
+            if not self._has_warned:
+                self._has_warned = True
+                message = "KLPenalty has no policy to measure, so it charges nothing for random actions."
+                warnings.warn(f"{message} {_HOW_TO_BIND}", TrainingWarning, stacklevel=2)
             return settle_some(endings, [], list)
         log_probs: Sequence[Any]
         if self.sampled is None:
@@ -146,8 +157,5 @@ class KLPenaltyBase(FinalRewardBase):
 
     def _binding(self) -> Binding:
         if self._bound is None:
-            raise InputError(
-                "KLPenalty has no policy to measure. Train on this env with a textenv agent, or call "
-                "agent.policy.bind(env), or wrapper.bind(log_probs) with your own function."
-            )
+            raise InputError(f"KLPenalty has no policy to measure. {_HOW_TO_BIND}")
         return self._bound

@@ -6,11 +6,11 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env as gymnasium_check
 from stable_baselines3.common.env_checker import check_env as sb3_check
 
-from textenv import InputError, wrappers
+from textenv import InputError, TrainingWarning, wrappers
 from textenv.envs.stack import layers
 from textenv.wrappers import FinalReward, vector
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*different from the unwrapped")
+pytestmark = pytest.mark.filterwarnings("ignore:.*different from the unwrapped", "ignore:KLPenalty has no")
 
 
 class Uncopyable:
@@ -76,6 +76,17 @@ def test_a_new_penalty_shares_the_frozen_reference_and_still_needs_a_policy():
     env.action_space.sample(np.eye(16, dtype=np.int8)[tiny.B])
     with pytest.raises(InputError, match="no policy"):
         tiny.play(env, [tiny.A] * 4)
+
+
+@pytest.mark.parametrize("kind", [wrappers, vector])
+def test_a_penalty_with_no_policy_says_once_that_it_charges_nothing(kind):
+    make = tiny.env if kind is wrappers else tiny.envs
+    env = kind.KLPenalty(make(max_new_tokens=1), tiny.model())
+    with pytest.warns(TrainingWarning, match="charges nothing.*bind a policy") as caught:
+        for _ in range(3):
+            env.reset()
+            env.step(env.action_space.sample())
+    assert len(caught) == 1
 
 
 def test_a_spec_of_plain_values_goes_through_json(tmp_path):
