@@ -1,4 +1,4 @@
-"""The language-model policy for sb3-contrib's MaskablePPO. It needs the extra `textenv[contrib]`."""
+"""The language-model policy for sb3-contrib's MaskablePPO. It needs `pip install sb3-contrib`."""
 
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 

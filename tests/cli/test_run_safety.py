@@ -135,6 +135,13 @@ def test_an_edited_config_is_refused_as_a_flag_is(command, cli):
     assert "max_grad_norm=1.0, not 9.0" in printed and "config.yaml has been edited" in printed
 
 
+def test_eval_names_a_setting_that_is_not_the_runs(cli):
+    assert "was trained with" not in cli("eval runs/train --eval.n_prompts 1 --agent.device cpu")
+    replace("runs/train/config.yaml", "max_new_tokens: 4", "max_new_tokens: 5")
+    assert "was trained with env.max_new_tokens=4, not 5" in cli("eval runs/train --out again")
+    assert "max_new_tokens=4, not 5" in Path("again/report.html").read_text()
+
+
 def test_an_edited_config_may_change_what_a_flag_may(cli):
     replace("runs/train/config.yaml", "total_timesteps: 60", "total_timesteps: 9e1")
     cli("train runs/train/config.yaml --resume")
@@ -192,7 +199,7 @@ def test_a_moved_project_goes_on_and_takes_new_paths_to_the_same_contents(comman
     Path("rewards.py").rename("scores.py")
     flags = f"--prompts {data} --env.scorer scores.py:total" if command == "train" else f"--data {data}"
     assert "has changed" not in cli(f"{resume(command)} --model base {flags}")
-    assert "has changed" not in cli(resume(command))
+    assert not re.search("has changed|earlier release", cli(resume(command)))
     tiny.saved(Path("other"), tiny.model(seed=1))
     assert "was started with model=" in cli(f"{resume(command)} --model other", 2)
 
@@ -281,7 +288,7 @@ def test_a_checkpoint_with_no_record_is_not_taken_for_an_edited_run(flags, cli):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in (parts | {"textenv.json": json.dumps(values)}).items():
             archive.writestr(name, data)
-    cli("train plain --resume")
+    assert "edits to the run's files until now cannot be seen" in cli("train plain --resume")
 
 
 def test_results_stay_while_the_scorer_is_down(cli, monkeypatch):

@@ -44,3 +44,10 @@ def test_the_error_shows_the_users_frames_alone_and_the_completion(scorer):
 
 def test_no_completion_is_blamed_without_cause():
     assert lines_of(lambda completions: 1 / 0)[-1].startswith("The first of its 3 completions was '1'")
+
+
+def test_an_error_with_no_message_is_named_by_its_type_alone():
+    def greedy(completions):
+        raise MemoryError
+
+    assert lines_of(greedy)[0] == "The scorer 'greedy' failed: MemoryError"

@@ -42,7 +42,7 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     """Adds the options of a run to `parser`, and reads them. `source` may be None only to show help."""
     require(
         source or wants_help(arguments),
-        f"Name a recipe or a YAML file first: {parser.prog} toxicity ...",
+        f"Name a recipe, a YAML file or a run folder first: {parser.prog} toxicity ...",
     )
     algo = flag_value(arguments, "algo")
     _declare_top_options(parser)

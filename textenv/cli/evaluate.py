@@ -56,10 +56,12 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _changes_since(stored: dict[str, Any], config: configs.Config, folder: Path) -> list[str]:
-    """The files that are not as they were when the run was trained."""
+    """The files, and the settings that bear on the figures, that are not those that the run was trained with."""
     old = Record.stored(stored, folder)
+    old.config = configs.with_defaults(old.config)
     found = differences(old, Record.of(config, folder))
-    inputs = [f"The run was trained with {each}." for each in found.inputs]
+    settings = [each for each in found.settings if each.startswith(("model=", "env.", "wrappers"))]
+    inputs = [f"The run was trained with {each}." for each in (*settings, *found.inputs)]
     return [*old.changes, *inputs, *(f"{note} since the run was trained." for note in found.notes)]
 
 

@@ -16,7 +16,7 @@ from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import say
 from textenv.cli.watchdog import watched
 from textenv.data import Prompt
-from textenv.errors import require
+from textenv.errors import InputError, require
 from textenv.training import checkpoint
 
 # Options that say how a run is computed, and not what it learns.
@@ -136,6 +136,8 @@ def _checked_start(
     record.changes = [*old.changes, *changes]
     for change in changes:
         say(f"warning: {change}")
+    if newest and not stored:
+        say(f"note: {newest} is of an earlier release, so edits to the run's files until now cannot be seen.")
     for path in damaged:
         # Out of the way, or it would stand in for the save at that step.
         aside = path.replace(path.with_suffix(".damaged"))
@@ -153,12 +155,12 @@ def _newest_sound(folder: RunFolder) -> tuple[Path | None, list[Path]]:
         # A finished run whose last checkpoint was removed must not go back to its best one.
         elif saved or not folder.has_results():
             return path, damaged
-    from_model = f", perhaps from its export with --model {folder.model}" if folder.model.exists() else ""
-    require(
-        not damaged,
-        f"{damaged and damaged[0]} is damaged, and no earlier checkpoint is whole. Put back a copy of it, or start "
-        f"again with another --out{from_model}. With --checkpoints.keep 2, a run keeps one to fall back on.",
-    )
+    if damaged:
+        from_model = f", perhaps from its export with --model {folder.model}" if folder.model.exists() else ""
+        raise InputError(
+            f"{damaged[0]} is damaged, and no earlier checkpoint is whole. Put back a copy of it, or start "
+            f"again with another --out{from_model}. With --checkpoints.keep 2, a run keeps one to fall back on."
+        )
     require(
         not folder.has_results(),
         f"{folder.path} has results but no checkpoint to go on from, and they are never overwritten.",

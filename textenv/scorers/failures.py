@@ -21,7 +21,7 @@ def failure(
 ) -> ScorerError:
     """The error for a scorer that raised `error` when it was called with `arguments`."""
     frames = _user_frames(error)
-    lines = [f"The scorer {name!r} failed: {type(error).__name__}: {error}"]
+    lines = [f"The scorer {name!r} failed: {type(error).__name__}: {error}".removesuffix(": ")]
     lines += "".join(traceback.StackSummary.extract(iter(frames[-MAX_FRAMES:])).format()).splitlines()
     if samples:
         lines.append(_completion([frame for frame, _ in frames], samples, arguments))
