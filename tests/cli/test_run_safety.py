@@ -476,6 +476,7 @@ def test_a_scorers_error_shows_its_own_line_and_the_completion_on_new_lines(cli)
     ("old", "new", "advice"),
     [
         ("prompts: prompts.txt", "prompts:\n- a b\n- Translate to French: good day", "quote"),
+        ("prompts: prompts.txt", "prompts:\n- summarize: a b\n- summarize: c d", "quote"),
         ("max_new_tokens: 4", "max_new_tokens: 1000000000", "max_new_tokens"),
     ],
 )

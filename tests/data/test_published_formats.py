@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from textenv.data import load_demonstrations, load_pairs, load_prompts, load_texts
+from textenv.data.inline import written_in_yaml
 from textenv.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -200,6 +201,11 @@ def test_an_answer_that_the_model_is_to_go_on_from_stays():
     ]
 
 
+def test_a_beginning_that_is_taken_off_a_prompt_is_named():
+    with pytest.warns(UserWarning, match="continue_final_message"):
+        assert contents([{"prompt": [U, A]}]) == [[U]]
+
+
 def test_rows_with_no_system_prompt_are_chats_like_their_neighbours():
     assert contents([{"system": "", "question": ASK}, {"system": SYSTEM, "question": ASK}]) == [[U], [S, U]]
 
@@ -219,6 +225,7 @@ def test_conversations_with_nothing_to_answer_are_counted():
         ({"question": ASK, "context": {"title": ["Trees"]}}, None, "'context'"),
         ({"question": ASK, "choices": ["plum", "cat"]}, None, "'choices'"),
         ({"question": ASK, "history": "Ill since May."}, None, "'history'"),
+        ({"prompt": ASK, "history": [1.5, 2]}, None, "'history'"),
         ({"question": ASK, "image": {"bytes": b"1"}}, None, "'image'"),
         ({"instruction": "Translate.", "text": ASK}, None, "'instruction'"),
     ],
@@ -285,6 +292,11 @@ def test_a_templated_prompt_with_worked_examples_is_a_prompt():
 def test_an_id_a_label_or_an_answer_is_never_guessed_to_be_the_prompt(row):
     with pytest.raises(InputError, match="cannot tell which column holds the prompts"):
         load_prompts([row])
+
+
+def test_the_only_column_of_text_is_read_whatever_it_looks_like():
+    assert contents([{"formula": "H2O", "split": "train"}]) == ["H2O"]
+    assert contents([{"summary": ASK, "stars": "4"}]) == [ASK]
 
 
 def test_ids_are_passed_over_by_every_reader_and_can_be_named():
@@ -417,6 +429,7 @@ def test_json_that_is_no_chat_stays_text(text):
         ({"conversations": [said("Ann", ASK), SHARED[1]]}, "is from 'Ann'"),
         ({"conversations": [SHARED[0], said("function_call", "look()")]}, "must be JSON"),
         ({"messages": [U, A], "tools": "[{oops"}, "'tools' goes to the chat template"),
+        ({"messages": [U, A], "tools": ["look"]}, "rename the column"),
         (ALPACA | {"history": [[EARLIER]]}, "the history must be"),
     ],
 )
@@ -450,3 +463,7 @@ def test_rows_of_one_column_are_still_rows(tmp_path):
     assert contents(as_json([{"Product name": "a"}], tmp_path)) == ["a"]
     with pytest.warns(UserWarning, match='quote it in YAML: - "summarize: a"'):
         assert contents([{"summarize": "a"}]) == ["a"]
+    with pytest.warns(UserWarning, match="name it with `prompt_column`"):
+        assert contents([{"Review": "a"}, {"Review": "b"}]) == ["a", "b"]
+    with written_in_yaml():
+        assert contents([{"sentence": "a"}], "sentence") == contents([{"text": "a"}]) == ["a"]

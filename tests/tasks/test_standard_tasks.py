@@ -239,6 +239,11 @@ def test_math_poses_questions_by_template_or_as_a_chat():
         make("Math", template="Solve:")
 
 
+def test_math_says_when_a_system_column_keeps_its_template_from_applying():
+    with pytest.warns(UserWarning, match="`template` is not applied to chats"):
+        prompts_of("Math", prompts=[{"question": "a", "system": "b"}], template="{question} c")
+
+
 def test_generated_sums_are_right_and_their_mirror_images_share_a_split():
     operations, splits = {"+": int.__add__, "-": int.__sub__, "*": int.__mul__}, {}
     for prompt in prompts_of("Math", template="{question}"):

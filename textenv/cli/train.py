@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -17,6 +17,7 @@ from textenv.cli.resuming import Run, check_prompts, opened_run, training_parser
 from textenv.cli.run_folder import RunFolder, evaluation_files
 from textenv.cli.signals import StopRequests
 from textenv.cli.terminal import say
+from textenv.data.inline import written_in_yaml
 from textenv.errors import InputError, require
 from textenv.rollouts.metrics import ProgressBar
 from textenv.training import checkpoint, state
@@ -52,7 +53,8 @@ def _train(config: configs.Config, opened: Run) -> None:
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
     say(f"Loading {opened.checkpoint or config['model']}")
     builder = Builder(config)
-    agent = builder.agent(opened.checkpoint)
+    with nullcontext() if opened.checkpoint else written_in_yaml():  # A run goes on as it began.
+        agent = builder.agent(opened.checkpoint)
     check_prompts(opened, builder.training_prompts, agent.notes)
     agent.notes["run"] = opened.record
     evaluator = builder.evaluator()

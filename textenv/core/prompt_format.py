@@ -71,7 +71,8 @@ class PromptFormat:
         require(
             self.tokenizer.chat_template,
             f"The prompt at {prompt.origin} is a chat, but the tokenizer has no chat template. "
-            "Use a chat model, or plain prompts.",
+            "Use a chat model, or plain prompts. A column such as `system` or `history` makes a row a chat, "
+            "unless `prompt_column` names the column of the text.",
         )
         options = self.options(prompt)
         chat = [*(prompt.messages or []), *answer]

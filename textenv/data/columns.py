@@ -65,6 +65,8 @@ class Columns:
         if ID_NAME.search(str(key).strip()):
             return False
         values = (value for row in self.records if _is_text(value := row.get(key)))
+        if self.examples.keys() <= {key, "split"}:  # It labels nothing, so `H2O` or `PS5` is no id.
+            return any(values)
         return any(not (isinstance(value, str) and ID_VALUE.fullmatch(value.strip())) for value in values)
 
     def only(self, candidates: Sequence[Keys], holds: str, option: str) -> Keys:

@@ -7,6 +7,7 @@ from textenv.data.columns import Columns, Keys, cell, resolve
 from textenv.data.content import as_chat, is_chat, read_content, unpacked
 from textenv.data.messages import message_text
 from textenv.data.rows import is_blank
+from textenv.data.tables import NUMBER
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
@@ -147,7 +148,8 @@ def _texts(columns: Columns, first: Keys, second: Keys) -> Iterator[tuple[str, s
 
 
 def _has_other_strings(columns: Columns) -> bool:
-    return sum(isinstance(value, str) for key, value in columns.examples.items() if key != "split") > 1
+    values = (value for key, value in columns.examples.items() if key != "split")
+    return sum(isinstance(value, str) and not NUMBER.fullmatch(value) for value in values) > 1
 
 
 def _has_phrases(columns: Columns, keys: Keys) -> bool:

@@ -3,7 +3,9 @@
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from textenv.data import guessing
@@ -11,7 +13,17 @@ from textenv.data.rows import KNOWN_COLUMNS, Source
 from textenv.errors import InputError
 
 KNOWN = (*KNOWN_COLUMNS, *guessing.RARER_PROMPT_COLUMNS)
-COLUMN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
+_is_yaml = ContextVar("is_yaml", default=False)
+
+
+@contextmanager
+def written_in_yaml() -> Iterator[None]:
+    """Inside, a row that could be a split prompt is refused. Only a task knows which columns it reads."""
+    token = _is_yaml.set(True)
+    try:
+        yield
+    finally:
+        _is_yaml.reset(token)
 
 
 def check_quoted(source: Source, rows: Sequence[tuple[str, Any]], column: str | None = None) -> None:
@@ -35,7 +47,8 @@ def check_quoted(source: Source, rows: Sequence[tuple[str, Any]], column: str | 
             f"quote it in YAML: - {json.dumps(line[:200], ensure_ascii=False)}. "
             "If that is a column, name it with `prompt_column`."
         )
-        # A lone lower-case word could be either: `sentence: ...` or `summarize: ...`.
-        if not (is_uniform and (name in KNOWN or COLUMN_NAME.fullmatch(str(key)))):
+        # One word could be either: `sentence: ...` or `summarize: ...`. A program more likely means a column.
+        is_column = name.isidentifier() and (key == name or name in KNOWN or len(rows) > 1)
+        if _is_yaml.get() or not (is_uniform and is_column):
             raise InputError(problem)
         warnings.warn(problem, stacklevel=3)

@@ -60,6 +60,7 @@ class Layout:
 
         self.prompt = prompt
         self.holds_conversations = prompt in columns.present(guessing.CONVERSATION_COLUMNS)
+        self.is_prompt_column = prompt in columns.present(["prompt"])
         is_instruction = prompt in columns.present(["instruction"])
         is_question = prompt in columns.present(["question", "user", *guessing.RARER_PROMPT_COLUMNS])
         # The texts that make the last user turn, in order.
@@ -219,8 +220,9 @@ def _passage(value: Any, what: str) -> str:
 
 
 def _is_history(value: object) -> bool:
-    """Text that spells no list is some other kind of history, such as a patient's."""
-    return isinstance(parse_cell(value) if isinstance(value, str) else value, list | tuple)
+    """Numbers, and text that spells no list, are some other kind of history, such as a price's or a patient's."""
+    turns = parse_cell(value) if isinstance(value, str) else value
+    return isinstance(turns, list | tuple) and not any(isinstance(turn, int | float) for turn in turns)
 
 
 def _history(value: Any, origin: str) -> Messages:

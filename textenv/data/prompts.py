@@ -116,6 +116,13 @@ def _to_prompt(row: Any, layout: Layout, origin: str) -> Prompt | str:
         content, answer = split_answer(content)
         if answer and all(message["role"] == "system" for message in content):
             return records.NO_PROMPT
+        if answer and layout.is_prompt_column:
+            # It names no row, so that it is shown once.
+            warnings.warn(
+                "A chat in the column 'prompt' ends with an assistant's turn, which is read as the reference. "
+                "For the model to go on from it, give the row chat_template_kwargs: {continue_final_message: true}.",
+                stacklevel=1,
+            )
         if answer:
             fields.setdefault("reference", text_of(answer))
         if answer and any(message.get("tool_calls") for message in answer):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from textenv.data.content import parse_cell
+from textenv.data.content import is_turn_list, parse_cell
 from textenv.errors import InputError
 
 TEMPLATE_COLUMNS = {"tools": list, "documents": list, "chat_template_kwargs": dict}
@@ -20,10 +20,10 @@ def parsed(name: str, value: Any) -> Any:
 
 
 def check(name: str, value: Any, origin: str) -> None:
-    kind = TEMPLATE_COLUMNS[name]
-    if isinstance(value, str):
+    kind = "list of schemas" if name == "tools" else TEMPLATE_COLUMNS[name].__name__
+    if isinstance(value, str) or (name == "tools" and is_turn_list(value)):
         raise InputError(
-            f"{origin}: {name!r} goes to the chat template, and must be a {kind.__name__} or the JSON of one, "
+            f"{origin}: {name!r} goes to the chat template, and must be a {kind} or the JSON of one, "
             f"but is {value!r:.100}. If it means something else, rename the column."
         )
 

@@ -1,5 +1,6 @@
 """`TextGen-Math-v0`: solve a problem whose final answer is checked."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -44,10 +45,16 @@ class MathTask(Task):
         chat: bool = False,
         **options: Any,
     ) -> None:
+        problems = load_prompts(math_problems.generated() if prompts is None else prompts, prompt_column)
         if template is None:
             template = SLOT if chat else PLAIN_TEMPLATE
+        elif chats := [problem for problem in problems if problem.text is None]:
+            warnings.warn(
+                f"`template` is not applied to chats, such as that at {chats[0].origin}. "
+                "A row with a system prompt or a history is a chat.",
+                stacklevel=2,
+            )
         require(SLOT in template, f"template must contain {SLOT}, but is {template!r}.")
-        problems = load_prompts(math_problems.generated() if prompts is None else prompts, prompt_column)
         if scorer is None or answer_column:
             problems = with_column(problems, "answer", [answer_column or "answer"], expected_answer)
         super().__init__(
