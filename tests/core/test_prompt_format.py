@@ -124,3 +124,6 @@ def test_a_cut_chat_keeps_its_options_and_a_call_for_each_result():
 def test_every_shape_of_message_has_a_text():
     chat = [say("user", parts("a", "b")), CALL | {"content": None}, say("tool", {"sum": 2})]
     assert as_text(chat) == 'ab\n{"name": "f", "arguments": {"a": 1}}\n{"sum": 2}'
+    thought = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}]
+    assert as_text([{"role": "assistant", "content": thought}]) == "a"
+    assert as_text([{"role": "tool", "content": [{"type": "bus"}]}]) == '[{"type": "bus"}]'

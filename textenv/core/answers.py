@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
 
-from textenv.core.chat_template import BREAK, CALL, FIRST, QUESTION, RESULT, Message, content_text
+from textenv.core.chat_template import BREAK, CALL, FIRST, QUESTION, RESULT, Message
 from textenv.core.encoding import continuation_ids, text_ids
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Ids, shared_length
 from textenv.data import Demonstration, Prompt
+from textenv.data.messages import content_text
 from textenv.errors import InputError, require
 
 # The keys under which templates look for what an assistant wrote.

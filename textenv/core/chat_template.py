@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from textenv.core.encoding import continuation_ids, text_ids
 from textenv.core.transcript import Ids
+from textenv.data.messages import content_text
 from textenv.errors import InputError, require
 
 if TYPE_CHECKING:  # It imports torch.
@@ -168,15 +169,6 @@ def check_template_kwargs(kwargs: object, origin: str) -> dict[str, Any]:
         require(not is_ours, f"{origin} cannot set {name!r}, which is no variable of the template.")
     # A table gives None for what only other rows set.
     return {name: value for name, value in kwargs.items() if value is not None}
-
-
-def content_text(content: object) -> str:
-    """The text in a message's `content`. A tool's result may be any JSON value."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if _is_text_parts(content):
-        return "".join(part["text"] for part in cast(list[Message], content))
-    return json.dumps(content, ensure_ascii=False, default=str)
 
 
 def _with_json_arguments(call: Message) -> Message:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from textenv.core.chat_template import ChatTemplate, Message, check_template_kwargs, content_text
+from textenv.core.chat_template import ChatTemplate, Message, check_template_kwargs
 from textenv.core.encoding import added_around
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
+from textenv.data.messages import message_text
 from textenv.errors import InputError, require
 
 if TYPE_CHECKING:  # It imports torch.
@@ -179,7 +180,7 @@ def _shorter_chats(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, An
         yield kept
     # Cutting tokens from the start would take the call, so the texts lose their ends instead.
     while any(message["role"] == "tool" for message in kept):
-        texts = [content_text(message.get("content")) for message in kept]
+        texts = list(map(message_text, kept))
         longest = texts.index(max(texts, key=len))
         if len(texts[longest]) < 2:
             return

@@ -1,7 +1,6 @@
 """Catches a prompt that YAML has split at its colon, as in `- Translate to French: good day`."""
 
 import json
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

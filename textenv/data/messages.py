@@ -58,10 +58,14 @@ def read_message(given: object, where: str) -> Message:
 
 def message_text(message: Mapping[str, Any]) -> str:
     """A message's content as one text, without its reasoning and tool calls."""
-    content = message.get("content")
+    return content_text(message.get("content"))
+
+
+def content_text(content: Any) -> str:
+    """The text in a message's `content`. A tool's result may be any JSON value, even one with a `type`."""
     if content is None or isinstance(content, str):
         return content or ""
-    if _is_parts(content):
+    if _is_parts(content) and (not content or any(map(_is_written, content))):
         return "".join(part.get("text") or "" for part in content)
     return json.dumps(content, ensure_ascii=False, default=str)
 
@@ -112,6 +116,10 @@ def _is_parts(content: object) -> bool:
 
 def _is_part(part: object) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text") or part.get("type"), str)
+
+
+def _is_written(part: Mapping[str, Any]) -> bool:
+    return str(part.get("type", "text")).endswith(("text", "thinking"))
 
 
 def _check_content(message: Message, where: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from textenv.core.chat_template import content_text
+from textenv.data.messages import content_text
 
 Text = str | Sequence[Mapping[str, Any]]
 
