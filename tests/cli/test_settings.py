@@ -125,6 +125,7 @@ def test_a_flag_is_read_as_the_same_words_in_a_file(name, text, value):
         ("agent: {sampling.top_k: 1, sampling: {top_k: 2}}", "'agent.sampling.top_k' is given twice"),
         ("seed: 1\n---\nseed: 2", "2 YAML documents"),
         ("agent:\n\tn_epochs: 1", "not tabs"),
+        ("prompts:\n- Q: two and two? A:", "quote the text"),
         ("prompts: &a [*a]", "an alias holds itself"),
         ("seed:", "seed has no value"),
         ("total_timesteps: 1.5", "total_timesteps"),

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -24,13 +25,18 @@ async def awaited(completions):
     return plain(completions)
 
 
+async def grouped(completions):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(awaited(completions))
+
+
 def lines_of(scorer):
     with pytest.raises(ScorerError) as caught:
         WeightedScorers(scorer)(SAMPLES)
     return str(caught.value).splitlines()
 
 
-@pytest.mark.parametrize("scorer", [plain, awaited])
+@pytest.mark.parametrize("scorer", [plain, awaited, grouped])
 def test_the_error_shows_the_users_frames_alone_and_the_completion(scorer):
     first, *frames, last = lines_of(scorer)
     assert first.startswith(f"The scorer '{scorer.__name__}' failed: JSONDecodeError")

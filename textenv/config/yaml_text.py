@@ -45,7 +45,11 @@ def load(text: str, name: str) -> Any:
         raise InputError(f"Cannot read {name}: it is nested too deeply, or an alias holds itself.") from error
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        advice = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        advice = ""
+        if re.search(r"^ *\t", text, re.MULTILINE):
+            advice = " Indent with spaces, not tabs."
+        elif "mapping values are not allowed" in problem:
+            advice = " If that colon is part of a text, quote the text. If not, check the indentation."
         raise InputError(f"Cannot read {name}: {problem}.{advice}") from error
 
 

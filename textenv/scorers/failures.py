@@ -20,6 +20,8 @@ def failure(
     name: str, error: Exception, samples: Sequence[Sample], arguments: Mapping[str, Sequence[Any]]
 ) -> ScorerError:
     """The error for a scorer that raised `error` when it was called with `arguments`."""
+    while isinstance(error, ExceptionGroup):  # A TaskGroup's own error only counts those of its tasks.
+        error = error.exceptions[0]
     frames = _user_frames(error)
     lines = [f"The scorer {name!r} failed: {type(error).__name__}: {error}".removesuffix(": ")]
     lines += "".join(traceback.StackSummary.extract(iter(frames[-MAX_FRAMES:])).format()).splitlines()
