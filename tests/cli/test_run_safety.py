@@ -483,4 +483,5 @@ def test_a_scorers_error_shows_its_own_line_and_the_completion_on_new_lines(cli)
 def test_a_mistake_in_the_settings_is_refused_before_a_run_is_made(old, new, advice, cli):
     replace("job.yaml", old, new)
     assert advice in cli("train job.yaml --out new", 2).lower()
+    assert advice in cli("eval job.yaml --out new", 2).lower()
     assert not Path("new").exists()

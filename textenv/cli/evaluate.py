@@ -1,6 +1,7 @@
 """textenv eval RUN|RECIPE|FILE.yaml: measures a run before and after training, or else --model alone."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from textenv.cli.record import Record, differences
 from textenv.cli.run_folder import RunFolder, evaluation_files
 from textenv.cli.terminal import escaped, say
 from textenv.cli.watchdog import watched
+from textenv.data.inline import written_in_yaml
 from textenv.evaluation.report import as_text_table, cautions, figures
 from textenv.lm.model import LanguageModel
 
@@ -33,7 +35,8 @@ def run(arguments: Sequence[str]) -> None:
 
     quiet_libraries()
     builder = Builder(config)
-    evaluator = builder.evaluator()
+    with nullcontext() if is_run else written_in_yaml():
+        evaluator = builder.evaluator()
     device = config["agent"]["device"]
     models = [LanguageModel.for_reading(config["model"], builder.tokenizer, device)]
     if export:
