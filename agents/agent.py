@@ -127,9 +127,11 @@ class Agent(TrainingOptions, BaseAlgorithm):
         require_count(total_timesteps=total_timesteps)
         health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
         tb_log_name = tb_log_name or type(self).__name__
+        budget = total_timesteps
         total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            budget, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
+        start = self.num_timesteps
         callback.on_training_start(locals(), globals())
         iteration = 0
         with stock_callbacks.closing_bars(callback):
@@ -150,7 +152,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 if log_interval and iteration % log_interval == 0:
                     self.logger.record("time/iterations", iteration, exclude="tensorboard")
                     self.dump_logs()
-                goes_on = stock_callbacks.step(callback, self._num_timesteps_at_start, total_timesteps)
+                goes_on = stock_callbacks.step(callback, iteration, self.num_timesteps - start, budget)
                 if not all(distributed.all_gather([goes_on])):
                     break
         health.finish()

@@ -25,12 +25,11 @@ def last_steps(episodes: Sequence[Trajectory]) -> dict[str, Any]:
     return {"dones": np.ones(len(own), dtype=bool), "rewards": np.array(rewards), "infos": infos}
 
 
-def step(callback: sb3.BaseCallback, start: int, total_timesteps: int) -> bool:
-    """`on_step`, in a call of `learn` that began at `start` tokens."""
-    tokens = callback.model.num_timesteps - start
+def step(callback: sb3.BaseCallback, iteration: int, tokens: int, budget: int) -> bool:
+    """`on_step`, once this call of `learn` has generated `tokens` of its `budget`."""
     for each in _family(callback):
-        if each.n_calls == 0 and callback.locals["iteration"] == 1:
-            _warn_if_never_due(each, max(1, (total_timesteps - start) / tokens))
+        if iteration == 1 and each.n_calls == 0:
+            _warn_if_never_due(each, max(1, budget / tokens))
     goes_on = callback.on_step()
     for each in _family(callback):
         # It counts one token for each row of the env, which is only a part of a rollout.

@@ -136,7 +136,7 @@ def _checked_start(
     record.changes = [*old.changes, *changes]
     for change in changes:
         say(f"warning: {change}")
-    if newest and not stored:
+    if newest and not stored and command == "train":  # A trainer checks its data itself.
         say(f"note: {newest} is of an earlier release, so edits to the run's files until now cannot be seen.")
     for path in damaged:
         # Out of the way, or it would stand in for the save at that step.
