@@ -5,6 +5,7 @@ It has a thread of its own, since the caller's thread may be running another loo
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import threading
@@ -26,20 +27,23 @@ def wait_for(awaitables: Iterable[Awaitable[Value]], thread: str = "textenv-asyn
         threading.current_thread().name != thread,
         "Async code cannot block while it waits for other async code. Await that, or use asyncio.to_thread.",
     )
-    future = asyncio.run_coroutine_threadsafe(_gather(list(awaitables)), _loop_of(thread))
+    loop = _loop_of(thread)
+    pending = list(awaitables)
+    tasks: list[asyncio.Future[Value]] = []
+
+    async def results() -> list[Value]:
+        return await asyncio.gather(*tasks)
+
+    # The loop runs these in order, so whatever has started is cancelled, wherever Ctrl-C lands.
     try:
+        loop.call_soon_threadsafe(tasks.extend, map(asyncio.ensure_future, pending))
+        future = asyncio.run_coroutine_threadsafe(results(), loop)
+        while not future.done():
+            # An endless wait would miss a signal that came just before it began.
+            concurrent.futures.wait([future], timeout=0.2)
         return future.result()
     finally:
-        future.cancel()
-
-
-async def _gather(awaitables: list[Awaitable[Value]]) -> list[Value]:
-    tasks = [asyncio.ensure_future(each) for each in awaitables]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+        loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
 
 
 def _loop_of(thread: str) -> asyncio.AbstractEventLoop:
