@@ -53,6 +53,7 @@ def exported(run):
     return Path(run, "model", "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_folder_is_whole_and_its_config_repeats_the_run_from_anywhere(project, monkeypatch, capsys):
     assert main(["train", "job.yaml", "--out", "run", "--seed=3", "--agent.sampling.top_k", "9"]) == 0
     assert "Perplexity" in capsys.readouterr().out

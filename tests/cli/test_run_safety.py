@@ -218,7 +218,6 @@ def test_a_moved_run_is_evaluated_and_compared_with_a_new_one(cli):
     assert "they differ in prompts" in cli("compare runs/train runs/edited")
 
 
-@pytest.mark.slow
 def test_an_exported_adapter_finds_its_base_after_a_move(cli, monkeypatch):
     cli("train job.yaml --out lora --agent.lora.rank 2 --export adapter")
     text = cli("generate lora a --seed 0")
@@ -260,7 +259,6 @@ def test_a_copy_of_a_project_uses_its_own_files(cli, monkeypatch):
     assert "copy/prompts.txt has changed" in cli(resume(), 2)
 
 
-@pytest.mark.slow
 def test_a_moved_run_of_an_earlier_release_works_and_is_checked_as_far_as_it_can_be(cli, monkeypatch):
     for name in ("start", "run"):
         shutil.copytree(RELEASES / "format2" / name, Path("old", name))
@@ -275,7 +273,6 @@ def test_a_moved_run_of_an_earlier_release_works_and_is_checked_as_far_as_it_can
     assert "those at 101 tokens" in cli("compare old/run")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--algo nlpo", "--algo grpo", "--algo quark --agent.kl_target 0.01"])
 def test_a_checkpoint_with_no_record_is_not_taken_for_an_edited_run(flags, cli):
     replace("job.yaml", "  pretrain: {data: sft.json, ratio: 0.25}\n", "")
@@ -410,7 +407,6 @@ HANGS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hang", "number"), zip(HANGS, [signal.SIGTERM, signal.SIGINT, signal.SIGTERM], strict=True)
 )
@@ -439,6 +435,9 @@ cli._run = lambda arguments: 143
 sys.exit(cli.main())
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120, check=False).returncode == 143
+
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def at(settings, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "name", "value"),
     [

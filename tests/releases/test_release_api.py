@@ -69,6 +69,7 @@ def test_a_command_keeps_its_flags_and_their_defaults(command):
     assert_has_flags([command], RELEASED["flags"][command])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "eval"])
 @pytest.mark.parametrize("choice", RELEASED["flags of train and eval"])
 def test_an_algorithm_or_an_env_keeps_its_flags_and_their_defaults(command, choice):

@@ -77,6 +77,7 @@ def assert_holds_all_of(original, again):
     assert lost(old_tensors, new_tensors) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_env", [True, False])
 @pytest.mark.parametrize("name", runs.CHECKPOINTS)
 def test_a_checkpoint_that_is_loaded_and_saved_again_has_lost_nothing(name, with_env, checkpoint, tmp_path):
@@ -106,6 +107,7 @@ def test_wrappers_and_scorers_get_their_state_back(name, keys, checkpoint):
         assert lost(stored[key], part.state_dict()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No completion finishes")
 @pytest.mark.parametrize("name", runs.CHECKPOINTS)
 def test_a_checkpoint_trains_on_as_it_did(name, checkpoint):

@@ -4,6 +4,7 @@ import pytest
 import release_runs as runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*runs.SEEDED_AGENTS, *runs.SEEDED_TRAINERS])
 def test_a_seeded_run_gives_the_weights_of_the_release(name):
     before, after = runs.seeded_run(name)

@@ -70,6 +70,7 @@ def test_what_the_env_writes_is_read_but_gets_no_reward_kl_or_loss():
     torch.testing.assert_close(agent.evaluate(rollout).log_probs[0], ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("trainable_blocks", [None, 1])
 def test_decoding_and_training_agree_with_the_plain_model_across_turns(family, trainable_blocks):

@@ -113,6 +113,7 @@ def from_json(value):
     return TENSORS[value["tensor"]] if "tensor" in value else value
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::textenv.errors.TrainingWarning")
 def test_ppo_moves_towards_the_examples():
     agent = tiny.agent(tiny.envs(32, scorer=Imitation(EXAMPLES)), learning_rate=3e-3, kl_coef=0.0)

@@ -31,6 +31,7 @@ def weights(trained):
     return torch.cat([weight.detach().flatten() for weight in trained.network.parameters()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [3, 7])
 @pytest.mark.parametrize(
     "options", [{}, {"lora": {"rank": 2}}, {"kind": RewardTrainer, "data": PAIRS, "trainable_blocks": 1}]

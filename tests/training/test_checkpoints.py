@@ -11,6 +11,7 @@ from textenv.agents import PPO
 from textenv.core.transcript import Transcript
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [("gpt2", {"kl_target": 0.01}), ("gpt2", {"trainable_blocks": 1}), ("t5", {"kl_coef": 0})],
