@@ -18,7 +18,7 @@ LABELS = {
     "dist_1": "dist-1",
     "dist_2": "dist-2",
     "dist_3": "dist-3",
-    "words": "Words a completion",
+    "words": "Words per completion",
     "tokens": "Tokens per completion",
     "kl": "KL, nats per completion",
 }
