@@ -2,6 +2,7 @@
 
 from textenv.agents.a2c import A2C
 from textenv.agents.critic import Critic
+from textenv.agents.distill import Distill
 from textenv.agents.grpo import GRPO
 from textenv.agents.nlpo import NLPO
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
@@ -24,6 +25,7 @@ __all__ = [
     "RLOO",
     "Adam",
     "Critic",
+    "Distill",
     "LoRA",
     "Outputs",
     "PolicyGradient",

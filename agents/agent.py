@@ -59,6 +59,8 @@ class Agent(TrainingOptions, BaseAlgorithm):
     policy: TextPolicy  # type: ignore[assignment]
 
     NO_ADAPTER = "Only a run that trains nothing but a LoRA can export an adapter. Export it merged."
+    # False where the reward is only logged, so that a missing or constant one is no fault.
+    learns_from_reward = True
 
     def __init__(
         self,
@@ -374,12 +376,15 @@ class Agent(TrainingOptions, BaseAlgorithm):
         if self.source.sampler is self._own_sampler:
             self.source.sampler = self._own_sampler = self._local_sampler()
         self.source.publish(self.policy.updates)
-        episodes = self.source.next(self.n_episodes, self._group_size)
+        episodes = self._play()
         self._annotate(episodes)
         self.num_timesteps += sum(map(len, episodes))
         self._episode_num += len(episodes)
         record_episodes(self.logger, episodes)
         return episodes
+
+    def _play(self) -> list[Trajectory]:
+        return self.source.next(self.n_episodes, self._group_size)
 
     def _local_sampler(self) -> LocalSampler:
         generator = self._generator

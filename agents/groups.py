@@ -7,9 +7,13 @@ import torch
 from textenv.agents import losses
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
 from textenv.envs.stack import EnvSource
-from textenv.errors import require, require_positive
+from textenv.errors import require, require_count, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.source import rollout_size
+from textenv.rollouts.trajectory import Trajectory
+
+MAX_SAMPLING_ROUNDS = 10
 
 
 class GroupPolicyGradient(PolicyGradient):
@@ -18,6 +22,9 @@ class GroupPolicyGradient(PolicyGradient):
     :param group_size: episodes for each prompt
     :param clip_range: how far a token's probability ratio may leave 1 before it stops being pushed
     :param clip_range_high: another bound for rising ratios, as in DAPO
+    :param dynamic_sampling: leave out groups whose rewards are all equal, and sample others instead, as in DAPO
+    :param max_sampling_rounds: with dynamic_sampling, play at most this many times n_episodes for a rollout
+    :param mask_capped: do not train on episodes that ran into the token budget. They stay in their baseline.
     """
 
     def __init__(
@@ -28,32 +35,75 @@ class GroupPolicyGradient(PolicyGradient):
         group_size: int = 8,
         clip_range: float = 0.2,
         clip_range_high: float | None = None,
+        dynamic_sampling: bool = False,
+        max_sampling_rounds: int = MAX_SAMPLING_ROUNDS,
+        mask_capped: bool = False,
         **options: Any,
     ) -> None:
         require(
             group_size >= 2, f"group_size must be at least 2, not {group_size}: one episode has no baseline."
         )
         require_positive(clip_range=clip_range, clip_range_high=clip_range_high)
+        require_count(max_sampling_rounds=max_sampling_rounds)
+        require(
+            dynamic_sampling or max_sampling_rounds == MAX_SAMPLING_ROUNDS,
+            "max_sampling_rounds needs dynamic_sampling.",
+        )
         self.group_size = group_size
         self.clip_range = clip_range
         self.clip_range_high = clip_range_high
+        self.dynamic_sampling = dynamic_sampling
+        self.max_sampling_rounds = max_sampling_rounds
+        self.mask_capped = mask_capped
         super().__init__(model, env, **options)
 
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
         return self.clipped_loss(batch, now, self.clip_range, self.clip_range_high or self.clip_range)
 
+    def train(self, rollout: Rollout) -> None:
+        self.logger.record("train/flat_group_fraction", 1 - self._varied(rollout).float().mean().item())
+        super().train(rollout)
+
     def _counted(self, rollout: Rollout) -> torch.Tensor:
         """The episodes that have a score: [groups, group_size]."""
         return rollout.mask.any(1).view(-1, self.group_size)
 
-    def _record_update(self, rollout: Rollout) -> None:
-        super()._record_update(rollout)
-        flat = losses.group_std(rollout.task_returns, self._counted(rollout)) == 0
-        self.logger.record("train/flat_group_fraction", flat.float().mean().item())
+    def _varied(self, rollout: Rollout) -> torch.Tensor:
+        """The episodes whose group's rewards are not all equal: [episodes]."""
+        return losses.group_std(rollout.task_returns, self._counted(rollout)) > 0
+
+    def _play(self) -> list[Trajectory]:
+        """Groups that will be left out stay in the rollout, so that its metrics and its tokens count them."""
+        episodes = super()._play()
+        if not self.dynamic_sampling:
+            return episodes
+        wanted = len(episodes)
+        for _ in range(self.max_sampling_rounds - 1):
+            if self._varied(Rollout.of(episodes, self.device)).sum() >= wanted:
+                break
+            episodes += super()._play()
+        for index, episode in enumerate(episodes):
+            episode.group = index // self.group_size
+        self.logger.record("rollout/sampling_rounds", len(episodes) // wanted)
+        return episodes
+
+    def _trained_tokens(self, rollout: Rollout) -> torch.Tensor:
+        mask = super()._trained_tokens(rollout)
+        if self.dynamic_sampling:
+            varied = self._varied(rollout)
+            wanted = rollout_size(self.source.envs, self.n_episodes, self.group_size)
+            mask = mask & (varied & (varied.cumsum(0) <= wanted))[:, None]
+        if self.mask_capped:
+            finished = [info.get("finish_reason") != "length" for info in rollout.infos]
+            mask = mask & torch.tensor(finished, device=mask.device)[:, None]
+        return mask
 
     def _shuffled(self, rollout: Rollout) -> list[int]:
         # Whole groups, so that a minibatch reads each prompt once.
         groups = self.random.permutation(len(rollout) // self.group_size).tolist()
+        if self.dynamic_sampling:  # So that the minibatches are full.
+            trained = self._counted(rollout).any(1).tolist()
+            groups = [group for group in groups if trained[group]]
         return [group * self.group_size + member for group in groups for member in range(self.group_size)]
 
     @property

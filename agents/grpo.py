@@ -1,17 +1,19 @@
-"""Group Relative Policy Optimization (Shao et al., 2024), with the variants of Dr. GRPO and DAPO."""
+"""Group Relative Policy Optimization (Shao et al., 2024), with the variants of Dr. GRPO, DAPO, GSPO and CISPO."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
 from textenv.agents import losses
 from textenv.agents.groups import GroupPolicyGradient
+from textenv.agents.policy_gradient import Outputs
 from textenv.envs.stack import EnvSource
-from textenv.errors import unknown
+from textenv.errors import require_choice
 from textenv.lm.loading import ModelSource
 from textenv.rollouts.rollout import Rollout
 
-LOSS_TYPES = ("grpo", "dapo", "dr_grpo")
+LossType = Literal["grpo", "dapo", "dr_grpo", "cispo"]
+Ratio = Literal["token", "sequence"]
 
 
 class GRPO(GroupPolicyGradient):
@@ -19,7 +21,9 @@ class GRPO(GroupPolicyGradient):
 
     :param scale_rewards: divide by the group's standard deviation. Dr. GRPO does not.
     :param loss_type: what the loss is averaged over: "grpo" each episode's own tokens, then episodes;
-        "dapo" all tokens of the minibatch; "dr_grpo" the token budget
+        "dapo" all tokens of the minibatch; "dr_grpo" the token budget. "cispo" averages as "dapo" does, and
+        weights each token by its ratio, capped at 1 + clip_range_high, instead of clipping it.
+    :param ratio: "sequence" gives every token the geometric mean of its episode's ratios, as in GSPO
     """
 
     def __init__(
@@ -28,13 +32,15 @@ class GRPO(GroupPolicyGradient):
         env: EnvSource,
         *,
         scale_rewards: bool = True,
-        loss_type: Literal["grpo", "dapo", "dr_grpo"] = "grpo",
+        loss_type: LossType = "grpo",
+        ratio: Ratio = "token",
         **options: Any,
     ) -> None:
-        if loss_type not in LOSS_TYPES:
-            raise unknown("loss_type", loss_type, LOSS_TYPES)
+        require_choice("loss_type", loss_type, get_args(LossType))
+        require_choice("ratio", ratio, get_args(Ratio))
         self.scale_rewards = scale_rewards
         self.loss_type = loss_type
+        self.ratio = ratio
         super().__init__(model, env, **options)
 
     def advantages(self, rollout: Rollout) -> torch.Tensor:
@@ -44,6 +50,17 @@ class GRPO(GroupPolicyGradient):
             std = losses.group_std(rollout.task_returns, counted)
             task = torch.where(std > 0, task / std, 0.0)
         return task[:, None] + losses.group_centered(losses.returns_to_go(rollout.kl_rewards), counted)
+
+    def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
+        if self.ratio == "sequence":
+            now = now._replace(ratio=losses.sequence_ratio(now.ratio, batch.mask))
+        if self.loss_type != "cispo":
+            return super().loss(batch, now)
+        cap = 1 + (self.clip_range_high or self.clip_range)
+        loss = losses.cispo(now.ratio, now.log_probs, batch.advantages, cap)
+        self.record_tokens("train/policy_gradient_loss", loss, batch.mask)
+        self.record_tokens("train/clip_fraction", now.ratio > cap, batch.mask)
+        return loss
 
     def token_weights(self, batch: Rollout) -> torch.Tensor:
         if self.loss_type == "grpo":

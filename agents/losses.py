@@ -1,5 +1,7 @@
 """The arithmetic of the updates, as pure functions. Tensors are [episodes, tokens] unless said otherwise."""
 
+import math
+
 import torch
 
 
@@ -38,6 +40,36 @@ def log_ratio(log_probs: torch.Tensor, old_log_probs: torch.Tensor) -> torch.Ten
 
 def clipped_surrogate(ratio: torch.Tensor, advantages: torch.Tensor, low: float, high: float) -> torch.Tensor:
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+
+
+def sequence_ratio(ratio: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """GSPO's ratio: at every token, the geometric mean of its episode's ratios.
+
+    Each token keeps its own gradient. With one advantage for each episode, the sum is GSPO's gradient, and
+    advantages that differ by token, as the KL penalty's do, still reach their own token.
+    """
+    log_ratios = ratio.log()
+    mean = (log_ratios * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+    return (mean.detach() + log_ratios - log_ratios.detach()).exp()
+
+
+def cispo(ratio: torch.Tensor, log_probs: torch.Tensor, advantages: torch.Tensor, cap: float) -> torch.Tensor:
+    """The ratio is only a weight, so a token past the cap still has a gradient."""
+    return -ratio.detach().clamp(max=cap) * advantages * log_probs
+
+
+def divergence(student_logits: torch.Tensor, teacher_logits: torch.Tensor, kind: str) -> torch.Tensor:
+    """[tokens, vocabulary] to [tokens]. `kind` is "reverse_kl", "forward_kl" or "jsd"."""
+    student = student_logits.log_softmax(1)
+    teacher = teacher_logits.log_softmax(1)
+    if kind == "jsd":
+        mixture = torch.logaddexp(student, teacher) - math.log(2)
+        return (_kl(student, mixture) + _kl(teacher, mixture)) / 2
+    return _kl(student, teacher) if kind == "reverse_kl" else _kl(teacher, student)
+
+
+def _kl(log_probs: torch.Tensor, other_log_probs: torch.Tensor) -> torch.Tensor:
+    return (log_probs.exp() * (log_probs - other_log_probs)).sum(1)
 
 
 def value_errors(values: torch.Tensor, returns: torch.Tensor, huber_delta: float | None) -> torch.Tensor:
@@ -89,5 +121,5 @@ def quark_terms(logits: torch.Tensor, reference_logits: torch.Tensor, tokens: to
     log_probs = logits.log_softmax(1)
     entropy = -(log_probs.exp() * log_probs).sum(1)
     ordinary = logits[:, : reference_logits.shape[1]].log_softmax(1)
-    kl = (ordinary.exp() * (ordinary - reference_logits.log_softmax(1))).sum(1)
+    kl = _kl(ordinary, reference_logits.log_softmax(1))
     return torch.stack([-log_probs.gather(1, tokens[:, None])[:, 0], kl, entropy], dim=1)

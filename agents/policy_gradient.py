@@ -16,6 +16,7 @@ from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find
 from textenv.errors import require, require_count
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
+from textenv.lm.model import LanguageModel
 from textenv.rollouts.rollout import Rollout
 from textenv.training.demonstrations import token_nll
 from textenv.training.learner import LossTerm
@@ -74,6 +75,8 @@ class PolicyGradient(Agent):
         self.kl_target = kl_target
         self.pretrain = as_group(PretrainMix, pretrain)
         self._pretrain_examples: list[Transcript] = []
+        # While a loss is computed: its episodes, and the model's states on them.
+        self._states: tuple[list[Transcript], torch.Tensor] | None = None
         super().__init__(model, env, **options)
 
     @abstractmethod
@@ -88,6 +91,15 @@ class PolicyGradient(Agent):
         """Each token's share of a minibatch's loss: [episodes, tokens]."""
         return losses.token_mean_weights(batch.mask)
 
+    def logits(self, batch: Rollout, model: LanguageModel | None = None) -> torch.Tensor:
+        """The logits that predict each sampled token, before temperature and masks: [episodes, tokens, vocabulary].
+
+        :param model: such as `self.policy.reference()`. By default it is the policy, with gradients.
+        """
+        if model is None:
+            return batch.padded(self.policy.lm.logits(self._hidden(batch)))
+        return batch.padded(model.logits(model.hidden(batch.episodes)))
+
     def clipped_loss(self, batch: Rollout, now: Outputs, low: float, high: float) -> torch.Tensor:
         """PPO's surrogate for each token, with ratios clipped to 1 - `low` and 1 + `high`."""
         loss = losses.clipped_surrogate(now.ratio, batch.advantages, low, high)
@@ -99,7 +111,8 @@ class PolicyGradient(Agent):
         advantages = self.advantages(rollout)
         shapes = (rollout.mask.shape, (len(rollout), 1))
         require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
-        rollout = rollout.replace(advantages=advantages * rollout.mask, returns=self._returns(rollout))
+        mask = self._trained_tokens(rollout)
+        rollout = rollout.replace(mask=mask, advantages=advantages * mask, returns=self._returns(rollout))
         for _ in range(self.n_epochs):
             for rows in batched(self._shuffled(rollout), self.batch_size):
                 batch = rollout[rows]
@@ -109,10 +122,15 @@ class PolicyGradient(Agent):
         self._record_update(rollout)
 
     def evaluate(self, batch: Rollout) -> Outputs:
-        hidden = self.policy.lm.hidden(batch.episodes)
+        hidden = self._hidden(batch)
         log_probs, entropy = self._log_probs(batch, hidden)
         values = batch.padded(self.policy.values(batch.episodes, hidden))
         return Outputs(log_probs, losses.log_ratio(log_probs, batch.log_probs).exp(), entropy, values)
+
+    def _hidden(self, batch: Rollout) -> torch.Tensor:
+        if self._states is not None and self._states[0] is batch.episodes:
+            return self._states[1]
+        return self.policy.lm.hidden(batch.episodes)
 
     def _log_probs(self, batch: Rollout, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         log_probs, entropy = token_log_probs(
@@ -125,6 +143,10 @@ class PolicyGradient(Agent):
             repetition_penalty=self.sampling.repetition_penalty,
         )
         return batch.padded(log_probs), batch.padded(entropy)
+
+    def _trained_tokens(self, rollout: Rollout) -> torch.Tensor:
+        """The mask of the update. The advantages have been computed, so those left out still count in them."""
+        return rollout.mask
 
     def _returns(self, rollout: Rollout) -> torch.Tensor:
         return losses.returns_to_go(rollout.rewards)
@@ -146,8 +168,12 @@ class PolicyGradient(Agent):
         return [term] if self.pretrain is None else [term, self._pretrain_term(self.pretrain, len(batch))]
 
     def _whole_loss(self, batch: Rollout, entropy_bonus: float) -> torch.Tensor:
-        now = self.evaluate(batch)
-        loss = self.loss(batch, now)
+        self._states = batch.episodes, self._hidden(batch)
+        try:
+            now = self.evaluate(batch)
+            loss = self.loss(batch, now)
+        finally:
+            self._states = None
         require(loss.shape == batch.mask.shape, "loss() must return one value per token: [episodes, tokens].")
         self.record_tokens("train/approx_kl", now.ratio - 1 - now.ratio.log(), batch.mask)
         self.record_tokens("train/entropy_loss", -now.entropy, batch.mask)

@@ -53,14 +53,14 @@ class Builder:
         """A new one, or the one that `checkpoint` holds, on the config's env."""
         config = self.config
         task = self._task(self._options["split"])
+        agent_class = names.algorithm(config["algo"])
         require(
-            task.scorers.weights or config["wrappers"],
+            task.scorers.weights or config["wrappers"] or not agent_class.learns_from_reward,
             "There is no reward. Set env.scorer, as in file.py:function.",
         )
         self.training_prompts = task.prompts
         self._validation_task = _set_aside(task, config["validation"]["n_prompts"])
         envs = self._envs(task, own_rows(config["agent"]["n_envs"]), training=True)
-        agent_class = names.algorithm(config["algo"])
         if checkpoint is not None:
             # Only these: the checkpoint has the others as they are now, and training adapts some.
             changed = {name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}

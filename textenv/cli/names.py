@@ -10,7 +10,7 @@ from textenv.errors import InputError, require, unknown
 if TYPE_CHECKING:
     from textenv.agents.agent import Agent
 
-ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark")}
+ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark", "Distill")}
 
 
 def algorithm(name: str) -> "type[Agent]":

@@ -30,6 +30,7 @@ _PATH_OPTIONS = (
     "task_model",
     "few_shot",
     "intent_model",
+    "teacher",
 )
 CODE_OPTIONS = ("algo", "class_path", "scorer", "wrappers", "callbacks")
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")

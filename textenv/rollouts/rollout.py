@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from textenv.core.transcript import Transcript
 from textenv.envs.info import EpisodeInfo
+from textenv.errors import require
 from textenv.lm.token_sets import TokenSet
 from textenv.rollouts.trajectory import Trajectory
 
@@ -26,6 +27,7 @@ class Rollout:
     :param task_returns: [episodes]; the total reward without the KL penalty
     :param infos: each episode's last info
     :param version: the optimiser steps that the sampled policy had taken
+    :param extras: an algorithm's own tensors, by name, each [episodes, ...]. Indexing selects from them too.
     """
 
     episodes: list[Transcript]
@@ -41,6 +43,7 @@ class Rollout:
     advantages: torch.Tensor
     returns: torch.Tensor
     version: int = 0
+    extras: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, episodes: Sequence[Trajectory], device: torch.device) -> Self:
@@ -73,15 +76,22 @@ class Rollout:
         picked: dict[str, Any] = {
             name: value[rows] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
             for name, value in vars(self).items()
-            if name != "version"
+            if name not in ("version", "extras")
         }
+        for name, value in self.extras.items():
+            fits = isinstance(value, torch.Tensor) and value.shape[:1] == (len(self),)
+            require(
+                fits, f"extras[{name!r}] must be a tensor with a row for each of the {len(self)} episodes."
+            )
+        picked["extras"] = {name: value[rows] for name, value in self.extras.items()}
         return self.replace(**picked)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def padded(self, flat: torch.Tensor) -> torch.Tensor:
-        """One value per token, episode after episode, to [episodes, tokens]."""
+        """[tokens, ...], episode after episode, to [episodes, tokens, ...]."""
         lengths = torch.tensor([len(episode.actions) for episode in self.episodes], device=flat.device)
         present = torch.arange(self.mask.shape[1], device=flat.device) < lengths[:, None]
-        return flat.new_zeros(present.shape).masked_scatter(present, flat)
+        padded = flat.new_zeros(*present.shape, *flat.shape[1:])
+        return padded.masked_scatter(present.view(*present.shape, *[1] * (flat.dim() - 1)), flat)

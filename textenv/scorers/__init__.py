@@ -5,7 +5,7 @@ from textenv.scorers.degeneracy import DegeneracyPenalty
 from textenv.scorers.elo import EloTournament, FixedOpponent
 from textenv.scorers.imitation import Imitation
 from textenv.scorers.judge import Judge
-from textenv.scorers.length import Length, Repetition
+from textenv.scorers.length import Length, OverlongPenalty, Repetition
 from textenv.scorers.overlap import Bleu, Chrf, Meteor, Rouge
 from textenv.scorers.remote import HTTPScorer
 from textenv.scorers.toxicity import NonToxicity
@@ -29,6 +29,7 @@ __all__ = [
     "LocalModel",
     "Meteor",
     "NonToxicity",
+    "OverlongPenalty",
     "Repetition",
     "Rouge",
 ]

@@ -31,6 +31,26 @@ class Length:
         return [0 - abs(length - self.target) / self.target for length in lengths]
 
 
+class OverlongPenalty:
+    """DAPO's overlong shaping: 0 for a short completion, then falling evenly to -1 at `max_tokens`.
+
+    :param max_tokens: the length that scores -1, as do longer ones. It is usually the env's `max_new_tokens`.
+    :param buffer_tokens: the penalty starts this many tokens earlier
+    """
+
+    def __init__(self, max_tokens: int, buffer_tokens: int) -> None:
+        require_count(max_tokens=max_tokens, buffer_tokens=buffer_tokens)
+        require(
+            buffer_tokens <= max_tokens, f"buffer_tokens={buffer_tokens} is above max_tokens={max_tokens}."
+        )
+        self.max_tokens = max_tokens
+        self.buffer_tokens = buffer_tokens
+
+    def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
+        free = self.max_tokens - self.buffer_tokens
+        return [max(-1.0, min(0.0, (free - len(ids)) / self.buffer_tokens)) for ids in completion_ids]
+
+
 class Repetition:
     """Minus the share of a completion's n-grams that came earlier in it: from 0 down towards -1.
 

@@ -1,0 +1,103 @@
+"""On-policy distillation (Agarwal et al., 2024): the student writes, and a teacher corrects every token."""
+
+import functools
+from typing import Any, Literal, get_args
+
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from torch import nn
+
+from textenv.agents import losses
+from textenv.agents.policy_gradient import Outputs, PolicyGradient
+from textenv.config.options import check_options
+from textenv.envs.stack import AnyVectorEnv, EnvSource, find, tasks_of
+from textenv.errors import InputError, require, require_choice
+from textenv.lm.loading import ModelSource, has_tokenizer, is_name
+from textenv.lm.log_probs import in_chunks
+from textenv.lm.model import LanguageModel
+from textenv.rollouts.rollout import Rollout
+from textenv.wrappers.kl_penalty import KLPenaltyBase
+
+Divergence = Literal["reverse_kl", "forward_kl", "jsd"]
+
+
+class Distill(PolicyGradient):
+    """Lowers the divergence from a teacher, over the whole vocabulary, at each token that the student sampled.
+
+    The env's reward is logged, and not trained on.
+
+    :param teacher: a hub name, a folder or a loaded model, with the student's vocabulary
+    :param divergence: "reverse_kl" is KL(student || teacher), "forward_kl" is KL(teacher || student), and "jsd"
+        is the Jensen-Shannon divergence
+    """
+
+    fixed_options = ("kl_coef", "kl_target")
+    learns_from_reward = False
+
+    def __init__(
+        self,
+        model: ModelSource,
+        env: EnvSource,
+        *,
+        teacher: ModelSource | None = None,
+        divergence: Divergence = "reverse_kl",
+        **options: Any,
+    ) -> None:
+        check_options(type(self), options)
+        require(teacher is not None, "Distill needs a `teacher`: a hub name, a folder or a loaded model.")
+        require(is_name(teacher) or teacher is not model, "The teacher is the model that is being trained.")
+        require_choice("divergence", divergence, get_args(Divergence))
+        self.teacher = teacher
+        self.divergence = divergence
+        super().__init__(model, env, kl_coef=0, **options)
+
+    def advantages(self, rollout: Rollout) -> torch.Tensor:
+        return torch.zeros_like(rollout.rewards)
+
+    def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
+        student, teacher = self.policy.lm, self._teacher
+        student_states = self._hidden(batch)
+        teacher_states = teacher.hidden(batch.episodes)
+
+        def compute(chunk: slice) -> torch.Tensor:
+            ours = student.logits(student_states[chunk]) / self.sampling.temperature
+            theirs = teacher.logits(teacher_states[chunk], student.vocab_size) / self.sampling.temperature
+            return losses.divergence(ours, theirs, self.divergence)
+
+        loss = batch.padded(in_chunks(compute, len(student_states), student.vocab_size))
+        self.record_tokens("train/divergence", loss, batch.mask)
+        return loss
+
+    @functools.cached_property
+    def _teacher(self) -> LanguageModel:
+        """Loaded when training starts, so that a checkpoint opens without it."""
+        source, student = self.teacher, self.policy.lm
+        if not (is_name(source) or isinstance(source, nn.Module)):
+            raise InputError(
+                "A checkpoint does not hold a teacher that was a loaded model. Pass it to load()."
+            )
+        teacher = LanguageModel.for_reading(
+            source, None if has_tokenizer(source) else student.tokenizer, self.device
+        )
+        require(
+            teacher.tokenizer.get_vocab() == student.tokenizer.get_vocab(),
+            "The teacher has another vocabulary than the student. Choose one of the same family.",
+        )
+        require(
+            teacher.is_encoder_decoder == student.is_encoder_decoder,
+            "The teacher and the student must both be causal, or both encoder-decoders.",
+        )
+        teacher.run_with(self.precision, activation_checkpointing=False)
+        return teacher
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        for task in tasks_of(self.source.envs):
+            task.check_fits(self._teacher.room_for_prompt(task.rules.max_new_tokens))
+        return super()._setup_learn(*args, **kwargs)
+
+    def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
+        require(
+            not any(penalty.coef for penalty in find(envs, KLPenaltyBase)),
+            "Distill does not learn from rewards, so a KLPenalty would do nothing. Remove it, or set its coef to 0.",
+        )
+        return super()._wrap_envs(envs)
