@@ -1,10 +1,12 @@
 """What every algorithm shares: the model, the loop, the optimiser step and the state that is saved."""
 
 import dataclasses
+import math
 import time
 from abc import abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +25,7 @@ from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.data import PromptSource
 from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find, rules_of, tasks_of
-from textenv.errors import require, require_count
+from textenv.errors import require, require_choice, require_count
 from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.loading import ModelSource, TokenizerSource, has_tokenizer
 from textenv.lm.model import LanguageModel
@@ -37,6 +39,7 @@ from textenv.rollouts.trajectory import Trajectory
 from textenv.sampling import LocalSampler
 from textenv.sampling.distribution import Sampling
 from textenv.training import state
+from textenv.training.budget import BUDGETS, Budget
 from textenv.training.files import PathLike, write_folder
 from textenv.training.learner import Learner, LossTerm
 from textenv.training.options import TrainingOptions
@@ -118,30 +121,44 @@ class Agent(TrainingOptions, BaseAlgorithm):
     @distributed.failing_together()
     def learn(
         self,
-        total_timesteps: int,
+        total_timesteps: int | None = None,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        *,
+        total_rollouts: int | None = None,
+        total_epochs: float | None = None,
     ) -> Self:
-        """Runs whole rollouts until `total_timesteps` tokens are generated. Callbacks step once a rollout."""
-        require_count(total_timesteps=total_timesteps)
+        """Runs whole rollouts until one budget is spent, which schedules follow. Callbacks step once a rollout.
+
+        :param total_timesteps: tokens to generate
+        :param total_rollouts: rollouts to learn from
+        :param total_epochs: passes over the prompts, in each of which a prompt is dealt to one group
+        """
+        budget = Budget.of(
+            total_timesteps=total_timesteps, total_rollouts=total_rollouts, total_epochs=total_epochs
+        )
         health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
         tb_log_name = tb_log_name or type(self).__name__
-        budget = total_timesteps
+        tokens = math.ceil(budget.amount) if budget.name == "total_timesteps" else 0
         total_timesteps, callback = self._setup_learn(
-            budget, callback, reset_num_timesteps, tb_log_name, progress_bar
+            tokens, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
+        end = self.spent(budget.name) + budget.amount
         start = self.num_timesteps
         callback.on_training_start(locals(), globals())
         iteration = 0
         with stock_callbacks.closing_bars(callback):
-            while self.num_timesteps < total_timesteps:
+            while (spent := self.spent(budget.name)) < end:
                 iteration += 1
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                self._current_progress_remaining = 1.0 - float(spent) / float(end)
                 callback.on_rollout_start()
                 episodes = self._collect()
+                # Under another budget, it is the tokens that the run would take at its rate so far.
+                spent = spent + 1 if budget.name == "total_rollouts" else self.spent(budget.name)
+                self._total_timesteps = total_timesteps = math.ceil(self.num_timesteps * end / spent)
                 rollout = Rollout.of(episodes, self.device)
                 health.observe(episodes)
                 last_steps = stock_callbacks.last_steps(episodes)
@@ -154,12 +171,23 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 if log_interval and iteration % log_interval == 0:
                     self.logger.record("time/iterations", iteration, exclude="tensorboard")
                     self.dump_logs()
-                goes_on = stock_callbacks.step(callback, iteration, self.num_timesteps - start, budget)
+                goes_on = stock_callbacks.step(
+                    callback, iteration, self.num_timesteps - start, total_timesteps - start
+                )
                 if not all(distributed.all_gather([goes_on])):
                     break
         health.finish()
         callback.on_training_end()
         return self
+
+    def spent(self, budget: str) -> Fraction:
+        """How much the run has used of "total_timesteps", "total_rollouts" or "total_epochs"."""
+        require_choice("budget", budget, BUDGETS)
+        if budget != "total_epochs":
+            return Fraction(self.n_rollouts if budget == "total_rollouts" else self.num_timesteps)
+        tasks = tasks_of(self.source.envs)
+        require(tasks, "total_epochs needs an env in this process, to count its prompts. Use total_rollouts.")
+        return Fraction(self._episode_num, len(tasks[0].prompts) * (self._group_size or tasks[0].group_size))
 
     def collect_rollout(self) -> Rollout:
         """Plays one rollout with the current policy, without learning from it."""

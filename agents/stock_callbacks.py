@@ -26,7 +26,7 @@ def last_steps(episodes: Sequence[Trajectory]) -> dict[str, Any]:
 
 
 def step(callback: sb3.BaseCallback, iteration: int, tokens: int, budget: int) -> bool:
-    """`on_step`, once this call of `learn` has generated `tokens` of its `budget`."""
+    """`on_step`, once this call of `learn` has generated `tokens` of its `budget`, which may be an estimate."""
     for each in _family(callback):
         if iteration == 1 and each.n_calls == 0:
             _warn_if_never_due(each, max(1, budget / tokens))
@@ -34,7 +34,8 @@ def step(callback: sb3.BaseCallback, iteration: int, tokens: int, budget: int) -
     for each in _family(callback):
         # It counts one token for each row of the env, which is only a part of a rollout.
         if isinstance(each, sb3.ProgressBarCallback):
-            each.pbar.update(min(tokens, each.pbar.total) - each.pbar.n)
+            each.pbar.total = budget
+            each.pbar.update(min(tokens, budget) - each.pbar.n)
     return goes_on
 
 

@@ -92,9 +92,11 @@ def readers_folder(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "_located", lambda source: models.get(source) or located(source))
     monkeypatch.setattr(loading, "_hub_stop_ids", loading._saved_stop_ids)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "problems.jsonl")
-    monkeypatch.setattr(
-        Agent, "learn", lambda self, total_timesteps, *args, **kw: learn(self, 1, *args, **kw)
-    )
+
+    def learn_once(self, total_timesteps=None, *args, total_rollouts=None, total_epochs=None, **options):
+        return learn(self, 1, *args, **options)
+
+    monkeypatch.setattr(Agent, "learn", learn_once)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setattr(wandb, "init", functools.partial(wandb.init, mode="disabled"))
 

@@ -14,12 +14,13 @@ from textenv.cli.terminal import say
 from textenv.config import yaml_text
 from textenv.config.importing import split_path
 from textenv.config.options import options_of
-from textenv.config.values import is_null, typed
+from textenv.config.values import Unquoted, is_null, typed
 from textenv.data.files import read_text
 from textenv.envs.entry_point import task_class
 from textenv.errors import require, unknown
 from textenv.evaluation.evaluator import EvalSettings
 from textenv.recipes import RECIPES
+from textenv.training.budget import BUDGETS
 
 Config = dict[str, Any]
 Export = Literal["merged", "adapter"]
@@ -64,7 +65,7 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     if switches:
         _drop_foreign_settings(settings, names.algorithm(written), agent_class)
     _declare_groups(parser, env_id, agent_class)
-    config = with_absolute_paths(parser.parse(arguments, settings), Path.cwd())
+    config = with_absolute_paths(parser.parse(arguments, _with_one_budget(settings, arguments)), Path.cwd())
     if any(text in ("\\n", "\\n\\n") for text in config["env"].get("stop_strings") or ()):
         advice = """For a line break, write "\\n" in double quotes, or in a flag '["\\n"]'."""
         warnings.warn(f"env.stop_strings holds a backslash and the letter n. {advice}", stacklevel=2)
@@ -162,6 +163,14 @@ def _joined(first: Any, second: Any, path: Path, name: str = "") -> Config:
     return joined
 
 
+def _with_one_budget(settings: Config, arguments: Sequence[str]) -> Config:
+    """A budget in a flag replaces the file's, and one in the file replaces the default, whatever their units."""
+    unset = dict.fromkeys(BUDGETS)
+    if any(name in BUDGETS and not is_null(Unquoted(text)) for name, text in flag_values(arguments)):
+        return settings | unset
+    return unset | settings if unset.keys() & settings.keys() else settings
+
+
 def _without_importing(algo: str) -> type:
     """For an algorithm of the user's, the class with the options that most have."""
     return PolicyGradient if references.code_in({"algo": algo}) else names.algorithm(algo)
@@ -172,7 +181,9 @@ def _declare_top_options(parser: Parser) -> None:
     parser.option("prompts", str | list[str | Any] | None, None, "a file or a list; by default the env's own")
     parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
     parser.option("seed", int, 0, "the same seed gives the same run")
-    parser.option("total_timesteps", int, 20_000, "tokens to generate in training")
+    parser.option("total_timesteps", int | None, 20_000, "tokens to generate in training")
+    parser.option("total_rollouts", int | None, None, "instead, rollouts to learn from")
+    parser.option("total_epochs", float | None, None, "instead, passes over the prompts")
     parser.option("export", Export, "merged", EXPORT_HELP)
     parser.option(
         "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -21,10 +22,11 @@ from textenv.data.inline import written_in_yaml
 from textenv.errors import InputError, require
 from textenv.rollouts.metrics import ProgressBar
 from textenv.training import checkpoint, state
+from textenv.training.budget import BUDGETS, Budget
 
 # A resumed run may change these, and whatever lies under them.
 CHANGEABLE = (
-    "total_timesteps",
+    *BUDGETS,
     "export",
     "checkpoints",
     "wandb",
@@ -42,7 +44,7 @@ def run(arguments: Sequence[str]) -> None:
         parser = training_parser("train", __doc__)
         source, arguments = configs.split_source(arguments)
         config = configs.parse(parser, source, arguments)
-        require(config["total_timesteps"] >= 1, "total_timesteps must be at least 1.")
+        _budget(config)  # A bad one is refused before the folder is made.
         with opened_run(parser, source, config, CHANGEABLE) as opened:
             _train(config, opened)
 
@@ -64,13 +66,14 @@ def _train(config: configs.Config, opened: Run) -> None:
     before = agent.policy.reference()
     _check_best(agent, folder, config["validation"]["export_best"])
     stopped = any(isinstance(each, Validation) and each.has_stopped(agent) for each in callbacks)
-    trains = agent.num_timesteps < config["total_timesteps"] and not stopped
+    budget = _budget(config)
+    trains = agent.spent(budget.name) < budget.amount and not stopped
     if trains:
         _name_old_state(folder, agent.num_timesteps)
     folder.write(folder.config, configs.dump(config, folder.path))
     folder.rewind(agent.num_timesteps)
     if trains:
-        _learn(agent, config["total_timesteps"], folder, callbacks, checkpoints)
+        _learn(agent, budget, folder, callbacks, checkpoints)
 
     tokens = _take_best(agent, folder) if config["validation"]["export_best"] else agent.num_timesteps
     measured = {"tokens": tokens, "trained_tokens": agent.num_timesteps, "run": opened.record}
@@ -88,20 +91,25 @@ def _train(config: configs.Config, opened: Run) -> None:
     say(f"\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
 
 
+def _budget(config: configs.Config) -> Budget:
+    return Budget.of(**{name: config[name] for name in BUDGETS})
+
+
 def _learn(
     agent: Agent,
-    total_timesteps: int,
+    budget: Budget,
     folder: RunFolder,
     callbacks: list[BaseCallback],
     checkpoints: Checkpoints,
 ) -> None:
     agent.set_logger(folder.logger(bool(agent.verbose)))
-    remaining = total_timesteps - agent.num_timesteps
-    bars = [ProgressBar(total_timesteps)] if distributed.rank() == 0 else []
+    remaining: dict[str, Any] = {budget.name: budget.amount - agent.spent(budget.name)}
+    tokens = int(budget.amount) if budget.name == "total_timesteps" else 0
+    bars = [ProgressBar(tokens)] if distributed.rank() == 0 else []
     with StopRequests() as requests:
         callbacks = [*callbacks, checkpoints, requests, *bars]
         try:
-            agent.learn(remaining, callbacks, reset_num_timesteps=False)
+            agent.learn(callback=callbacks, reset_num_timesteps=False, **remaining)
         except Exception:
             path = checkpoints.path(agent.num_timesteps)
             # The weights are those of the last good step. The other processes, if any, are past helping.

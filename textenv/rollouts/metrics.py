@@ -70,6 +70,7 @@ class ProgressBar(BaseCallback):
         self.bar.set_postfix(shown, refresh=False)
 
     def _on_step(self) -> bool:
+        self._total = self.bar.total = self.model._total_timesteps  # An estimate, unless it is the budget.
         self.bar.update(min(self.num_timesteps, self._total) - self.bar.n)
         return True
 
