@@ -46,10 +46,10 @@ def adapted(family):
 def test_lean_layers_add_up_the_plain_gradient(family, lora, recomputed, as_if_large):
     lm, plain = (adapted(family) if lora else wrapped(tiny.model(family)) for _ in range(2))
     lm.run_with("fp32", recomputed)
-    with gradients_in_place():
+    with gradients_in_place() as graph:
         assert lm.head in lm.lean_layers()
         for part in (EPISODES[:3], EPISODES[3:]):
-            token_log_probs(lm, lm.hidden(part), part, temperature=0.7)[0].sum().backward()
+            graph.backward(token_log_probs(lm, lm.hidden(part), part, temperature=0.7)[0].sum())
     sum(tiny.plain_log_probs(plain.model, episode, 0.7).sum() for episode in EPISODES).backward()
     for ours, theirs in zip(lm.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-4, rtol=1e-3)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from textenv.core.transcript import Transcript
 from textenv.errors import require
+from textenv.lm.cpu.lean_layers import current_graph
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import TokenSet, expand
 
@@ -51,7 +52,7 @@ def token_log_probs(
             logits = logits.clone()
         kept = expand(allowed[chunk], lm.vocab_size)
         barred = None if kept is None else ~kept.to(lm.device)
-        return _Pick.apply(logits.contiguous(), tokens[chunk], temperature, barred, with_entropy)
+        return _Pick.apply(logits.contiguous(), tokens[chunk], temperature, barred, with_entropy)[0]
 
     log_probs, entropy = in_chunks(compute, len(tokens), lm.vocab_size).unbind(1)
     return log_probs, entropy if with_entropy else -log_probs.detach()
@@ -113,7 +114,10 @@ def passes(episodes: Sequence[Transcript]) -> Iterator[Sequence[Transcript]]:
 
 
 class _Pick(torch.autograd.Function):
-    """Temperature, mask, log-softmax, gather and entropy. Both passes overwrite `logits`."""
+    """Temperature, mask, log-softmax, gather and entropy. The first and the last pass overwrite `logits`.
+
+    All the log-probs are a second output, which only a second derivative uses.
+    """
 
     @staticmethod
     def forward(
@@ -123,7 +127,7 @@ class _Pick(torch.autograd.Function):
         temperature: float,
         barred: torch.Tensor | None,
         with_entropy: bool,
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         logits = logits.detach()
         if temperature != 1:
             logits /= temperature
@@ -135,16 +139,29 @@ class _Pick(torch.autograd.Function):
         if with_entropy:
             log_probs.clamp_(min=-1e4)  # Keeps 0 * log 0 at 0.
             entropy = -log_probs.exp().mul_(log_probs).sum(1, keepdim=True)
-        ctx.save_for_backward(log_probs, tokens, entropy)
+        results = torch.cat([picked, entropy], dim=1)
+        ctx.save_for_backward(log_probs, tokens, results)
+        ctx.set_materialize_grads(False)
+        ctx.graph = current_graph()
         ctx.temperature = temperature
         ctx.with_entropy = with_entropy
-        return torch.cat([picked, entropy], dim=1)
+        return results, log_probs
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None, None]:
-        log_probs, tokens, entropy = ctx.saved_tensors
+    def backward(
+        ctx: Any, grad: torch.Tensor | None, to_log_probs: torch.Tensor | None
+    ) -> tuple[torch.Tensor, None, None, None, None]:
+        log_probs, tokens, results = ctx.saved_tensors
+        entropy = results[:, 1:]
+        grad = torch.zeros_like(results) if grad is None else grad
         to_picked, to_entropy = (grad / ctx.temperature).split(1, dim=1)
         # d log p(y) = onehot(y) - p, and dH = -p (log p + H).
         scale = (log_probs + entropy).mul_(to_entropy).add_(to_picked) if ctx.with_entropy else to_picked
-        to_logits = log_probs.exp_().mul_(-scale).scatter_add_(1, tokens[:, None], to_picked)
-        return to_logits, None, None, None, None
+        if ctx.graph.in_last_backward and to_log_probs is None:
+            to_logits = log_probs.exp_().mul_(-scale)
+        else:
+            probs = log_probs.exp()
+            to_logits = probs * -scale
+            if to_log_probs is not None:
+                to_logits += (to_log_probs - probs * to_log_probs.sum(1, keepdim=True)) / ctx.temperature
+        return to_logits.scatter_add_(1, tokens[:, None], to_picked), None, None, None, None

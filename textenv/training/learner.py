@@ -125,9 +125,9 @@ class Learner:
         for start in range(0, largest_share if sharded else len(own), size):
             rows = list(own[start : start + size])
             self.is_padding_pass = not rows
-            with gradients_in_place():
+            with gradients_in_place() as graph:
                 part = term.loss(rows or [0]) * bool(rows)
-                (part * self.loss_scale).backward()
+                graph.backward(part * self.loss_scale)
             total += part.item()
         self.is_padding_pass = False
         return total

@@ -23,22 +23,39 @@ from textenv.lm.patching import Forwards
 WIDEST_PRODUCT = 2**14
 COLUMNS_PER_SLICE = 512
 
-_in_place = ContextVar("in_place", default=False)
+
+class Graph:
+    """What some forward passes built. Until `backward`, a loss may differentiate it as often as it likes."""
+
+    in_last_backward = False
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Writes straight to each `weight.grad`, and overwrites what the forward passes saved."""
+        self.in_last_backward = True
+        loss.backward()
+
+
+_graph: ContextVar[Graph | None] = ContextVar("graph", default=None)
 
 
 @contextmanager
-def gradients_in_place() -> Iterator[None]:
-    """For forward passes whose only use is `backward()`, which then writes straight to each `weight.grad`."""
-    token = _in_place.set(True)
+def gradients_in_place() -> Iterator[Graph]:
+    """For forward passes that end in the `backward` of the graph that this gives."""
+    graph = Graph()
+    token = _graph.set(graph)
     try:
-        yield
+        yield graph
     finally:
-        _in_place.reset(token)
+        _graph.reset(token)
+
+
+def current_graph() -> Graph:
+    return _graph.get() or Graph()
 
 
 def lean_layers(model: nn.Module) -> Forwards:
-    """None where a caller might want more of autograd, as TRPO does with its second derivatives."""
-    if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and not _in_place.get()):
+    """None for gradients outside `gradients_in_place`, where they would gain little."""
+    if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and _graph.get() is None):
         return {}
     forwards: Forwards = {}
     for module in replaceable_modules(model):
@@ -77,6 +94,8 @@ def _embed(layer: nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if torch.is_grad_enabled():  # For a second derivative.
+        return left @ right
     product = buffers.empty(len(left), right.shape[1])
     if right.shape[1] <= WIDEST_PRODUCT:
         return torch.mm(left, right, out=product)
@@ -100,6 +119,7 @@ class _Linear(torch.autograd.Function):
         scale: float,
         layer: Linear,
     ) -> torch.Tensor:
+        ctx.graph = current_graph()
         ctx.layer = layer
         ctx.scale = scale
         ctx.transposed = type(layer) is Conv1D
@@ -107,7 +127,7 @@ class _Linear(torch.autograd.Function):
         if bias is not None:
             outputs += bias
         low = None if down is None or up is None else add_low_rank(outputs, inputs, (down, up, scale))
-        needs_inputs = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
+        needs_inputs = any(ctx.needs_input_grad[index] for index in (1, 3, 4))
         ctx.save_for_backward(inputs if needs_inputs else None, weight, down, up, low)
         return outputs
 
@@ -115,7 +135,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, down, up, low = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        to_inputs = None
+        to_inputs = to_weight = None
         to_low = None if down is None else (grad @ up).mul_(ctx.scale)
         if needed[0]:
             to_inputs = _product(grad, weight.T if ctx.transposed else weight)
@@ -124,14 +144,18 @@ class _Linear(torch.autograd.Function):
         if needed[1]:
             factors = (inputs.T, grad) if ctx.transposed else (grad.T, inputs)
             own = ctx.layer.weight
-            if own.grad is None:
+            if not ctx.graph.in_last_backward:
+                to_weight = _product(*factors)
+            elif own.grad is None:
                 own.grad = _product(*factors)
             else:
                 own.grad.addmm_(*factors)
         to_bias = grad.sum(0) if needed[2] else None
         to_down = to_low.T @ inputs if to_low is not None and needed[3] else None
+        if needed[4] and torch.is_grad_enabled():  # The saved one has no history for a second derivative.
+            low = inputs @ down.T
         to_up = (low.T @ grad).mul_(ctx.scale).T if needed[4] else None
-        return to_inputs, None, to_bias, to_down, to_up, None, None
+        return to_inputs, to_weight, to_bias, to_down, to_up, None, None
 
 
 class _TanhGELU(torch.autograd.Function):
@@ -154,18 +178,21 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ids: torch.Tensor, weight: torch.Tensor, padding_id: int | None) -> torch.Tensor:
+        ctx.graph = current_graph()
         ctx.ids = ids.flatten()
         ctx.weight = weight
         ctx.padding_id = padding_id
         return nn.functional.embedding(ids, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor | None, None]:
         weight = ctx.weight
         rows = grad.reshape(-1, grad.shape[-1])
-        if weight.grad is None:
-            weight.grad = buffers.empty(*weight.shape).zero_()
         if ctx.padding_id is not None:
             rows = rows * (ctx.ids != ctx.padding_id)[:, None]
+        if not ctx.graph.in_last_backward:
+            return None, torch.zeros_like(weight).index_add_(0, ctx.ids, rows), None
+        if weight.grad is None:
+            weight.grad = buffers.empty(*weight.shape).zero_()
         weight.grad.index_add_(0, ctx.ids, rows)
         return None, None, None
