@@ -94,7 +94,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
         if tokenizer is None and env is not None and not has_tokenizer(model):
             tokenizer = rules_of(make_envs(env, 1) if isinstance(env, str) else as_vector_env(env)).tokenizer
-        lm = LanguageModel(model, tokenizer, self.device)
+        lm = LanguageModel(model, tokenizer, self.device, self.weights)
         if isinstance(env, str):
             env = make_envs(env, own_rows(n_envs), lm)
         self.policy = TextPolicy(lm, self.sampling)

@@ -128,10 +128,10 @@ def load_critic(source: ModelSource, policy: LanguageModel) -> tuple[LanguageMod
     model = source if is_name(source) else copy.deepcopy(source)
     scoring = None
     if reward_heads.is_classifier(model):
-        model, scoring = reward_heads.as_language_model(load_classifier(model))
+        model, scoring = reward_heads.as_language_model(load_classifier(model, policy.weights))
     elif is_name(model):
-        model = load_to_score_with(model)
-    network = LanguageModel(reward_heads.merged(model), policy.tokenizer, policy.device)
+        model = load_to_score_with(model, policy.weights)
+    network = LanguageModel(reward_heads.merged(model), policy.tokenizer, policy.device, policy.weights)
     network.can_write = False
     head = ValueHead(network.head.weight.shape[1], normalizes=False)
     if scoring is not None:

@@ -77,7 +77,7 @@ class TextPolicy(nn.Module):
                 "This agent was trained with no KL term, so it did not keep its starting weights. "
                 "Wrap the env in KLPenalty(env, reference=...).",
             )
-            self._reference.append(self.lm.frozen_copy())
+            self._reference.append(self.lm.frozen_copy(as_reference=True))
         return self._reference[0]
 
     def adopt(self, envs: AnyVectorEnv) -> None:

@@ -20,6 +20,7 @@ from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import in_chunks, log_ratios
 from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens
+from textenv.lm.storage import keep_masters
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.source import rollout_size
 from textenv.rollouts.trajectory import Trajectory
@@ -166,6 +167,7 @@ class Quark(Agent):
         # Trainable before the reference is copied, so that it keeps its own.
         for layer in (lm.model.get_input_embeddings(), lm.head):
             layer.weight.requires_grad_()
+        keep_masters(lm.model)
         self.policy.reference()
         self._token_matrices = add_reward_tokens(lm, self.n_quantiles, self._generator)
         if self.trainable_blocks is not None or lm.has_adapter:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import gymnasium as gym
+import torch
 from transformers import PreTrainedModel
 
 import textenv
@@ -62,7 +63,7 @@ def save(agent: "Agent", path: PathLike) -> None:
         "training": training,
     }
     start = (policy.reference() if policy.has_reference else policy.lm).unsharded("cpu")
-    values["tied_weights"] = tying.tied_names(start.plain_model(merge=False))
+    values["tied_weights"] = tying.tied_names(start.plain_model(merge=False, dtype=torch.bfloat16))
     critic = None
     if policy.critic is not None and cast("ActorCritic", agent).critic.model is not None:
         critic = policy.critic.unsharded("cpu")
@@ -90,7 +91,7 @@ def load(
             env = known
             settings["n_envs"] = values["n_envs"]
         settings |= changed
-        model = load_generator(folder / "model")
+        model = load_generator(folder / "model", settings.get("weights", "fp32"))
         if "tied_weights" in values:
             tying.tie_as(model, values["tied_weights"])
         # Only a label, for reports: nothing is loaded from it.

@@ -75,7 +75,9 @@ def _named_base(adapted: "PeftModel") -> PreTrainedModel | None:
     if not config.base_model_name_or_path:
         return None
     try:
-        return loading.load_again(adapted.get_base_model(), config.base_model_name_or_path, config.revision)
+        return loading.load_again(
+            adapted.get_base_model(), config.base_model_name_or_path, config.revision, torch.float32
+        )
     except InputError as error:
         warnings.warn(
             f"The adapter could not be compared with its base, which peft will need. {error}", stacklevel=2

@@ -1,9 +1,11 @@
 """LoRA adapters, through peft. A model here is a `peft.PeftModel` once it has one."""
 
 import copy
+import functools
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from textenv.errors import InputError, require, require_count, require_positive, unknown
-from textenv.lm import tying
+from textenv.lm import nf4, storage, tying
 from textenv.lm.copies import full_copy, light_copy
 
 if TYPE_CHECKING:  # It is optional.
@@ -194,7 +196,7 @@ def with_new_adapter(
         fan_in_fan_out=type(layers[chosen[0]]) is Conv1D,
         task_type=None if model.get_output_embeddings() is None else task_type,
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), storage.shown_in_fp32(layers.values()):
         torch.default_generator.manual_seed(seed)
         try:
             adapted = _peft().get_peft_model(model, config)
@@ -216,6 +218,13 @@ def check_unadapted(model: nn.Module) -> None:
     require(
         not hasattr(model, "peft_config"),
         "This model has adapter layers already. Pass it as a peft.PeftModel, or its adapter's folder.",
+    )
+
+
+def check_plain_updates(model: nn.Module) -> None:
+    require(
+        not any(getattr(layer, "lora_variant", None) for layer in model.modules()),
+        "The model's adapter reads its base's weights, as DoRA does, so they cannot be in nf4. Use weights='bf16'.",
     )
 
 
@@ -256,11 +265,19 @@ def check_trainable(adapted: "PeftModel", settings: LoRA | None = None) -> None:
     )
 
 
-def without_adapter(adapted: "PeftModel", merge: bool) -> PreTrainedModel:
-    """A plain transformers model. `adapted` stays as it is."""
+def skip_zero_updates(model: nn.Module) -> None:
+    """For a frozen copy. With a new adapter, it then runs the base and nothing else."""
+    for layer in model.modules():
+        if hasattr(layer, "lora_A") and (update := low_rank_of(layer)) and not update[1].any():
+            layer.enable_adapters(False)  # type: ignore[operator]
+
+
+def without_adapter(adapted: "PeftModel", merge: bool, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """A plain transformers model, with what was narrow in `dtype`. `adapted` stays as it is."""
     # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
     duplicate = full_copy(adapted, "cpu") if merge else light_copy(adapted)
     vars(duplicate.get_base_model()).pop(_WRAPPER, None)
+    storage.make_plain(duplicate, dtype)
     if not merge:
         return duplicate.unload()
     # An update to a tied head is none to the embedding: https://github.com/huggingface/peft/issues/2777
@@ -296,7 +313,15 @@ def _is_named(name: str, endings: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
+@functools.cache
+def _import_bitsandbytes() -> None:
+    """Before peft does, so that nothing is fetched."""
+    with suppress(InputError):
+        nf4.library()
+
+
 def _peft() -> ModuleType:
+    _import_bitsandbytes()
     try:
         import peft
     except ImportError as error:

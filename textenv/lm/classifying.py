@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from textenv.core.encoding import added_around, ordinary_token
 from textenv.core.transcript import Ids
 from textenv.errors import require
-from textenv.lm import settings
+from textenv.lm import settings, storage
 from textenv.lm.layout import pad
 from textenv.lm.loading import Tokenizer
 
@@ -65,8 +65,10 @@ class ClassifierPass:
         start, end = added_around(self._tokenizer)
         texts = [start + ordinary_token(self._tokenizer) * count + end for count in (1, 4)]
         try:
-            alone, padded = self._logits(texts[:1])[0], self._logits(texts)[0]
+            with settings.without_tf32():
+                alone, padded = self._logits(texts[:1])[0], self._logits(texts)[0]
         except (ValueError, RuntimeError):
             return False
-        tolerance = 1e-4 if self.model.dtype == torch.float32 else 5e-2
+        runs_in_fp32 = self.model.dtype == torch.float32 or storage.held_as(self.model) != "fp32"
+        tolerance = 1e-4 if runs_in_fp32 else 5e-2
         return bool((alone - padded).abs().max() <= tolerance * alone.abs().max())

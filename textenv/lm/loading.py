@@ -19,6 +19,7 @@ from typing_extensions import TypeIs
 from textenv.errors import InputError, require
 from textenv.lm import adapters, untrusted
 from textenv.lm.copies import Model, light_copy
+from textenv.lm.storage import Weights, dtype_to_load
 
 Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
 # A hub name or a folder.
@@ -87,7 +88,7 @@ def check_same_vocabulary(ours: Tokenizer, theirs: Tokenizer, whose: str) -> Non
     )
 
 
-def load_generator(source: ModelSource) -> nn.Module:
+def load_generator(source: ModelSource, weights: Weights = "fp32") -> nn.Module:
     """A causal or encoder-decoder language model, with its adapter if `source` is one."""
     if not is_name(source):
         plain = adapters.base_model_of(source)
@@ -99,7 +100,8 @@ def load_generator(source: ModelSource) -> nn.Module:
         return source
     name = _located(source)
     if not adapters.base_of(name):
-        return _load_whole(_generator_class(load_config(source)).from_pretrained, source, "language model")
+        load = _generator_class(load_config(source)).from_pretrained
+        return _load_whole(load, source, "language model", weights=weights)
     config = adapters.saved_config(name)
     require(
         config.task_type in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
@@ -108,19 +110,21 @@ def load_generator(source: ModelSource) -> nn.Module:
     is_for_whole = any(".language_model." in key for key in adapters.saved_shapes(name))
     built = _generator_class(load_config(source), is_for_whole)
     with _base_of(source) as base:
-        model = _load_whole(built.from_pretrained, base, "language model", **_base_options(source))
+        model = _load_whole(
+            built.from_pretrained, base, "language model", weights=weights, **_base_options(source)
+        )
     model.generation_config = _generation_config(name) or model.generation_config
     return _with_adapter(model, source)
 
 
-def load_classifier(source: ModelSource) -> PreTrainedModel:
+def load_classifier(source: ModelSource, weights: Weights = "fp32") -> PreTrainedModel:
     """A trained sequence classifier. An adapter's folder gives one with the adapter merged in, where peft can."""
     if not is_name(source):
         return cast(PreTrainedModel, source)
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     name = _located(source)
     if not adapters.base_of(name):
-        return _load_whole(load, source, "sequence classifier", scores=True)
+        return _load_whole(load, source, "sequence classifier", scores=True, weights=weights)
     config, shapes = adapters.saved_config(name), adapters.saved_shapes(name)
     saved = {re.sub(r"^base_model\.(model\.)?|\.base_layer", "", key): shapes[key] for key in shapes}
     heads = [
@@ -134,30 +138,30 @@ def load_classifier(source: ModelSource) -> PreTrainedModel:
     if heads and labels and len(labels) == min(heads):
         options["id2label"] = labels
     with _base_of(source) as base:
-        model = _load_whole(load, base, "sequence classifier", saved, scores=True, **options)
+        model = _load_whole(load, base, "sequence classifier", saved, scores=True, weights=weights, **options)
     adapted = _with_adapter(model, source)
     classifier = adapters.without_adapter(adapted, merge=True) if config.peft_type == "LORA" else adapted
     classifier.name_or_path = name  # Its tokenizer may differ from the base's.
     return classifier.eval()
 
 
-def load_for_one_score(source: ModelSource) -> PreTrainedModel:
+def load_for_one_score(source: ModelSource, weights: Weights = "fp32") -> PreTrainedModel:
     """A sequence classifier with one output. Its head may be new."""
     if not is_name(source) or adapters.base_of(_located(source)):
-        return load_classifier(source)
+        return load_classifier(source, weights)
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     options = {"num_labels": 1, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    model, loaded = _from_pretrained(load, source, dtype=torch.float32, **options)
+    model, loaded = _from_pretrained(load, source, dtype=dtype_to_load(weights), **options)
     _check_no_foreign_head(source, loaded["unexpected_keys"])
     return model
 
 
-def load_to_score_with(source: Name) -> nn.Module:
+def load_to_score_with(source: Name, weights: Weights = "fp32") -> nn.Module:
     """A language model that is to get a new scoring head, and so must not have one that would be dropped."""
     if adapters.base_of(_located(source)):
-        return load_generator(source)
+        return load_generator(source, weights)
     load = _generator_class(load_config(source)).from_pretrained
-    return _load_whole(load, source, "language model", scores=True)
+    return _load_whole(load, source, "language model", scores=True, weights=weights)
 
 
 def adapter_task(source: Name) -> str | None:
@@ -192,7 +196,9 @@ def resize(model: Any, rows: int) -> None:
             model.resize_token_embeddings(rows)
 
 
-def load_again(model: PreTrainedModel, name: str, revision: str | None) -> PreTrainedModel:
+def load_again(
+    model: PreTrainedModel, name: str, revision: str | None, dtype: torch.dtype
+) -> PreTrainedModel:
     """The model that `name` holds on this machine, in the class of `model`. A checkpoint may have given the name."""
     options: dict[str, Any] = {"revision": revision, "local_files_only": True}
     try:
@@ -200,7 +206,7 @@ def load_again(model: PreTrainedModel, name: str, revision: str | None) -> PreTr
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {name!r}. {str(error).splitlines()[0]}") from error
     require(not Path(name, "adapter_config.json").exists(), f"{name} holds an adapter of its own.")
-    return _from_pretrained(type(model).from_pretrained, name, dtype=torch.float32, **options)
+    return _from_pretrained(type(model).from_pretrained, name, dtype=dtype, **options)
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
@@ -320,12 +326,14 @@ def _load_whole(
     kind: str,
     supplied: Collection[str] = (),
     scores: bool = False,
+    weights: Weights = "fp32",
     **options: Any,
 ) -> PreTrainedModel:
     """:param supplied: weights that an adapter will bring
     :param scores: the model is to give scores, so a value head in its files must not be dropped
     """
-    model, loaded = _from_pretrained(load, source, dtype=torch.float32, output_loading_info=True, **options)
+    dtype = dtype_to_load(weights)
+    model, loaded = _from_pretrained(load, source, dtype=dtype, output_loading_info=True, **options)
     if scores:
         _check_no_foreign_head(source, loaded["unexpected_keys"])
     fresh = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}

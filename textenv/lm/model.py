@@ -19,16 +19,19 @@ from transformers.cache_utils import Cache
 
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
+from textenv.lm import casting, settings
 from textenv.lm import layout as layouts
-from textenv.lm import settings
+from textenv.lm.adapters import replaceable_modules
+from textenv.lm.copies import light_copy
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.cpu.matmul import only_at
 from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
-from textenv.lm.loading import ModelSource, TokenizerSource, borrow, is_name, load_generator, tokenizer_for
+from textenv.lm.loading import ModelSource, TokenizerSource, is_name, load_generator, tokenizer_for
 from textenv.lm.network import Network, count_weights
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.reward_tokens import prefix_of
 from textenv.lm.sharding import Sharding
+from textenv.lm.storage import Weights
 
 _PROBE = [
     Transcript.of((1, 2, 1), (2, 0, 1)),
@@ -51,8 +54,9 @@ class LanguageModel(Network):
         model: ModelSource,
         tokenizer: TokenizerSource | None = None,
         device: str | torch.device = "auto",
+        weights: Weights = "fp32",
     ) -> None:
-        super().__init__(load_generator(model), tokenizer_for(model, tokenizer), device)
+        super().__init__(load_generator(model, weights), tokenizer_for(model, tokenizer), device, weights)
         # A prefix's tokens, and any after them, are only ever read, never written.
         self.vocab_size = min([len(self.tokenizer), *self.prefix, self._written_tokens()])
         self._lacks_tokens = len(self.tokenizer) > self.embeddings.weight.shape[0]
@@ -67,7 +71,7 @@ class LanguageModel(Network):
         self._takes_positions = "position_ids" in parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
         _fuse_gelu(self.model)
-        with torch.no_grad():
+        with self.probing():
             self.has_plain_head = self._head_is_plain()
             if not self.is_encoder_decoder:
                 plain = self._hidden(_PROBE, layouts.one_per_row(_PROBE, self.device))
@@ -76,6 +80,7 @@ class LanguageModel(Network):
                 self.can_cache = self._takes_positions or self._left_padding_agrees()
                 if not self._skipping_agrees(plain):
                     self._last_feed_forward = None
+        self.run_with("fp32", activation_checkpointing=False)
 
     @classmethod
     def for_reading(
@@ -83,15 +88,17 @@ class LanguageModel(Network):
         model: ModelSource,
         tokenizer: TokenizerSource | None = None,
         device: str | torch.device = "auto",
+        weights: Weights = "fp32",
     ) -> Self:
         """A frozen reference, judge or writer. A loaded `model` is never moved, cast or changed.
 
         The two share their memory, unless `model` is in another precision or on another device.
         """
         if not is_name(model):
-            model = borrow(load_generator(model))
-            device = next(model.parameters()).device if device == "auto" else device
-        return cls(model, tokenizer, device).requires_grad_(False)
+            model = light_copy(load_generator(model))
+            own = next(model.parameters())
+            device = own.device if device == "auto" and not own.is_cpu else device
+        return cls(model, tokenizer, device, weights).requires_grad_(False)
 
     @property
     def head(self) -> nn.Linear:
@@ -118,7 +125,8 @@ class LanguageModel(Network):
         super().train_only(top_blocks)
         self.frozen_blocks = None
         if top_blocks is not None and top_blocks < len(self.blocks) and not self.is_encoder_decoder:
-            self.frozen_blocks = self._working_frozen_blocks(len(self.blocks) - top_blocks)
+            with self.probing():
+                self.frozen_blocks = self._working_frozen_blocks(len(self.blocks) - top_blocks)
 
     def shard(self, sharding: Sharding) -> None:
         super().shard(sharding)
@@ -161,6 +169,16 @@ class LanguageModel(Network):
             logits = self.head(hidden) if self.has_plain_head else self._own_logits(hidden)
         size = size or self.vocab_size
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()
+
+    def cast_once(self) -> Forwards:
+        """For decoding: linear layers whose weights are cast now, and not for each token. The head's is fp32."""
+        if self.shards:
+            return {}
+        head = set(self.head.modules())
+        forwards: Forwards = {}
+        for layer in replaceable_modules(self.model):
+            forwards |= casting.cast_once(layer, torch.float32 if layer in head else self.compute_dtype)
+        return forwards
 
     def run(self, layers: Forwards, **inputs: Any) -> tuple[torch.Tensor, Cache | None]:
         """The model's own forward pass, stopped short of the head: the head's input, and the cache."""
@@ -298,7 +316,6 @@ class LanguageModel(Network):
         except Exception:  # It is no plain feed-forward, and may refuse in any way.
             return False
 
-    @torch.no_grad()
     def _working_frozen_blocks(self, depth: int) -> FrozenBlockCache | None:
         frozen = FrozenBlockCache(depth)
         probe = _PROBE[:1]

@@ -14,20 +14,25 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from textenv import distributed
 from textenv.errors import InputError, require, require_choice
-from textenv.lm import adapter_export, adapters, export, settings
+from textenv.lm import adapter_export, adapters, casting, export, settings, storage
 from textenv.lm.adapters import LoRA
+from textenv.lm.copies import light_copy
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.loading import Tokenizer, pick_device
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding, Shards
+from textenv.lm.storage import Weights
 
 Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Network(nn.Module):
-    """A transformers model with fp32 weights and dropout off, and its tokenizer."""
+    """A transformers model with dropout off, and its tokenizer."""
 
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer, device: str | torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, tokenizer: Tokenizer, device: str | torch.device, weights: Weights = "fp32"
+    ) -> None:
         super().__init__()
         # In a list, to stay out of `parameters()`: peft's layers are inside `model` as well.
         self._adapted = []
@@ -37,9 +42,19 @@ class Network(nn.Module):
         self.model: PreTrainedModel = adapters.base_model_of(model)
         require(
             not getattr(self.model, "is_quantized", False),
-            "This model is quantized (quantization_config), and textenv needs plain weights. Load it without.",
+            "This model is quantized (quantization_config), and textenv needs plain weights. Load it without. "
+            "For QLoRA, set weights='nf4'.",
         )
-        settings.in_fp32(self.model, pick_device(device))
+        self.weights = weights
+        device = pick_device(device)
+        if weights == "nf4":
+            adapters.check_plain_updates(self.model)
+        storage.hold(
+            self.model, weights, self._top(None) if weights == "nf4" else [], device, adapters.is_added
+        )
+        settings.buffers_in_fp32(self.model)
+        settings.use_torch_attention(self.model)
+        nn.Module.to(self.model, device)
         self.output_options = settings.plain_outputs(self.model)
         self.tokenizer = tokenizer
         self.precision: Precision = "fp32"
@@ -57,6 +72,11 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.embeddings.weight.device
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """Of the matrix products in the blocks, and so of the KV cache."""
+        return DTYPES[self.precision]
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -103,16 +123,19 @@ class Network(nn.Module):
             chosen &= adapters.learning_weights(self._adapted[0])
         else:
             adapters.check_unadapted(self.model)
+            require(self.weights != "nf4", "Weights in nf4 cannot be trained. Set lora, or weights='bf16'.")
         for weight in self.model.parameters():
             weight.requires_grad_(weight in chosen)
+        storage.keep_masters(self.model)
         require(
             chosen,
             f"The model's adapter has no weights in the top {top_blocks} blocks. Leave trainable_blocks unset.",
         )
 
     def run_with(self, precision: Precision, activation_checkpointing: bool) -> None:
+        """The arithmetic is never finer than the weights."""
         require_choice("precision", precision, get_args(Precision))
-        self.precision = precision
+        self.precision = "bf16" if precision == "fp32" and self.weights != "fp32" else precision
         self.activation_checkpointing = activation_checkpointing
 
     def shard(self, sharding: Sharding) -> None:
@@ -121,6 +144,7 @@ class Network(nn.Module):
         if distributed.size() == 1:
             require(sharding == "none", "sharding needs several processes. Start them with torchrun.")
             return
+        require(sharding == "none" or self.weights != "nf4", "Weights in nf4 cannot be sharded. Use 'bf16'.")
         own_sum = sum(weight.detach().abs().sum().item() for weight in self.parameters())
         sums = distributed.all_gather([own_sum])
         agree = max(sums) <= min(sums) * (1 + 1e-5)
@@ -151,17 +175,37 @@ class Network(nn.Module):
         with forwards_replaced(forwards), autocast:
             yield
 
-    def lean_layers(self) -> Forwards:
-        fits = self.precision == "fp32" and self.device.type == "cpu" and not self.shards
-        return lean_layers(self.model) if fits else {}
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """For comparing a fast path with the plain one: in full fp32, where a small fault stands out."""
+        precision, self.precision = self.precision, "fp32"
+        try:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), settings.without_tf32():
+                yield
+        finally:
+            self.precision = precision
 
-    def frozen_copy(self, share: bool = True) -> Self:
-        """A snapshot. With `share`, every weight that is not trained is held only once."""
+    def lean_layers(self) -> Forwards:
+        """Forwards that need less memory in a pass over whole texts."""
+        if self.shards:
+            return {}
+        if self.precision != "fp32":
+            return casting.frozen_linears(adapters.replaceable_modules(self.model))
+        return lean_layers(self.model) if self.device.type == "cpu" else {}
+
+    def frozen_copy(self, share: bool = True, as_reference: bool = False) -> Self:
+        """A snapshot. With `share`, every weight that is not trained is held only once.
+
+        :param as_reference: nothing is ever copied into it, so it needs no fp32 masters and no update that is zero
+        """
         shared = {id(item): item for item in (self._unchanging() if share else [])}
-        if self.shards is None:
-            return self._copy(shared).requires_grad_(False)
-        duplicate = self._copy(shared | self.shards.unsharded_blocks(self.device)).requires_grad_(False)
-        duplicate.shards = Shards(duplicate.stacks, duplicate.model.config, self.device, self.shards.kind)
+        blocks = self.shards.unsharded_blocks(self.device) if self.shards else {}
+        duplicate = self._copy(shared | blocks).requires_grad_(False)
+        if as_reference:
+            storage.keep_masters(duplicate.model)
+            adapters.skip_zero_updates(duplicate.model)
+        if self.shards:
+            duplicate.shards = Shards(duplicate.stacks, duplicate.model.config, self.device, self.shards.kind)
         return duplicate
 
     def trainable_copy(self) -> Self:
@@ -171,9 +215,15 @@ class Network(nn.Module):
             duplicate.get_parameter(name).requires_grad_(weight.requires_grad)
         return duplicate
 
-    def plain_model(self, merge: bool = True) -> PreTrainedModel:
-        """The transformers model, with its adapter merged in or left out."""
-        return adapters.without_adapter(self._adapted[0], merge) if self._adapted else self.model
+    def plain_model(self, merge: bool = True, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The transformers model, with its adapter merged in or left out, and its narrow weights in `dtype`."""
+        if self._adapted:
+            return adapters.without_adapter(self._adapted[0], merge, dtype)
+        if self.weights == "fp32":
+            return self.model
+        model = light_copy(self.model)
+        storage.make_plain(model, dtype)
+        return model
 
     def generation_config(self) -> GenerationConfig:
         """That of an export."""
@@ -203,7 +253,9 @@ class Network(nn.Module):
 
     def save_as_is(self, folder: Path, adapter_folder: Path | None = None) -> None:
         """For a checkpoint: the model without its adapter, with its own stops and not those of an env."""
-        export.write_model(self.plain_model(merge=False), folder, self.model.generation_config)
+        export.write_model(
+            self.plain_model(merge=False, dtype=torch.bfloat16), folder, self.model.generation_config
+        )
         self.tokenizer.save_pretrained(folder)
         if self._adapted and adapter_folder:
             adapter_export.write_adapter(self._adapted[0], adapter_folder)

@@ -8,25 +8,32 @@ from transformers import PreTrainedModel
 
 from textenv.core.transcript import Transcript
 from textenv.errors import require
-from textenv.lm import loading, reward_heads
+from textenv.lm import loading, reward_heads, storage
 from textenv.lm.classifying import ClassifierPass
 from textenv.lm.loading import ModelSource, TokenizerSource, tokenizer_for
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Network
+from textenv.lm.storage import Weights
 
 
 class DecoderReward(LanguageModel):
     """Reads a score at the last token. It keeps its language-model head, and reads a shared prompt once."""
 
-    def __init__(self, model: ModelSource, tokenizer: TokenizerSource | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: ModelSource,
+        tokenizer: TokenizerSource | None,
+        device: torch.device,
+        weights: Weights = "fp32",
+    ) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
         trained_head = None
         reward_heads.check_has_classifier(loading.load_config(model))
         if reward_heads.is_classifier(model):
-            model, trained_head = reward_heads.as_language_model(loading.load_classifier(model))
+            model, trained_head = reward_heads.as_language_model(loading.load_classifier(model, weights))
         elif loading.is_name(model):
-            model = loading.load_to_score_with(model)
-        super().__init__(model, tokenizer, device)
+            model = loading.load_to_score_with(model, weights)
+        super().__init__(model, tokenizer, device, weights)
         self.can_write = trained_head is None
         start = torch.zeros(1, self.head.weight.shape[1]) if trained_head is None else trained_head.weight
         self.score_weight = nn.Parameter(start.detach().to(self.device, torch.float32, copy=True))
@@ -56,16 +63,21 @@ class ClassifierReward(Network):
     can_write = False
 
     def __init__(
-        self, model: ModelSource, tokenizer: TokenizerSource | None, device: torch.device, seed: int
+        self,
+        model: ModelSource,
+        tokenizer: TokenizerSource | None,
+        device: torch.device,
+        seed: int,
+        weights: Weights = "fp32",
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # For the new head.
-            loaded = loading.load_for_one_score(model)
+            loaded = loading.load_for_one_score(model, weights)
         require(
             reward_heads.is_classifier(loaded) and loaded.config.num_labels == 1,
             f"Give a name, a folder or a sequence classifier with one output, not this {type(loaded).__name__}.",
         )
-        super().__init__(loaded, tokenizer_for(model, tokenizer), device)
+        super().__init__(loaded, tokenizer_for(model, tokenizer), device, weights)
         self._classify = ClassifierPass(self.model, self.tokenizer)
 
     def train_only(self, top_blocks: int | None) -> None:
@@ -73,6 +85,7 @@ class ClassifierReward(Network):
         for child in self.model.children():
             if child is not self.model.base_model and not hasattr(child, "modules_to_save"):
                 child.requires_grad_(True)
+        storage.keep_masters(self.model)
 
     def read(self, texts: Sequence[Transcript]) -> tuple[torch.Tensor, list[torch.Tensor]]:
         with self.running(self.lean_layers()):

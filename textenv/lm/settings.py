@@ -1,6 +1,10 @@
 """Settings in a model's config that change what its forward pass does."""
 
 import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -60,15 +64,45 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
     return None
 
 
-def in_fp32(model: PreTrainedModel, device: torch.device) -> None:
-    """As it would be loaded in fp32: tables that are computed and never saved lose their rounding."""
+def use_torch_attention(model: PreTrainedModel) -> None:
+    """FlashAttention's own kernels take neither fp32 nor the mask of a packed row."""
+    if found := [name for each in parts_of(model) if "flash" in (name := each._attn_implementation or "")]:
+        chosen = "sdpa" if model._supports_sdpa else "eager"
+        warnings.warn(
+            f"The model was loaded with attn_implementation={found[0]!r}, which takes no custom masks. "
+            f"It now uses {chosen!r}.",
+            stacklevel=2,
+        )
+        model.set_attn_implementation(chosen)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """fp32 products in full, for comparisons that TF32's rounding would fail."""
+    backends = torch.backends
+    switches: list[Any] = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    own = [(each, each.fp32_precision) for each in switches if each.fp32_precision not in ("none", "ieee")]
+    for switch, _ in own:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in own:
+            switch.fp32_precision = precision
+
+
+def buffers_in_fp32(model: PreTrainedModel) -> None:
+    """As they would be loaded in fp32: tables that are computed and never saved lose their rounding."""
     rounded = [
         (module, name)
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name in module._non_persistent_buffers_set and buffer.dtype in (torch.float16, torch.bfloat16)
     ]
-    model.to(device, torch.float32)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_floating_point() and buffer.dtype != torch.float32:
+                setattr(module, name, buffer.float())
     for module, name in rounded:
         # transformers computes them along with new weights, so it is given a module whose weights are not real.
         unreal = {id(each): torch.nn.Parameter(each.to("meta"), False) for each in module.parameters()}

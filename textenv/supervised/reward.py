@@ -93,9 +93,9 @@ class RewardTrainer(Trainer[EncodedPair]):
     def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         loaded = load_pairs(*self._data)
         if is_decoder_only(load_config(self._model)):
-            self.network = DecoderReward(self._model, tokenizer, self.device)
+            self.network = DecoderReward(self._model, tokenizer, self.device, self.weights)
         else:
-            self.network = ClassifierReward(self._model, tokenizer, self.device, seed)
+            self.network = ClassifierReward(self._model, tokenizer, self.device, seed, self.weights)
         require(
             self.network.can_write or not self.lm_coef,
             "lm_coef needs a decoder-only language model to start from. Set it to 0 for this model.",

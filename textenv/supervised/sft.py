@@ -62,7 +62,7 @@ class SFT(Trainer[Transcript]):
         loaded = load_demonstrations(*self._data)
         examples = loaded.items
         self.data_summary = loaded.summary()
-        self.network = lm = LanguageModel(self._model, tokenizer, self.device)
+        self.network = lm = LanguageModel(self._model, tokenizer, self.device, self.weights)
         prompt_format = PromptFormat(lm.tokenizer, self.as_chat, None, self.chat_template_kwargs)
         answer_format = AnswerFormat(prompt_format, stop_ids_of(lm.model, lm.tokenizer))
         if self.as_chat or any(example.prompt.messages for example in examples):

@@ -15,6 +15,7 @@ from textenv.lm.adapters import LoRA
 from textenv.lm.loading import pick_device
 from textenv.lm.network import Network, Precision
 from textenv.lm.sharding import Sharding, is_sharded
+from textenv.lm.storage import Weights
 from textenv.training.schedule import Schedule
 
 
@@ -58,7 +59,10 @@ class TrainingOptions:
     :param micro_batch_size: texts in a forward pass. It changes the memory needed, never the gradient.
     :param trainable_blocks: train only this many top blocks, instead of all weights
     :param lora: train a low-rank adapter, instead of the weights. A reference then shares them.
-    :param precision: of the arithmetic in the blocks. Weights, heads and log-probs stay in fp32.
+    :param weights: how frozen weights and the reference are held. What trains is always in fp32. "nf4" is
+        QLoRA, and needs `lora` and bitsandbytes.
+    :param precision: of the arithmetic in the blocks, and of the KV cache. It is never finer than `weights`:
+        with "bf16" or "nf4" there, "fp32" stands for "bf16". Heads and log-probs stay in fp32.
     :param activation_checkpointing: run each block again in the backward pass, to save memory
     :param sharding: under torchrun, "full" spreads the blocks over the processes, and "offload" also keeps
         the shards on the CPU. With "none", each process has the whole model.
@@ -79,6 +83,7 @@ class TrainingOptions:
         micro_batch_size: int | None = None,
         trainable_blocks: int | None = None,
         lora: LoRA | None = None,
+        weights: Weights = "fp32",
         precision: Precision = "fp32",
         activation_checkpointing: bool = False,
         sharding: Sharding = "none",
@@ -100,6 +105,7 @@ class TrainingOptions:
         self.micro_batch_size = micro_batch_size
         self.trainable_blocks = trainable_blocks
         self.lora = as_group(LoRA, lora)
+        self.weights = weights
         self.precision = precision
         self.activation_checkpointing = activation_checkpointing
         self.sharding = sharding

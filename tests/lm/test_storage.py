@@ -1,0 +1,130 @@
+"""Weights in bf16 and NF4, against the same numbers held in fp32."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+from torch import nn
+
+from textenv.core import Transcript
+from textenv.lm import casting, nf4, storage
+from textenv.lm.log_probs import episode_log_probs, token_log_probs
+from textenv.lm.model import LanguageModel
+
+EPISODES = [Transcript.of((7, 8, 9), (10, 11, 7)), Transcript.of((8,), (9, 9))]
+
+
+def rounded(family="llama", **changes):
+    model = tiny.model(family, **changes)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
+
+
+def network(model, weights="fp32"):
+    return LanguageModel(model, tiny.tokenizer(), "cpu", weights)
+
+
+def log_probs(lm):
+    return token_log_probs(lm, lm.hidden(EPISODES), EPISODES)[0]
+
+
+def fast_paths(lm):
+    return lm.has_plain_head, lm.can_pack, lm.can_cache, lm._last_feed_forward, bool(lm.frozen_blocks)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_bf16_weights_give_what_bf16_arithmetic_gives_on_the_same_numbers(family):
+    wide, narrow = network(rounded(family)), network(tiny.model(family), "bf16")
+    wide.run_with("bf16", False)
+    for lm in (wide, narrow):
+        lm.train_only(1)
+        log_probs(lm).sum().backward()
+    assert fast_paths(narrow) == fast_paths(wide)
+    # Gemma scales its embeddings in their own dtype.
+    assert torch.allclose(log_probs(narrow), log_probs(wide), atol=0.02 if family == "gemma2" else 1e-5)
+    for ours, theirs in zip(narrow.parameters(), wide.parameters(), strict=True):
+        assert ours.dtype == (torch.float32 if ours.requires_grad else torch.bfloat16)
+        if ours.requires_grad and family != "gemma2":
+            assert torch.allclose(ours.grad, theirs.grad, atol=1e-2 * theirs.grad.abs().max() + 1e-6)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_nf4_weights_give_what_their_unpacked_copy_gives(family):
+    packed = network(tiny.model(family), "nf4")
+    unpacked = network(packed.plain_model())
+    assert fast_paths(packed) == fast_paths(unpacked)
+    with packed.probing():
+        assert torch.allclose(
+            log_probs(packed), log_probs(unpacked), atol=0.02 if family == "gemma2" else 1e-5
+        )
+    assert torch.allclose(log_probs(packed), log_probs(unpacked), atol=0.05)
+    for ours, start in zip(unpacked.parameters(), tiny.model(family).parameters(), strict=True):
+        assert (ours - start).norm() <= 0.11 * start.norm()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_nf4_takes_four_and_a_half_bits_and_packing_again_changes_nothing(family):
+    packed = network(tiny.model(family), "nf4")
+    layers = list(filter(nf4.is_packed, packed.modules()))
+    assert len(layers) == {"gpt2": 8, "llama": 14}[family]
+    assert all(8 * layer.weight.nbytes == 4.5 * torch.Size(nf4.shape_of(layer)).numel() for layer in layers)
+    again = network(packed.plain_model(dtype=torch.bfloat16), "nf4")
+    assert all(map(torch.equal, packed.parameters(), again.parameters()))
+
+
+def test_a_head_in_bf16_is_used_in_fp32_slice_by_slice(monkeypatch):
+    monkeypatch.setattr(casting, "WEIGHTS_PER_SLICE", 24)
+    narrow = nn.Linear(8, 10).bfloat16().requires_grad_(False)
+    narrow.bias.data = narrow.bias.data.float()
+    narrow.bias.requires_grad_()
+    wide = copy.deepcopy(narrow).float()
+    inputs = torch.randn(2, 3, 8, requires_grad=True)
+    ours, theirs = casting.linear(narrow, inputs), wide(inputs)
+    assert torch.allclose(ours, theirs, atol=1e-6)
+    found = torch.autograd.grad(ours.square().sum(), [inputs, narrow.bias])
+    expected = torch.autograd.grad(theirs.square().sum(), [inputs, wide.bias])
+    assert all(torch.allclose(*pair, atol=1e-5) for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("weights", ["bf16", "nf4"])
+def test_a_callers_model_still_runs_alone_and_a_borrowed_one_is_unchanged(weights):
+    model = tiny.model()
+    LanguageModel.for_reading(model, tiny.tokenizer(), "cpu", weights)
+    assert storage.held_as(model) == "fp32"
+    assert all(map(torch.equal, model.parameters(), tiny.model().parameters()))
+    lm = network(model, weights)
+    with lm.probing():
+        [expected] = episode_log_probs(lm, EPISODES[:1])
+        assert tiny.plain_log_probs(model, EPISODES[0]).numpy() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+def test_tf32_turns_no_fast_path_off(tf32):
+    """A CPU may have no such arithmetic, so a hook stands in for it."""
+    expected = fast_paths(network(tiny.model()))
+    model = tiny.model()
+
+    def add_rounding(_, __, output):
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return output * (1 + 1e-3 * torch.randn_like(output))
+
+    model.transformer.ln_f.register_forward_hook(add_rounding)
+    assert fast_paths(network(model)) == expected
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_a_flash_attention_model_gets_torchs_attention_and_a_warning():
+    model = tiny.model("llama")
+    model.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.warns(UserWarning, match="flash_attention_2.*now uses 'sdpa'"):
+        lm = network(model)
+    assert lm.can_pack
+    assert torch.equal(log_probs(lm), log_probs(network(tiny.model("llama"))))

@@ -1,0 +1,92 @@
+"""Linear layers whose weights are held in one dtype and used in another.
+
+Autocast alone would keep the cast copy of every frozen weight for the backward pass, and would make it again for
+every token that is decoded.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from textenv.errors import require
+from textenv.lm import nf4
+from textenv.lm.patching import Forwards
+
+# A larger weight, such as a head, is cast in slices.
+WEIGHTS_PER_SLICE = 2**23
+
+
+def arithmetic(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype that a matrix product has now, on the device of `tensor`."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+
+
+def is_dense_linear(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, Conv1D) and not nf4.is_packed(layer)
+
+
+def linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """What `layer` gives in the arithmetic in force."""
+    require(inputs.is_floating_point(), "This model casts to its weights' dtype, so they cannot be in nf4.")
+    dtype = arithmetic(inputs)
+    inputs = inputs.to(dtype)
+    bias = None if layer.bias is None else layer.bias.to(dtype)
+    if nf4.is_packed(layer):
+        return nf4.linear(layer, inputs, bias)
+    weight = _matrix(layer)
+    if weight.dtype == dtype or layer.weight.requires_grad:
+        return nn.functional.linear(inputs, weight.to(dtype), bias)
+    return _FrozenLinear.apply(inputs, weight, bias)
+
+
+def frozen_linears(modules: Iterable[Any]) -> Forwards:
+    """For passes with gradients, under autocast."""
+    frozen = [layer for layer in modules if is_dense_linear(layer) and not layer.weight.requires_grad]
+    return {layer: functools.partial(linear, layer) for layer in frozen if "forward" not in vars(layer)}
+
+
+def cast_once(layer: Any, dtype: torch.dtype) -> Forwards:
+    """For passes without gradients: a forward over a copy in `dtype`, valid until the weights next change."""
+    if not is_dense_linear(layer) or layer.weight.dtype == dtype:
+        return {}
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+    return {
+        layer: functools.partial(nn.functional.linear, weight=_matrix(layer).detach().to(dtype), bias=bias)
+    }
+
+
+def _matrix(layer: Any) -> torch.Tensor:
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Casts the weight again in the backward pass, rather than keep the copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.save_for_backward(weight)
+        ctx.rows = (
+            max(1, WEIGHTS_PER_SLICE // weight.shape[1]) if inputs.dtype == torch.float32 else len(weight)
+        )
+        if ctx.rows >= len(weight):
+            return nn.functional.linear(inputs, weight.to(inputs.dtype), bias)
+        outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
+        for part, rows in zip(outputs.split(ctx.rows, -1), weight.split(ctx.rows), strict=True):
+            part.copy_(nn.functional.linear(inputs, rows.to(inputs.dtype)))
+        return outputs if bias is None else outputs.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None, torch.Tensor | None]:
+        [weight] = ctx.saved_tensors
+        parts = zip(grad.split(ctx.rows, -1), weight.split(ctx.rows), strict=True)
+        products = (part @ rows.to(grad.dtype) for part, rows in parts)
+        to_inputs = functools.reduce(torch.add, products) if ctx.needs_input_grad[0] else None
+        to_bias = grad.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[2] else None
+        return to_inputs, None, to_bias
