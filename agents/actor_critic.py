@@ -16,6 +16,7 @@ from textenv.envs.stack import EnvSource
 from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import passes
+from textenv.lm.transfers import download
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.trajectory import Trajectory
 from textenv.training import state
@@ -146,7 +147,8 @@ class ActorCritic(PolicyGradient):
 
     def _in_critics_scale(self, batch: Rollout) -> Rollout:
         before = self._averages.scale
-        self._averages.update(batch.returns[batch.mask])
+        on_host = download(returns=batch.returns, mask=batch.mask)
+        self._averages.update(torch.from_numpy(on_host["returns"][on_host["mask"]]))
         scale = self._averages.scale
         value_scale = self._rollout_scale
         if self.critic.normalize == "popart" and self.policy.value_head:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from textenv.agents import losses
-from textenv.agents.policy_gradient import Outputs, PolicyGradient
+from textenv.agents.policy_gradient import Outputs, PolicyGradient, zero_without_advantage
 from textenv.envs.stack import EnvSource
 from textenv.errors import require, require_count, require_positive
 from textenv.lm.loading import ModelSource
@@ -57,6 +57,7 @@ class GroupPolicyGradient(PolicyGradient):
         self.mask_capped = mask_capped
         super().__init__(model, env, **options)
 
+    @zero_without_advantage
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
         return self.clipped_loss(batch, now, self.clip_range, self.clip_range_high or self.clip_range)
 

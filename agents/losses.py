@@ -27,10 +27,10 @@ def gae(
 
 def standardized(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Zero mean and unit variance over the masked entries. A lone entry has no spread, and stays."""
-    real = values[mask]
-    if len(real) < 2:
-        return values
-    return (values - real.mean()) / (real.var(correction=0) + 1e-6).sqrt() * mask
+    count = mask.sum()
+    centered = (values - (values * mask).sum() / count.clamp(min=1)) * mask
+    variance = centered.square().sum() / count.clamp(min=1)
+    return torch.where(count < 2, values, centered / (variance + 1e-6).sqrt())
 
 
 def log_ratio(log_probs: torch.Tensor, old_log_probs: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """The update that on-policy algorithms share. Each adds an advantage rule and a loss."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ from textenv.errors import require, require_count
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.model import LanguageModel
+from textenv.lm.transfers import upload
 from textenv.rollouts.rollout import Rollout
 from textenv.training.demonstrations import token_nll
 from textenv.training.learner import LossTerm
@@ -24,6 +26,17 @@ from textenv.wrappers.kl_penalty import KLPenaltyBase
 from textenv.wrappers.vector import KLPenalty
 
 DEFAULT_KL_COEF = 0.05
+
+Loss = TypeVar("Loss", bound=Callable[..., torch.Tensor])
+
+
+def zero_without_advantage(loss: Loss) -> Loss:
+    """Marks a `loss` that is 0 for an episode whose advantages all are, and that treats each episode alone.
+
+    The model then never reads such an episode. A subclass's own `loss` does not inherit the mark.
+    """
+    vars(loss)["is_zero_without_advantage"] = True
+    return loss
 
 
 class Outputs(NamedTuple):
@@ -113,11 +126,11 @@ class PolicyGradient(Agent):
         require(advantages.shape in shapes, "advantages() must return [episodes, tokens] or [episodes, 1].")
         mask = self._trained_tokens(rollout)
         rollout = rollout.replace(mask=mask, advantages=advantages * mask, returns=self._returns(rollout))
+        is_trained = mask.any(1).cpu()
         for _ in range(self.n_epochs):
             for rows in batched(self._shuffled(rollout), self.batch_size):
-                batch = rollout[rows]
-                if batch.mask.any():
-                    first, *more = self._terms(self._prepare(batch))
+                if is_trained[rows].any():
+                    first, *more = self._terms(self._prepare(rollout[rows]))
                     self.optimize(*first, *more)
         self._record_update(rollout)
 
@@ -164,8 +177,29 @@ class PolicyGradient(Agent):
         bonus = self.ent_coef
         if self.ent_target is not None and self._mean_entropy(batch) > self.ent_target:
             bonus = -bonus
-        term = LossTerm(len(batch), lambda rows: (self._whole_loss(batch[rows], bonus) * weights[rows]).sum())
+        read = self._episodes_with_loss(batch)
+
+        def loss(indices: list[int]) -> torch.Tensor:
+            rows = [read[index] for index in indices]
+            return (self._whole_loss(batch[rows], bonus) * weights[upload(rows, self.device)]).sum()
+
+        term = LossTerm(len(read), loss)
         return [term] if self.pretrain is None else [term, self._pretrain_term(self.pretrain, len(batch))]
+
+    def _episodes_with_loss(self, batch: Rollout) -> list[int]:
+        """The others, such as a flat group's with no KL term, need no pass through the model."""
+        if self.ent_coef or not getattr(self.loss, "is_zero_without_advantage", False):
+            return list(range(len(batch)))
+        has_loss = batch.advantages.any(1).cpu()
+        if not has_loss.any():
+            # Adam still moves on a gradient of 0, and not on a missing one. The shortest episode gives it.
+            has_loss[min(range(len(batch)), key=lambda row: len(batch.episodes[row].inputs))] = True
+        if left_out := distributed.own_share((~has_loss).nonzero()[:, 0].tolist()):
+            # Flat groups often have the least entropy, so its mean would mislead without them.
+            rest = batch[left_out]
+            self.record_tokens("train/entropy_loss", rest.log_probs, rest.mask)
+            self.record_tokens("train/policy_gradient_loss", rest.advantages, rest.mask)
+        return has_loss.nonzero()[:, 0].tolist()
 
     def _whole_loss(self, batch: Rollout, entropy_bonus: float) -> torch.Tensor:
         self._states = batch.episodes, self._hidden(batch)
@@ -184,12 +218,13 @@ class PolicyGradient(Agent):
     @torch.no_grad()
     def _mean_entropy(self, batch: Rollout) -> float:
         """In a pass of its own, because micro-batches must agree on which side of the target it lies."""
-        sums = []
+        total = torch.zeros((), device=self.device)
         for rows in batched(distributed.own_share(range(len(batch))), self.micro_batch_size or len(batch)):
             part = batch[rows]
             _, entropy = self._log_probs(part, self.policy.lm.hidden(part.episodes))
-            sums.append(entropy[part.mask].sum().item())
-        return sum(distributed.all_gather(sums)) / max(1, int(batch.mask.sum()))
+            total += (entropy * part.mask).sum()
+        share = total / batch.mask.sum().clamp(min=1)
+        return sum(distributed.all_gather([share.item()]))
 
     def _pretrain_term(self, mix: PretrainMix, episodes: int) -> LossTerm:
         examples = mix.draw(self._pretrain_examples, episodes, self.random)

@@ -10,6 +10,7 @@ import torch
 
 from textenv.core.transcript import Ids, Transcript, shared_length
 from textenv.lm.cpu.sparse_attention import skipping_hidden_keys
+from textenv.lm.transfers import upload
 
 # Attention costs the square of a row's width, so packed rows stay about this short.
 PACKED_WIDTH = 320
@@ -26,17 +27,18 @@ class Layout:
 
 def one_per_row(episodes: Sequence[Transcript], device: torch.device) -> Layout:
     """Right-padded, which every causal model gets right."""
-    ids, mask = pad([episode.inputs for episode in episodes], device)
+    texts = [episode.inputs for episode in episodes]
+    ids, mask = pad(texts, device)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
-    return Layout(inputs, _places(mask))
+    return Layout(inputs, _places(texts))
 
 
 def encoder_decoder(episodes: Sequence[Transcript], start_id: int, device: torch.device) -> Layout:
     ids, mask = pad([episode.prompt for episode in episodes], device)
     answers = [(start_id, *episode.inputs[len(episode.prompt) :]) for episode in episodes]
-    decoder_ids, decoder_mask = pad(answers, device)
+    decoder_ids, _ = pad(answers, device)
     inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
-    return Layout(inputs, _places(decoder_mask))
+    return Layout(inputs, _places(answers))
 
 
 def pack_sequences(episodes: Sequence[Transcript], max_width: int, device: torch.device) -> Layout | None:
@@ -58,26 +60,40 @@ def pack_sequences(episodes: Sequence[Transcript], max_width: int, device: torch
         return None
 
     ids, position_ids = np.zeros((2, len(rows), width), dtype=np.int64)
-    visible = np.tile(np.eye(width, dtype=bool), (len(rows), 1, 1))
+    # A token is seen from its own column up to this one: the end of its episode, its tree or its row.
+    seen_until = np.tile(np.arange(1, width + 1), (len(rows), 1))
+    seen_until[:, :stem] = width
     places = [np.empty(0)] * len(episodes)
     for row, trees in enumerate(rows):
         end = stem
-        for _, members in trees:
+        for size, members in trees:
             own = len(episodes[members[0]].prompt) - stem
             prompt = np.concatenate([np.arange(stem), np.arange(end, end + own)])
+            seen_until[row, end : end + own] = end + size
             end += own
             for index in members:
                 text = episodes[index].inputs
-                columns = np.concatenate([prompt, np.arange(end, end + len(text) - len(prompt))])
+                start = end
                 end += len(text) - len(prompt)
+                columns = np.concatenate([prompt, np.arange(start, end)])
                 ids[row, columns] = text
                 position_ids[row, columns] = np.arange(len(text))
-                visible[row][np.ix_(columns, columns)] = np.tri(len(text), dtype=bool)
+                seen_until[row, start:end] = end
                 places[index] = row * width + columns
-    mask = np.where(visible, np.float32(0), np.float32(-np.inf))[:, None]
-    arrays = {"input_ids": ids, "attention_mask": mask, "position_ids": position_ids}
-    inputs = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    return Layout(inputs | {"attention_mask": skipping_hidden_keys(inputs["attention_mask"])}, places)
+    inputs = {
+        "input_ids": upload(ids, device),
+        "attention_mask": skipping_hidden_keys(_tree_mask(upload(seen_until, device))),
+        "position_ids": upload(position_ids, device),
+    }
+    return Layout(inputs, places)
+
+
+def _tree_mask(seen_until: torch.Tensor) -> torch.Tensor:
+    """[rows, 1, queries, keys]. It is made on the device, because it has the square of the inputs' size."""
+    keys = torch.arange(seen_until.shape[1], device=seen_until.device)
+    queries = keys[:, None]
+    visible = (keys <= queries) & (queries < seen_until[:, None, None])
+    return torch.where(visible, 0.0, -math.inf)
 
 
 def positions(mask: torch.Tensor) -> torch.Tensor:
@@ -142,8 +158,9 @@ def _fill(row: list[Tree]) -> int:
     return sum(size for size, _ in row)
 
 
-def _places(mask: torch.Tensor) -> list[np.ndarray]:
-    return [row * mask.shape[1] + np.arange(length) for row, length in enumerate(mask.sum(1).tolist())]
+def _places(texts: Sequence[Ids]) -> list[np.ndarray]:
+    width = max(map(len, texts))
+    return [row * width + np.arange(len(text)) for row, text in enumerate(texts)]
 
 
 def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
@@ -154,4 +171,4 @@ def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[
         mask = mask[:, ::-1].copy()
     ids = np.zeros(mask.shape, dtype=np.int64)
     ids[mask] = [token for row in rows for token in row]
-    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device, torch.long)
+    return upload(ids, device), upload(mask, device).long()

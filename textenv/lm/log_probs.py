@@ -9,11 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.checkpoint import checkpoint
 
-from textenv.core.transcript import Transcript
+from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm.cpu.lean_layers import current_graph
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import TokenSet, expand
+from textenv.lm.transfers import upload
 
 LOGITS_PER_CHUNK = 2**25  # 128 MiB
 TOKENS_PER_PASS = 4096
@@ -41,8 +42,9 @@ def token_log_probs(
 
     Without `with_entropy`, the entropy is the sample estimate -log p, and has no gradient.
     """
-    tokens = torch.tensor([token for episode in episodes for token in episode.completion], device=lm.device)
-    places = [(episode.completion, step) for episode in episodes for step in range(len(episode.actions))]
+    completions = [np.array(episode.completion, dtype=np.int64) for episode in episodes]
+    tokens = upload(np.concatenate(completions), lm.device)
+    places = [(ids, step) for ids in completions for step in range(len(ids))]
 
     def compute(chunk: slice) -> torch.Tensor:
         logits = lm.logits(hidden[chunk])
@@ -51,7 +53,7 @@ def token_log_probs(
         if not lm.has_plain_head:  # The model's own code may need its logits in the backward pass.
             logits = logits.clone()
         kept = expand(allowed[chunk], lm.vocab_size)
-        barred = None if kept is None else ~kept.to(lm.device)
+        barred = None if kept is None else ~upload(kept, lm.device)
         return _Pick.apply(logits.contiguous(), tokens[chunk], temperature, barred, with_entropy)[0]
 
     log_probs, entropy = in_chunks(compute, len(tokens), lm.vocab_size).unbind(1)
@@ -89,12 +91,12 @@ def log_ratios(
     return ratios
 
 
-def penalized(logits: torch.Tensor, earlier: Sequence[Sequence[int]], penalty: float) -> torch.Tensor:
+def penalized(logits: torch.Tensor, earlier: Sequence[Ids | np.ndarray], penalty: float) -> torch.Tensor:
     """`logits` [rows, vocabulary], with each row's `earlier` tokens weakened. Gradients pass through."""
     if penalty == 1:
         return logits
-    rows = [row for row, tokens in enumerate(earlier) for _ in tokens]
-    columns = [token for tokens in earlier for token in tokens]
+    rows = upload(np.repeat(np.arange(len(earlier)), [len(tokens) for tokens in earlier]), logits.device)
+    columns = upload(np.concatenate(earlier).astype(np.int64), logits.device)
     scale = torch.ones_like(logits)
     scale[rows, columns] = torch.where(logits.detach()[rows, columns] > 0, 1 / penalty, penalty)
     return logits * scale

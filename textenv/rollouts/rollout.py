@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -11,6 +12,7 @@ from textenv.core.transcript import Transcript
 from textenv.envs.info import EpisodeInfo
 from textenv.errors import require
 from textenv.lm.token_sets import TokenSet
+from textenv.lm.transfers import upload
 from textenv.rollouts.trajectory import Trajectory
 
 
@@ -73,8 +75,9 @@ class Rollout:
 
     def __getitem__(self, rows: Sequence[int]) -> Self:
         rows = list(rows)
+        index = upload(np.array(rows, dtype=np.int64), self.mask.device)
         picked: dict[str, Any] = {
-            name: value[rows] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
+            name: value[index] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
             for name, value in vars(self).items()
             if name not in ("version", "extras")
         }
@@ -91,7 +94,7 @@ class Rollout:
 
     def padded(self, flat: torch.Tensor) -> torch.Tensor:
         """[tokens, ...], episode after episode, to [episodes, tokens, ...]."""
-        lengths = torch.tensor([len(episode.actions) for episode in self.episodes], device=flat.device)
-        present = torch.arange(self.mask.shape[1], device=flat.device) < lengths[:, None]
-        padded = flat.new_zeros(*present.shape, *flat.shape[1:])
-        return padded.masked_scatter(present.view(*present.shape, *[1] * (flat.dim() - 1)), flat)
+        lengths = np.array([len(episode.actions) for episode in self.episodes])
+        places = np.flatnonzero(np.arange(self.mask.shape[1]) < lengths[:, None])
+        padded = flat.new_zeros(self.mask.numel(), *flat.shape[1:])
+        return padded.index_copy(0, upload(places, flat.device), flat).unflatten(0, self.mask.shape)

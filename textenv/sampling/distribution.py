@@ -67,10 +67,12 @@ def nucleus(logits: torch.Tensor, mass: float, at_least: int = 1) -> torch.Tenso
 
 
 def draw(log_probs: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
-    """One token for each row."""
+    """One token for each row. A row of NaN gives any token, so that the caller can say what went wrong."""
     if not log_probs.is_cpu:
-        return torch.multinomial(log_probs.exp(), 1, generator=generator)[:, 0]
+        # The first of exponential clocks to ring. `multinomial` does the same, but NaN there ends a GPU's process.
+        times = torch.empty_like(log_probs).exponential_(generator=generator)
+        return (log_probs.exp() / times.clamp_(min=torch.finfo(times.dtype).tiny)).argmax(1)
     # Inverting the cumulative sum is 25 times faster than `multinomial` on a CPU.
     cumulative = log_probs.exp().cumsum_(1)
     targets = (1 - torch.rand(len(log_probs), 1, generator=generator)) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, targets)[:, 0]
+    return torch.searchsorted(cumulative, targets)[:, 0].clamp_(max=log_probs.shape[1] - 1)

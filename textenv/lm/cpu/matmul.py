@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
 from textenv.lm.patching import Forwards
+from textenv.lm.transfers import upload
 
 # Smaller weights gain nothing, and packing a huge one for a single rollout costs more than it saves.
 MIN_WEIGHTS = 2**16
@@ -54,15 +55,16 @@ def add_low_rank(outputs: torch.Tensor, inputs: torch.Tensor, update: LowRank) -
 
 
 def only_at(forward: Forward, real: torch.Tensor) -> Forward:
-    """`forward` on the tokens that `real` [rows, width] marks, and zeros at the others."""
+    """`forward` on the tokens that `real` [rows, width] marks, and zeros at the others. `real` is on the CPU."""
+    chosen = real.cpu().flatten().nonzero()[:, 0]
 
     def sparse_forward(inputs: torch.Tensor) -> torch.Tensor:
         if inputs.shape[:-1] != real.shape:
             return forward(inputs)
-        dense = forward(inputs[real])
-        outputs = dense.new_zeros(*real.shape, dense.shape[-1])
-        outputs[real] = dense
-        return outputs
+        index = upload(chosen, inputs.device)
+        dense = forward(inputs.flatten(0, 1).index_select(0, index))
+        outputs = dense.new_zeros(real.numel(), dense.shape[-1]).index_copy_(0, index, dense)
+        return outputs.view(*real.shape, -1)
 
     return sparse_forward
 
