@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 Forwards = dict[nn.Module, Callable[..., Any]]
+# A module, and the name of one of its own weights.
+Place = tuple[nn.Module, str]
 
 
 @contextmanager
@@ -22,3 +24,15 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
                 del vars(module)["forward"]
             else:
                 vars(module)["forward"] = previous
+
+
+@contextmanager
+def weights_replaced(weights: Mapping[Place, nn.Parameter | None]) -> Iterator[None]:
+    own = {(module, name): module._parameters[name] for module, name in weights}
+    for (module, name), weight in weights.items():
+        module._parameters[name] = weight
+    try:
+        yield
+    finally:
+        for (module, name), weight in own.items():
+            module._parameters[name] = weight

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-Place = tuple[nn.Module, str]
+from textenv.lm.patching import Place
 
 
 def untie(model: nn.Module) -> list[list[Place]]:

@@ -2,11 +2,12 @@
 
 textenv.json          the format version, and every value that is not a tensor
 tensors.safetensors   trained weights, optimiser and random state
+shards/               in its place for a sharded run: the same tensors in many files, and their index
 model/                the model that training started from, and its tokenizer, as a Hugging Face folder
 adapter/              with LoRA, the adapter that training started from (since format 2)
 critic/               the network that `critic.model` named (since format 2)
 
-Those of `sft` and `train-reward` hold only the first two.
+Those of `sft` and `train-reward` hold only the values and the tensors.
 """
 
 import json
@@ -16,18 +17,17 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from textenv import distributed
 from textenv.errors import InputError, require, require_count
-from textenv.lm.sharding import unsharded
 from textenv.lm.untrusted import check_names_no_code
+from textenv.training import tensor_files
 from textenv.training.files import PathLike, atomically
 
 FORMAT_VERSION = 3
@@ -45,38 +45,38 @@ def write(
     tensors: dict[str, torch.Tensor],
     save_models: Callable[[Path], None] = lambda folder: None,
 ) -> None:
-    """Every process calls it, and the first one writes."""
+    """Every process calls it. The first one writes, and only that one calls `save_models`."""
     distributed.barrier()
-    gathered = ((name, unsharded(tensor)) for name, tensor in tensors.items())
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in gathered if distributed.rank() == 0}
     if distributed.rank() == 0:
         _write(_zip_path(path), values, tensors, save_models)
+    else:
+        tensor_files.send(tensors)
     distributed.barrier()
 
 
 @contextmanager
 def read(path: PathLike) -> Iterator[Checkpoint]:
+    """The tensors are read as they are asked for, so ask for them inside the `with`."""
     source = Path(path) if Path(path).is_file() else _zip_path(path)
     require(source.is_file(), f"There is no checkpoint at {source}.")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ExitStack() as stack:
         try:
-            with zipfile.ZipFile(source) as archive:
-                values = json.loads(archive.read("textenv.json"))
-                version = values["format"]
-                if version <= FORMAT_VERSION:
-                    # Ours are never compressed, so they cannot unpack to more than their size.
-                    if sum(part.file_size for part in archive.infolist()) > 20 * source.stat().st_size:
-                        raise ValueError("it unpacks to over 20 times its size")
-                    archive.extractall(scratch)
-                    tensors = load_file(Path(scratch, "tensors.safetensors"))
-                    check_names_no_code(Path(scratch))
+            archive = stack.enter_context(zipfile.ZipFile(source))
+            values = json.loads(archive.read("textenv.json"))
+            version = values["format"]
+            if version <= FORMAT_VERSION:
+                # Ours are never compressed, so they cannot unpack to more than their size.
+                if sum(part.file_size for part in archive.infolist()) > 20 * source.stat().st_size:
+                    raise ValueError("it unpacks to over 20 times its size")
+                tensors = tensor_files.unpack(archive, Path(scratch))
+                check_names_no_code(Path(scratch))
         except (zipfile.BadZipFile, SafetensorError, FileNotFoundError, *_MALFORMED) as error:
             raise InputError(f"{source} is damaged, or is not a textenv checkpoint: {error}") from error
         require(
             version <= FORMAT_VERSION,
             f"{source} has the newer format {version}; this textenv reads up to {FORMAT_VERSION}. Upgrade textenv.",
         )
-        yield Checkpoint(values, tensors, Path(scratch))
+        yield Checkpoint(values, cast(dict[str, torch.Tensor], tensors), Path(scratch))
 
 
 def values_of(path: Path) -> dict[str, Any]:
@@ -150,7 +150,7 @@ def _write(
         contents.mkdir()
         save_models(contents)
         (contents / "textenv.json").write_text(header, encoding="utf-8")
-        save_file(tensors, contents / "tensors.safetensors")
+        tensor_files.write(tensors, contents)
         with archive_path.open("wb") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 for part in sorted(filter(Path.is_file, contents.rglob("*"))):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from textenv.config.options import options_of
 from textenv.data import Demonstration
 from textenv.errors import require
 from textenv.lm.sharding import laid_out_like
+from textenv.training.tensor_files import LazyTensors
 
 Tensors = dict[str, torch.Tensor]
 NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding")
@@ -50,6 +51,8 @@ def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
 
 
 def from_under(prefix: str, tensors: Tensors) -> Tensors:
+    if isinstance(tensors, LazyTensors):
+        return cast(Tensors, LazyTensors(from_under(prefix, tensors.data)))
     start = f"{prefix}/"
     return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
 
