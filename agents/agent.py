@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from abc import abstractmethod
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -89,7 +89,8 @@ class Agent(TrainingOptions, BaseAlgorithm):
         # JSON values that callbacks keep with the agent.
         self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
-        self._token_means: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        # Each metric's sum and count. They stay on the device until they are logged.
+        self._token_sums: dict[str, torch.Tensor] = {}
         self._logger = Logger(None, [])
 
         if tokenizer is None and env is not None and not has_tokenizer(model):
@@ -212,15 +213,17 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
     def record_tokens(self, name: str, values: torch.Tensor, mask: torch.Tensor) -> None:
         """Logs the mean of `values` over all the masked tokens since the last dump."""
-        if not self.learner.is_padding_pass:
-            self._token_means[name] += values.detach()[mask].sum().item(), mask.sum().item()
+        if self.learner.is_padding_pass:
+            return
+        total = values.detach().where(mask, 0).sum(dtype=torch.float32)
+        self._token_sums[name] = self._token_sums.get(name, 0) + torch.stack([total, mask.sum()])
 
     def dump_logs(self) -> None:
-        sums = distributed.all_gather(list(self._token_means.items()))
+        sums = distributed.all_gather([(name, pair.tolist()) for name, pair in self._token_sums.items()])
         for name in dict(sums):
             total, count = np.sum([pair for other, pair in sums if other == name], axis=0)
             self.logger.record(name, total / max(count, 1))
-        self._token_means.clear()
+        self._token_sums.clear()
         seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         self.logger.record("train/n_updates", self.policy.updates, exclude="tensorboard")
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))

@@ -43,15 +43,23 @@ def is_name(source: object) -> TypeIs[Name]:
 
 
 def pick_device(device: str | torch.device = "auto") -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device == "auto":
-        # Under a launcher, each process has a GPU of its own.
-        own_gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"
-        return torch.device(own_gpu if torch.cuda.is_available() else "cpu")
+        # Several processes can share neither Apple's one GPU nor its tensors.
+        is_shared_mps = accelerator == torch.device("mps") and int(os.environ.get("WORLD_SIZE", "1")) > 1
+        device = "cpu" if accelerator is None or is_shared_mps else accelerator
     try:
         picked = torch.device(device)
     except RuntimeError as error:
-        raise InputError(f"Unknown device {device!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.") from error
-    require(picked.type != "cuda" or torch.cuda.is_available(), f"device={device!r}, but torch sees no GPU.")
+        raise InputError(
+            f"Unknown device {device!r}. Use 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'."
+        ) from error
+    is_seen = picked.type in ("cpu", "meta", accelerator and accelerator.type)
+    require(is_seen, f"device={device!r}, but torch sees no GPU of that kind.")
+    if picked == torch.device("cuda") and "LOCAL_RANK" in os.environ:
+        # Under a launcher, each process has a GPU of its own, which NCCL expects to be the current one.
+        picked = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(picked)
     return picked
 
 

@@ -32,6 +32,7 @@ from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.reward_tokens import prefix_of
 from textenv.lm.sharding import Sharding
 from textenv.lm.storage import Weights
+from textenv.lm.transfers import upload
 
 _PROBE = [
     Transcript.of((1, 2, 1), (2, 0, 1)),
@@ -218,7 +219,9 @@ class LanguageModel(Network):
     def _lay_out(self, episodes: Sequence[Transcript]) -> layouts.Layout:
         if self.is_encoder_decoder:
             return layouts.encoder_decoder(episodes, self.start_id, self.device)
-        packed = self._packed(episodes) if self.can_pack and len(episodes) > 1 else None
+        # Even one episode gains on a GPU: given no full mask, transformers waits to see whether it needs one.
+        packs = self.can_pack and (len(episodes) > 1 or self.device.type != "cpu")
+        packed = self._packed(episodes) if packs else None
         return packed or layouts.one_per_row(episodes, self.device)
 
     def _packed(self, episodes: Sequence[Transcript]) -> layouts.Layout | None:
@@ -237,11 +240,11 @@ class LanguageModel(Network):
         if self._last_feed_forward:
             read = torch.zeros(layout.inputs["input_ids"].shape, dtype=torch.bool)
             read.view(-1)[wanted] = True
-            layers |= self.ending_only_at(read.to(self.device))
+            layers |= self.ending_only_at(read)
         known = frozen.outputs(episodes, layout) if frozen else None
         with frozen.skipped(self.blocks, known) if frozen and known is not None else nullcontext():
             states, _ = self.run(layers, **layout.inputs, use_cache=False)
-        return states.flatten(0, 1).index_select(0, wanted.to(self.device))
+        return states.flatten(0, 1).index_select(0, upload(wanted, self.device))
 
     def _hidden_across_switch(self, episodes: Sequence[Transcript], switch: int) -> torch.Tensor:
         """Each action gets the table that the text before it has on its own, as when it was sampled."""
@@ -257,7 +260,7 @@ class LanguageModel(Network):
             if parts:
                 states.append(self._hidden(parts, self._lay_out(parts)))
         order = np.argsort(np.concatenate(is_late), kind="stable")
-        return torch.cat(states)[torch.from_numpy(np.argsort(order)).to(self.device)]
+        return torch.cat(states)[upload(np.argsort(order), self.device)]
 
     def _written_tokens(self) -> int:
         """A tokenizer may end with special tokens that the model lacks, such as one that stands for an image."""
