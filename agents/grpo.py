@@ -66,5 +66,5 @@ class GRPO(GroupPolicyGradient):
         if self.loss_type == "grpo":
             return losses.episode_mean_weights(batch.mask)
         if self.loss_type == "dr_grpo":
-            return losses.budget_weights(batch.mask, self.policy.rules.max_new_tokens)
+            return losses.budget_weights(batch.mask, self.policy.rules.max_actions)
         return losses.token_mean_weights(batch.mask)

@@ -14,7 +14,7 @@ from textenv.agents.agent import Agent
 from textenv.agents.quark_pool import Pool
 from textenv.core.batching import batched
 from textenv.core.transcript import Transcript, as_transcripts
-from textenv.envs.stack import AnyVectorEnv, EnvSource, find
+from textenv.envs.stack import AnyVectorEnv, EnvSource, find, rules_of
 from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import in_chunks, log_ratios
@@ -182,6 +182,8 @@ class Quark(Agent):
     def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
         has_penalty = find(envs, KLPenaltyBase)
         require(not has_penalty, "KL would be applied twice: Quark has its own. Remove the KLPenalty.")
+        is_one_turn = rules_of(envs).max_turns == 1
+        require(is_one_turn, "Quark takes only episodes of one turn. For several, use PPO, NLPO or GRPO.")
         explored = rollout_size(envs, self.n_episodes)
         require(
             explored >= self.n_quantiles,

@@ -17,4 +17,4 @@ class RLOO(GroupPolicyGradient):
         return losses.group_centered(returns, counted) * size / (size - 1).clamp(min=1)
 
     def token_weights(self, batch: Rollout) -> torch.Tensor:
-        return losses.budget_weights(batch.mask, self.policy.rules.max_new_tokens)
+        return losses.budget_weights(batch.mask, self.policy.rules.max_actions)

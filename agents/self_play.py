@@ -47,6 +47,8 @@ class SelfPlay(VectorFinalRewardWrapper):
         require(isinstance(env, VectorEnv), "SelfPlay wraps a vector env. Make one with gym.make_vec.")
         super().__init__(env)
         require(not find(env, SelfPlay), "This env already has a SelfPlay wrapper.")
+        is_one_turn = rules_of(env).max_turns == 1
+        require(is_one_turn, "SelfPlay cannot take an env of several turns: its opponent writes one answer.")
         if opponent not in OPPONENTS:
             raise unknown("opponent", str(opponent), OPPONENTS)
         require_count(snapshot_every=snapshot_every, pool_size=pool_size)

@@ -12,6 +12,10 @@ class ScorerError(InputError):
     """A scorer failed, or returned something other than one finite number for each completion."""
 
 
+class EnvironmentFailure(InputError):
+    """A text environment raised, hung, or returned what its contract does not allow."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

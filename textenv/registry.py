@@ -6,6 +6,7 @@ from textenv.errors import unknown
 
 _TASK_MODULES = {
     "TextGen-v0": "custom",
+    "TextGen-Turns-v0": "turns",
     "TextGen-Toxicity-v0": "toxicity",
     "TextGen-Exact-v0": "exact",
     "TextGen-Chat-v0": "chat",

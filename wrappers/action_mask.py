@@ -19,7 +19,7 @@ class ActionMaskBase(RecordsArguments):
 
     :param banned_words: words or phrases that never appear in a completion, in any letter case
     :param allowed_tokens: the only ids or tokens that may be chosen, besides the stop tokens
-    :param min_new_tokens: bar the stop tokens until the completion is this long
+    :param min_new_tokens: bar the stop tokens until the completion, or the turn, is this long
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class ActionMaskBase(RecordsArguments):
         return observation, reward, terminated, truncated, info
 
     def _observe(self, observation: dict[str, np.ndarray], ended: np.ndarray) -> None:
-        completions = [episode.completion for episode in read_observation(observation, self._max_new_tokens)]
+        completions = [episode.turn for episode in read_observation(observation, self._max_new_tokens)]
         allowed = self.token_mask(completions)
         if self._inner_masks:
             allowed &= self._inner_masks()

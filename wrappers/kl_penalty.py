@@ -69,6 +69,7 @@ class KLPenaltyBase(FinalRewardBase):
         self.horizon = horizon
         rules = rules_of(env)
         self._max_new_tokens = rules.max_new_tokens
+        self._max_actions = rules.max_actions
         self.reference: LanguageModel | None = None
         if isinstance(reference, LanguageModel):  # From the spec of another KLPenalty.
             self.reference = reference
@@ -130,7 +131,7 @@ class KLPenaltyBase(FinalRewardBase):
         infos = []
         all_ratios = log_ratios(log_probs, reference, transcripts, temperature)
         for ratios, reward in zip(all_ratios, last_rewards, strict=True):
-            terms = np.zeros(self._max_new_tokens)
+            terms = np.zeros(self._max_actions)
             terms[: len(ratios)] = -self.coef * ratios
             info = EpisodeInfo(kl=float(ratios.sum()), kl_terms=terms, reward_without_kl=float(reward))
             info["reward_with_kl"] = float(reward + terms.sum())

@@ -22,6 +22,7 @@ class NormalizeScoreBase(FinalRewardBase):
 
     The mean and the sample standard deviation are over every such reward so far, this step's included.
     Gymnasium's `NormalizeReward` differs: it tracks discounted returns, token by token.
+    After turns, it is the sum of all the episode's rewards that is normalised, by a change to the last.
 
     :param center: subtract the mean
     :param scale: divide by the standard deviation, once there is one
@@ -40,10 +41,21 @@ class NormalizeScoreBase(FinalRewardBase):
         self.scale = scale
         self.clip = clip
         self.count, self.mean, self.squares = 0, 0.0, 0.0
+        # What each row's episode has been paid so far.
+        self._paid = np.zeros(getattr(env, "num_envs", 1))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._paid[(options or {}).get("reset_mask", slice(None))] = 0
+        return super().reset(seed=seed, options=options)  # type: ignore[misc]
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = super().step(action)  # type: ignore[misc]
+        self._paid = np.where(np.logical_or(terminated, truncated), 0, self._paid + reward)
+        return observation, reward, terminated, truncated, info
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         scored = [step for step in endings if "score" in step.info and not is_skipped(step.info)]
-        for reward in distributed.all_gather([float(step.reward) for step in scored]):
+        for reward in distributed.all_gather([float(step.reward) + self._earlier(step) for step in scored]):
             self.count += 1
             distance = reward - self.mean
             self.mean += distance / self.count
@@ -56,9 +68,16 @@ class NormalizeScoreBase(FinalRewardBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
 
+    def _earlier(self, step: FinalStep) -> float:
+        return float(self._paid[step.row]) if "turns" in step.info else 0.0
+
     def _normalized(self, step: FinalStep) -> FinalReward:
-        reward = step.reward - self.mean if self.center else step.reward
+        reward = step.reward + self._earlier(step)
+        if self.center:
+            reward -= self.mean
         std = math.sqrt(self.squares / max(1, self.count - 1))
         if self.scale and std > MIN_STD * max(1, abs(self.mean)):
             reward = reward / std
-        return FinalReward(float(reward if self.clip is None else np.clip(reward, -self.clip, self.clip)), {})
+        if self.clip is not None:
+            reward = np.clip(reward, -self.clip, self.clip)
+        return FinalReward(float(reward - self._earlier(step)), {})

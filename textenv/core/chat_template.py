@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
+from textenv.core import plain_tools
 from textenv.core.encoding import continuation_ids, text_ids
 from textenv.core.transcript import Ids
 from textenv.data.messages import content_text
@@ -32,13 +33,16 @@ QUESTION = {"role": "user", "content": "?"}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {}}}
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "?"}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
+TOOL = {"type": "function", "function": {"name": "f", "description": SECOND, "parameters": _PARAMETERS}}
 
 
 class ChatTemplate:
     """Renders as `apply_chat_template` does, but control tokens that a message spells stay text.
 
     An assistant keeps its own tags, such as `<think>`, but cannot end its turn or begin another's.
-    Content is passed as text or as a list of parts, whichever the template reads.
+    Content is passed as text or as a list of parts, whichever the template reads. A template that cannot write
+    tool calls gets `tools`, calls and results as plain text.
     """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -49,6 +53,8 @@ class ChatTemplate:
         """Text for `encode`. `options` are those of `apply_chat_template`, and the template's variables."""
         for name in options.keys() & {"tools", "documents"}:
             options[name] = _escaped(options[name], self._control_pattern)
+        if options.get("tools") and "chat_template" not in options and not self.writes_calls:
+            messages = plain_tools.as_plain_chat(messages, options.pop("tools"), self.has_system_role)
         return self._apply([self._escaped_message(self._readable(each)) for each in messages], **options)
 
     def encode(self, rendered: str, is_start: bool = True) -> Ids:
@@ -68,6 +74,24 @@ class ChatTemplate:
         """The template's text. Of several named templates, that of them all."""
         template = self.tokenizer.chat_template or ""
         return "\n".join(template.values()) if isinstance(template, Mapping) else template
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        """Whether the template has a form of its own for a tool call and its result."""
+        call = {**CALL, "tool_calls": [_CALL | {"function": {"name": "f", "arguments": {"a": FIRST}}}]}
+        with warnings.catch_warnings(action="ignore"):
+            chat = [self._readable(each) for each in (QUESTION, call, RESULT | {"content": "R" + SECOND})]
+        text = self._try(chat, tools=[TOOL])
+        return FIRST in text and "R" + SECOND in text
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return SECOND in self._try([self._readable(QUESTION)], tools=[TOOL])
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        with warnings.catch_warnings(action="ignore"):
+            return FIRST in self.probe([{"role": "system", "content": FIRST}, QUESTION])
 
     @cached_property
     def control_tokens(self) -> frozenset[str]:
@@ -108,9 +132,9 @@ class ChatTemplate:
         chat = cast(list[dict[str, str]], messages)
         return cast(str, self.tokenizer.apply_chat_template(chat, tokenize=False, **options))
 
-    def _try(self, messages: Sequence[Message]) -> str:
+    def _try(self, messages: Sequence[Message], **options: Any) -> str:
         try:
-            return self._apply(messages)
+            return self._apply(messages, **options)
         except Exception:  # A template raises what it likes.
             return ""
 

@@ -16,12 +16,14 @@ from textenv.errors import require
 
 Value = TypeVar("Value")
 
+SHARED = "textenv-async"
+
 # By thread name and process id, because a fork copies a loop without its thread. A child keeps the copy:
 # closing it would unregister the parent's sockets.
 _LOOPS: dict[tuple[str, int], asyncio.AbstractEventLoop] = {}
 
 
-def wait_for(awaitables: Iterable[Awaitable[Value]], thread: str = "textenv-async") -> list[Value]:
+def wait_for(awaitables: Iterable[Awaitable[Value]], thread: str = SHARED) -> list[Value]:
     """Runs them concurrently on the loop of `thread`. The first failure, or Ctrl-C, cancels the rest."""
     require(
         threading.current_thread().name != thread,
@@ -44,6 +46,15 @@ def wait_for(awaitables: Iterable[Awaitable[Value]], thread: str = "textenv-asyn
         return future.result()
     finally:
         loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+
+
+def submit(awaitable: Awaitable[Value]) -> concurrent.futures.Future[Value]:
+    """Starts it on the shared loop, for a caller that does its own waiting."""
+
+    async def result() -> Value:
+        return await awaitable
+
+    return asyncio.run_coroutine_threadsafe(result(), _loop_of(SHARED))
 
 
 def _loop_of(thread: str) -> asyncio.AbstractEventLoop:

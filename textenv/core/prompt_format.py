@@ -95,8 +95,9 @@ class PromptFormat:
         if not chats and (self.chat_template_kwargs or prompts[0].fields.get("chat_template_kwargs")):
             warnings.warn("chat_template_kwargs has no effect, because no prompt is a chat.", stacklevel=3)
         names = {name for chat in chats for name in self.options(chat)}
+        plain_tools = "tools" in names and not self.template.writes_calls
         if self.template.source and "chat_template" not in names:
-            for name in sorted(names - {"continue_final_message"}):
+            for name in sorted(names - {"continue_final_message"} - ({"tools"} if plain_tools else set())):
                 if name not in self.template.source:
                     warnings.warn(f"The chat template does not read {name!r}.", stacklevel=3)
 

@@ -8,33 +8,58 @@ from typing import TYPE_CHECKING, Literal, cast
 from textenv.core.encoding import ordinary_token
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
+from textenv.data.messages import Messages
 from textenv.errors import require
 
 if TYPE_CHECKING:  # It imports torch.
     from transformers import PreTrainedTokenizerBase
 
-FinishReason = Literal["stop_token", "stop_string", "length"]
+FinishReason = Literal[
+    "stop_token",
+    "stop_string",
+    "length",
+    # The rest end an episode of turns.
+    "terminated",
+    "truncated",
+    "max_turns",
+    "max_total_tokens",
+    "reply_too_long",
+    "environment_error",
+]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A finished episode. `completion_ids` are the actions, stop token included; the text has no stop."""
+    """A finished episode. `completion_ids` are the actions, stop token included; the text has no stop.
+
+    After turns, `messages` run from the model's first to its last, and the text is its own words alone.
+    """
 
     prompt: Prompt
     completion: str
     completion_ids: Ids
     finish_reason: FinishReason
+    messages: Messages | None = None
 
 
 @dataclass(frozen=True)
 class StopRules:
-    """With `is_continued`, a completion is read as what follows a prompt's text, and so may begin with a space."""
+    """The rules of a completion, or of each of up to `max_turns` turns.
+
+    With `is_continued`, a completion is read as what follows a prompt's text, and so may begin with a space.
+    """
 
     tokenizer: "PreTrainedTokenizerBase"
     max_new_tokens: int
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...] = ()
     keep_special_tokens: bool = False
+    max_turns: int = 1
+
+    @property
+    def max_actions(self) -> int:
+        """The token budget of a whole episode."""
+        return self.max_turns * self.max_new_tokens
 
     def finish_reason(self, completion: Sequence[int], is_continued: bool = False) -> FinishReason | None:
         if completion[-1] in self.stop_ids:

@@ -1,5 +1,6 @@
 """The ids of an episode, and which of them the policy chose."""
 
+import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,6 +43,13 @@ class Transcript:
         if self.is_one_turn:
             return self.ids[len(self.prompt) :]
         return tuple(self.ids[position] for position in self.actions)
+
+    @property
+    def turn(self) -> Ids:
+        """The tokens sampled since the env last wrote."""
+        written = len(self.ids) - len(self.actions)
+        earlier = bisect.bisect_left(range(len(self.actions)), written, key=lambda at: self.actions[at] - at)
+        return self.ids[written + earlier :]
 
     @property
     def inputs(self) -> Ids:

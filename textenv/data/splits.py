@@ -23,7 +23,8 @@ def split_labels(prompts: Sequence[Prompt], test_share: float) -> list[str | Non
     if has_split_column(prompts):
         return [own_label(prompt) for prompt in prompts]
     # By content, so that neither the order of the rows nor a duplicate moves a prompt across.
-    keys = [hashlib.sha256(json.dumps(prompt.content).encode()).digest() for prompt in prompts]
+    texts = [json.dumps(prompt.content or prompt.fields, default=str) for prompt in prompts]
+    keys = [hashlib.sha256(text.encode()).digest() for text in texts]
     distinct = sorted(set(keys))
     held_out = set(distinct[: math.ceil(test_share * len(distinct))])
     return ["test" if key in held_out else "train" for key in keys]

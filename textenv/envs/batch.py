@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -13,7 +13,7 @@ from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import FinishReason, Sample, StopRules
 from textenv.core.transcript import Transcript
 from textenv.data import Prompt, load_prompts
-from textenv.envs.info import EpisodeInfo, Observation
+from textenv.envs.info import EpisodeInfo, Observation, is_skipped
 from textenv.envs.task import Task
 from textenv.errors import InputError, require, unknown
 from textenv.lm.loading import Tokenizer
@@ -22,25 +22,34 @@ from textenv.scorers.text import as_text
 RESET_OPTIONS = ("prompt", "group_size", "lockstep", "reset_mask", "share")
 
 
+class Ending(NamedTuple):
+    """An episode's last transition. One that is not `terminated` is truncated."""
+
+    reward: float
+    terminated: bool
+    info: EpisodeInfo
+
+
 @dataclasses.dataclass
 class PromptOrder:
-    """Deals prompts in shuffled passes. Four numbers say where it is."""
+    """Deals prompts in shuffled passes, each with a seed for its episode. A few numbers say where it is."""
 
     shuffle_seed: int = 0
     remaining: int = 0
     group_prompt: int = 0
+    group_seed: int = 0
     group_remaining: int = 0
 
     def __post_init__(self) -> None:
         self._order: np.ndarray | None = None
 
-    def deal(self, count: int, random: np.random.Generator, group_size: int = 1) -> int:
+    def deal(self, count: int, random: np.random.Generator, group_size: int = 1) -> tuple[int, int]:
         if group_size > 1:
             if not self.group_remaining:
-                self.group_prompt = self.deal(count, random)
+                self.group_prompt, self.group_seed = self.deal(count, random)
                 self.group_remaining = group_size
             self.group_remaining -= 1
-            return self.group_prompt
+            return self.group_prompt, self.group_seed
         if not self.remaining:
             self.shuffle_seed = int(random.integers(2**63))
             self.remaining = count
@@ -48,17 +57,20 @@ class PromptOrder:
         if self._order is None:
             self._order = np.random.default_rng(self.shuffle_seed).permutation(count)
         self.remaining -= 1
-        return int(self._order[self.remaining])
+        return int(self._order[self.remaining]), self.shuffle_seed + self.remaining
 
 
 class EpisodeBatch:
-    """Each row holds a left-padded prompt, then the completion so far, then padding."""
+    """Each row holds a left-padded prompt, then the completion so far, then padding.
 
-    def __init__(self, task: Task, rows: int) -> None:
+    The token that ends a text is held back, until `take_replies` lets its row go on or `finish` ends it.
+    """
+
+    def __init__(self, task: Task, rows: int, width: int | None = None) -> None:
         self.task = task
         self.order = PromptOrder()
         self.vocab_size = len(task.rules.tokenizer)
-        width = task.max_prompt_tokens + task.rules.max_new_tokens
+        width = width or task.max_prompt_tokens + task.rules.max_new_tokens
         self.action_space = spaces.Discrete(self.vocab_size)
         self.observation_space = spaces.Dict(
             input_ids=spaces.Box(0, self.vocab_size - 1, (width,), np.int64),
@@ -69,26 +81,31 @@ class EpisodeBatch:
         self._prompts = [task.prompts[0]] * rows
         self._transcripts = [Transcript(())] * rows
         self._is_continued = [False] * rows
+        self._held: dict[int, tuple[int, FinishReason]] = {}
+
+    @property
+    def held(self) -> list[int]:
+        return list(self._held)
+
+    @property
+    def waiting(self) -> list[int]:
+        """The held rows that may go on."""
+        return []
 
     def start(
         self, rows: Sequence[int], random: np.random.Generator, options: Mapping[str, Any]
     ) -> list[EpisodeInfo]:
         """Begins an episode in each row, and returns their infos."""
-        for name in options.keys() - RESET_OPTIONS:
-            raise unknown("reset option", name, RESET_OPTIONS)
         if "prompt" in options:
-            prompts = list(map(self.task.prompt_format.as_chat, _given_prompts(options["prompt"], len(rows))))
+            prompts = list(map(self.task.prompt_format.as_chat, self._given(options, len(rows))))
             encoded = self.task.encode(prompts)
         else:
-            size = options.get("group_size", self.task.group_size)
-            # Each of several processes deals for all of them, and keeps its own part.
-            part, parts = options.get("share", (0, 1))
-            dealt = [self.order.deal(len(self.task.prompts), random, size) for _ in range(len(rows) * parts)]
-            dealt = dealt[part * len(rows) : (part + 1) * len(rows)]
-            prompts = [self.task.prompts[index] for index in dealt]
-            encoded = [self.task.prompt_ids[index] for index in dealt]
+            dealt = self._deal(len(rows), random, options)
+            prompts = [self.task.prompts[index] for index, _ in dealt]
+            encoded = [self.task.prompt_ids[index] for index, _ in dealt]
         end = self.task.max_prompt_tokens
         for row, prompt, ids in zip(rows, prompts, encoded, strict=True):
+            self._held.pop(row, None)
             self._prompts[row] = prompt
             self._transcripts[row] = Transcript(ids)
             self._is_continued[row] = self.task.prompt_format.is_continued(prompt)
@@ -110,34 +127,40 @@ class EpisodeBatch:
             )
         return tokens.tolist()
 
-    def finish_reason(self, row: int, token: int) -> FinishReason | None:
-        """Why `token` would end the row's episode, if it would."""
-        return self.task.rules.finish_reason(
-            [*self._transcripts[row].completion, token], self._is_continued[row]
-        )
+    def act(self, row: int, token: int) -> bool:
+        """Appends `token`, and says so. One that ends the row's text is held instead."""
+        completion = [*self._transcripts[row].completion, token]
+        if reason := self.task.rules.finish_reason(completion, self._is_continued[row]):
+            self._held[row] = token, reason
+        else:
+            self._append(row, token)
+        return reason is None
 
-    def append(self, row: int, token: int) -> None:
-        column = self.task.max_prompt_tokens + len(self._transcripts[row].completion)
-        self._ids[row, column], self._mask[row, column] = token, 1
-        self._transcripts[row] = self._transcripts[row].with_action(token)
+    def take_replies(self) -> dict[int, float]:
+        """Lets each held row go on that has another turn, and returns the reward of the one that it ended."""
+        return {}
 
-    def score(self, ended: Mapping[int, FinishReason]) -> list[EpisodeInfo]:
-        """The last infos of the rows that ended, from one call to each scorer."""
+    def finish(self) -> dict[int, Ending]:
+        """Ends the held rows, with one call to each scorer."""
         scorers = self.task.scorers
-        samples = []
-        for row, reason in ended.items():
-            ids = self._transcripts[row].completion
-            samples.append(Sample(self._prompts[row], self._text(row), ids, reason))
-        return [
-            {
-                "completion": sample.completion,
-                "finish_reason": sample.finish_reason,
-                "score": scorers.total(terms),
-                "scores": terms,
-                "sample": sample,
-            }
-            for sample, terms in zip(samples, scorers(samples), strict=True)
-        ]
+        samples = {}
+        for row in sorted(self._held):
+            token, reason = self._held.pop(row)
+            self._append(row, token)
+            samples[row] = Sample(
+                self._prompts[row], self._text(row), self._transcripts[row].completion, reason
+            )
+        endings = {}
+        for (row, sample), terms in zip(samples.items(), scorers(list(samples.values())), strict=True):
+            info = EpisodeInfo(
+                completion=sample.completion,
+                finish_reason=sample.finish_reason,
+                score=scorers.total(terms),
+                scores=terms,
+                sample=sample,
+            )
+            endings[row] = Ending(0.0, False, info) if is_skipped(info) else Ending(info["score"], True, info)
+        return endings
 
     def observe(self, row: int | slice = slice(None)) -> Observation:
         return {"input_ids": self._ids[row].copy(), "attention_mask": self._mask[row].copy()}
@@ -147,18 +170,44 @@ class EpisodeBatch:
         separator = "\n" if prompt.messages and not self._is_continued[row] else ""
         return as_text(prompt.content) + separator + self._text(row)
 
+    def close(self) -> None:
+        """One turn of text holds nothing open."""
+
+    def _append(self, row: int, token: int) -> None:
+        column = self.task.max_prompt_tokens + len(self._transcripts[row].completion)
+        self._ids[row, column], self._mask[row, column] = token, 1
+        self._transcripts[row] = self._transcripts[row].with_action(token)
+
     def _text(self, row: int) -> str:
         return self.task.rules.text(self._transcripts[row].completion, self._is_continued[row])
 
+    def _deal(
+        self, count: int, random: np.random.Generator, options: Mapping[str, Any]
+    ) -> list[tuple[int, int]]:
+        """The index of each row's prompt, and its seed."""
+        size = options.get("group_size", self.task.group_size)
+        # Each of several processes deals for all of them, and keeps its own part.
+        part, parts = options.get("share", (0, 1))
+        dealt = [self.order.deal(len(self.task.prompts), random, size) for _ in range(count * parts)]
+        return dealt[part * count : (part + 1) * count]
 
-def _given_prompts(given: Any, count: int) -> list[Prompt]:
-    """One prompt for every row, or a list with one for each."""
-    is_list = isinstance(given, list | tuple)
-    is_chat = is_list and given and isinstance(given[0], Mapping) and "role" in given[0]
-    if is_chat or not is_list:
-        return load_prompts([given]) * count
-    require(len(given) == count, f"reset got {len(given)} prompts for {count} rows.")
-    return load_prompts(list(given))
+    def _given(self, options: Mapping[str, Any], count: int) -> list[Prompt]:
+        """One prompt for every row, or a list with one for each."""
+        given = options["prompt"]
+        is_list = isinstance(given, list | tuple)
+        is_chat = is_list and given and isinstance(given[0], Mapping) and "role" in given[0]
+        if is_chat or not is_list:
+            return self._load([given]) * count
+        require(len(given) == count, f"reset got {len(given)} prompts for {count} rows.")
+        return self._load(given)
+
+    def _load(self, given: Sequence[Any]) -> list[Prompt]:
+        return load_prompts(list(given))
+
+
+def check_reset_options(options: Mapping[str, Any]) -> None:
+    for name in options.keys() - RESET_OPTIONS:
+        raise unknown("reset option", name, RESET_OPTIONS)
 
 
 class _SharedArguments(dict[str, Any]):

@@ -17,16 +17,32 @@ class EpisodeInfo(TypedDict, total=False):
     """At a reset: the text, or the chat messages."""
     active: bool
     """At each step of the batched env: whether the row made a real transition."""
+    waiting: bool
+    """At a step of the batched env: the row has ended a turn, and is held until the replies are read."""
     completion: str
-    """At the last step: the text, without its stop."""
+    """At the last step: the text, without its stop. After turns, the model's own words, a line for each."""
     finish_reason: FinishReason
     """At the last step: why the text ended."""
     score: float
-    """At the last step: the weighted sum of the scorers. NaN if one of them skipped the episode."""
+    """At the last step: the weighted sum of the scorers, plus each turn's reward. NaN for a skipped episode."""
     scores: dict[str, float]
     """At the last step: each unweighted term, by name."""
     sample: Sample
     """At the last step: what the scorers were given."""
+    seed: int
+    """With turns, at a reset and at the last step: the seed that the environment was given."""
+    messages: list[dict[str, Any]]
+    """With turns, at the last step: the whole conversation."""
+    turns: int
+    """With turns, at the last step: how many the model took."""
+    capped_turns: int
+    """With turns, at the last step: how many ran into a token limit."""
+    tool_calls: int
+    """With turns, at the last step: the calls that the model made."""
+    failed_tool_calls: int
+    """With turns, at the last step: those that were malformed, named no tool, raised or timed out."""
+    error: str
+    """With `on_error="skip"`, at the last step: how the environment failed."""
     kl: float
     """From `KLPenalty`: the summed log-ratio of policy to reference, in nats."""
     kl_terms: np.ndarray

@@ -4,9 +4,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.envs.batch import EpisodeBatch, PromptOrder, TextEnvBase, check_render_mode
-from textenv.envs.info import Observation, is_skipped
+from textenv.envs.batch import PromptOrder, TextEnvBase, check_render_mode, check_reset_options
+from textenv.envs.info import Observation
 from textenv.envs.task import Task
+from textenv.envs.turn_batch import batch_for
 from textenv.errors import require
 from textenv.scorers.elo import EloTournament
 
@@ -19,6 +20,8 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
     - Reward: 0 until the last step, then the score.
     - Endings: a stop token, a stop string and the token budget are all `terminated`. The text was scored,
       so nothing is left to bootstrap. Only an episode that a scorer skipped is `truncated`.
+
+    With turns, the step that ends one also adds the reply to the observation, and pays that turn's reward.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 10}  # noqa: RUF012
@@ -32,7 +35,7 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
             "gym.make_vec(id, num_envs=32, ...), or score against a fixed text with FixedOpponent.",
         )
         self.render_mode = render_mode and "ansi"
-        self._episodes = EpisodeBatch(task, rows=1)
+        self._episodes = batch_for(task, rows=1)
         self.action_space = self._episodes.action_space
         self.observation_space = self._episodes.observation_space  # type: ignore[assignment]
         self._running = False
@@ -40,6 +43,7 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        check_reset_options(options or {})
         super().reset(seed=seed)
         if seed is not None:
             self._episodes.order = PromptOrder()
@@ -51,14 +55,18 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
         if not self._running:
             raise gym.error.ResetNeeded("The episode has ended or has not begun. Call reset() before step().")
         [token] = self._episodes.read_actions(action)
-        reason = self._episodes.finish_reason(0, token)
-        self._episodes.append(0, token)
-        if reason is None:
+        if self._episodes.act(0, token):
             return self._episodes.observe(0), 0.0, False, False, {}
+        self._running = False  # Also if the reply fails.
+        if rewards := self._episodes.take_replies():
+            self._running = True
+            return self._episodes.observe(0), rewards[0], False, False, {}
+        reward, terminated, info = self._episodes.finish()[0]
+        return self._episodes.observe(0), reward, terminated, not terminated, dict(info)
+
+    def close(self) -> None:
         self._running = False
-        [info] = self._episodes.score({0: reason})
-        skipped = is_skipped(info)
-        return self._episodes.observe(0), 0.0 if skipped else info["score"], not skipped, skipped, dict(info)
+        self._episodes.close()
 
     def render(self) -> Any:
         """The text so far."""

@@ -50,6 +50,10 @@ class Task:
     group_size = 1
     # Whether plain text is taken for a user's turn.
     is_chat = False
+    # Goes before each chat that has none.
+    system_prompt: str | None = None
+    # What the scorers get besides the prompts' columns.
+    extra_scorer_arguments: tuple[str, ...] = ()
     # The task's own judge of two texts, which self-play and evaluation use too.
     judge: Judge | None = None
 
@@ -70,11 +74,9 @@ class Task:
         chat_template_kwargs: dict[str, Any] | None = None,
         keep_special_tokens: bool = False,
     ) -> None:
-        if prompts is None:
-            raise InputError("This env has no prompts of its own. Pass `prompts`: a list or a file.")
-        _check_limit("max_new_tokens", max_new_tokens)
+        check_limit("max_new_tokens", max_new_tokens)
         if max_prompt_tokens is not None:
-            _check_limit("max_prompt_tokens", max_prompt_tokens)
+            check_limit("max_prompt_tokens", max_prompt_tokens)
         stop_strings = (stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings)
         for stop in stop_strings:
             require(
@@ -82,13 +84,16 @@ class Task:
             )
         require(all(stop_strings), "stop_strings holds an empty string.")
 
-        everything = load_prompts(prompts, prompt_column)
-        chosen = _choose_split(everything, split)
+        everything, chosen = self._read_prompts(prompts, prompt_column, split)
         self.scorers = WeightedScorers(scorer, scorer_weights)
-        self.scorers.check_columns(everything)
+        self.scorers.check_columns(everything, self.extra_scorer_arguments)
         tokenizer = load_tokenizer(tokenizer)
         self.prompt_format = PromptFormat(
-            tokenizer, self.is_chat, None, chat_template_kwargs, _is_for_encoder_decoder(tokenizer)
+            tokenizer,
+            self.is_chat,
+            self.system_prompt,
+            chat_template_kwargs,
+            _is_for_encoder_decoder(tokenizer),
         )
         self.prompt_format.warn_of_unused(everything)
         stop_ids = _stop_ids(tokenizer, stop_tokens)
@@ -96,7 +101,7 @@ class Task:
         self.truncate_prompts = truncate_prompts
 
         # Sized and checked over every split, so that the splits have one observation space.
-        encoded = self.prompt_format.encode(everything)
+        encoded = self._prepare(everything)
         room = tokenizer.model_max_length - max_new_tokens
         require(
             room >= 1 or max_prompt_tokens,
@@ -129,6 +134,19 @@ class Task:
                     f"for {room}. Set max_prompt_tokens={room} and truncate_prompts, or lower max_new_tokens."
                 )
 
+    def _read_prompts(
+        self, prompts: PromptSource | None, column: str | None, split: Split | None
+    ) -> tuple[list[Prompt], list[int]]:
+        """Those of every split, and the indices of this one's."""
+        if prompts is None:
+            raise InputError("This env has no prompts of its own. Pass `prompts`: a list or a file.")
+        everything = load_prompts(prompts, column)
+        return everything, choose_split(everything, split)
+
+    def _prepare(self, everything: Sequence[Prompt]) -> list[Ids]:
+        """The prompts' ids. It is called once the format and the rules exist."""
+        return self.prompt_format.encode(everything)
+
     def _fit(self, prompts: Sequence[Prompt], encoded: list[Ids]) -> list[Ids]:
         limit = self.max_prompt_tokens
         long = [index for index, ids in enumerate(encoded) if len(ids) > limit]
@@ -145,7 +163,7 @@ class Task:
         return encoded
 
 
-def _check_limit(name: str, limit: object) -> None:
+def check_limit(name: str, limit: object) -> None:
     if not isinstance(limit, int) or limit < 1:
         raise InputError(f"{name} must be a whole number of at least 1, not {limit!r}.")
     require(limit <= MOST_TOKENS, f"{name}={limit} is too large: an env holds at most {MOST_TOKENS:,}.")
@@ -166,7 +184,7 @@ def _stop_ids(tokenizer: Tokenizer, stop_tokens: Sequence[int | str]) -> frozens
     return frozenset([*stop_ids_of(tokenizer.name_or_path, tokenizer), *given])
 
 
-def _choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:
+def choose_split(prompts: Sequence[Prompt], split: Split | None) -> list[int]:
     if split not in (None, "train", "test", "all"):
         raise unknown("split", str(split), ["train", "test", "all"])
     labelled = has_split_column(prompts)

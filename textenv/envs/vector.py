@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from textenv.core.stop_rules import FinishReason
-from textenv.envs.batch import EpisodeBatch, PromptOrder, TextEnvBase, check_render_mode
-from textenv.envs.info import EpisodeInfo, Observation, is_skipped
+from textenv.envs.batch import PromptOrder, TextEnvBase, check_render_mode, check_reset_options
+from textenv.envs.info import Observation
 from textenv.envs.task import Task
+from textenv.envs.turn_batch import batch_for
 from textenv.errors import require, require_count
 
 
@@ -21,6 +21,9 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
     After `reset(options={"lockstep": True})`, each row's last transition is held back until every row has
     reached its own, so the batch is scored in one call. A held row ignores its actions. `info["active"]`
     marks the real transitions: it is False while a row is held, and on a step spent on an autoreset.
+
+    A row that ends a turn is held likewise, until every row has ended its own. Its reply is made meanwhile, and
+    `info["waiting"]` marks it.
     """
 
     state_key = "TextGenVectorEnv"
@@ -38,7 +41,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         self.render_mode = render_mode and "ansi"
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = {"render_modes": ["ansi"], "autoreset_mode": self.autoreset_mode}
-        self._episodes = EpisodeBatch(task, num_envs)
+        self._episodes = batch_for(task, num_envs)
         self.single_action_space = self._episodes.action_space
         self.single_observation_space = self._episodes.observation_space
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -46,7 +49,6 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         self._begun = np.zeros(num_envs, dtype=bool)
         self._ended = np.zeros(num_envs, dtype=bool)
         self._lockstep = False
-        self._held: dict[int, tuple[int, FinishReason]] = {}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -55,6 +57,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         if seed is not None:
             self._episodes.order = PromptOrder()
         options = options or {}
+        check_reset_options(options)
         chosen = np.asarray(options.get("reset_mask", np.ones(self.num_envs, dtype=bool)))
         is_mask = chosen.shape == (self.num_envs,) and chosen.dtype == bool
         require(is_mask, f"reset_mask must be {self.num_envs} booleans.")
@@ -71,48 +74,52 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         tokens = self._episodes.read_actions(actions)
         restarting = np.flatnonzero(self._ended).tolist()
         active = np.zeros(self.num_envs, dtype=bool)
+        held = set(self._episodes.held)
         for row, token in enumerate(tokens):
-            if self._ended[row] or row in self._held:
-                continue
-            if reason := self._episodes.finish_reason(row, token):
-                self._held[row] = token, reason
-            else:
-                self._episodes.append(row, token)
-                active[row] = True
+            if not self._ended[row] and row not in held:
+                active[row] = self._episodes.act(row, token)
 
         rewards = np.zeros(self.num_envs)
-        ended, skipped = np.zeros((2, self.num_envs), dtype=bool)
+        terminated, truncated = np.zeros((2, self.num_envs), dtype=bool)
         info = self._start(restarting, {}, {})
-        if self._held and not (self._lockstep and active.any()):
-            for row, last_info in self._release().items():
-                ended[row] = active[row] = True
-                skipped[row] = is_skipped(last_info)
-                rewards[row] = 0.0 if skipped[row] else last_info["score"]
-                added = dict(last_info)
+        if not (self._lockstep and active.any()):
+            for row, reward in self._take_replies().items():
+                rewards[row], active[row] = reward, True
+        if self._episodes.held and not (self._lockstep and active.any()):
+            self._ended[self._episodes.held] = True
+            for row, ending in self._episodes.finish().items():
+                rewards[row], active[row] = ending.reward, True
+                terminated[row], truncated[row] = ending.terminated, not ending.terminated
+                added: dict[str, Any] = dict(ending.info)
                 if self.autoreset_mode == AutoresetMode.SAME_STEP:
                     added = {"final_obs": self._episodes.observe(row), "final_info": added}
                 info = self._add_info(info, added, row)
             if self.autoreset_mode == AutoresetMode.SAME_STEP:
-                info = self._start(np.flatnonzero(ended).tolist(), {}, info)
+                info = self._start(np.flatnonzero(terminated | truncated).tolist(), {}, info)
         info |= {"active": active, "_active": np.ones_like(active)}
-        return self._episodes.observe(), rewards, ended & ~skipped, skipped.copy(), info
+        if waiting := self._episodes.waiting:
+            info |= {"waiting": np.isin(range(self.num_envs), waiting), "_waiting": np.ones_like(active)}
+        return self._episodes.observe(), rewards, terminated, truncated, info
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._begun[:] = False
+        self._episodes.close()
 
     def render(self) -> Any:
         """Each row's text so far."""
         return tuple(self._episodes.render(row) for row in range(self.num_envs))
 
     def _start(self, rows: Sequence[int], options: dict[str, Any], info: dict[str, Any]) -> dict[str, Any]:
+        if not rows:
+            return info
         for row, first_info in zip(rows, self._episodes.start(rows, self.np_random, options), strict=True):
             self._begun[row], self._ended[row] = True, False
-            self._held.pop(row, None)
             info = self._add_info(info, dict(first_info), row)
         return info
 
-    def _release(self) -> dict[int, EpisodeInfo]:
-        held = dict(sorted(self._held.items()))
-        self._held = {}
-        for row, (token, _) in held.items():
-            self._episodes.append(row, token)
-            self._ended[row] = True
-        infos = self._episodes.score({row: reason for row, (_, reason) in held.items()})
-        return dict(zip(held, infos, strict=True))
+    def _take_replies(self) -> dict[int, float]:
+        try:
+            return self._episodes.take_replies()
+        except BaseException:  # The environments are closed, so no episode can go on.
+            self._begun[:] = False
+            raise

@@ -19,7 +19,7 @@ from textenv.lm.patching import Forwards
 
 
 class Decoder:
-    """`hidden` and `logits()` describe the next token of each row. Valid until the weights change.
+    """`hidden` and `logits()` describe the next token of each row that is not paused. Valid until the weights change.
 
     :param record: keep the frozen blocks' output for later passes over the same episodes
     :param prepack: prepare faster linear layers, which pays off over several steps
@@ -58,25 +58,32 @@ class Decoder:
         if self._cache is None:
             return False
         longest = max(map(len, new_ids))
-        if longest == 1 and not self._has_gaps:
+        if longest == 1 and all(new_ids) and not self._has_gaps:
             return True
         # Rows that get fewer tokens than others have gaps, which a model must skip as it does in a packed row.
         return self.lm.can_pack and self._mask.shape[1] + longest <= self.lm.widest_row
 
     @torch.no_grad()
     def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
-        """Keeps only `rows`, and appends at least one token to each."""
-        if len(rows) < len(self.hidden):
+        """Keeps only `rows`, and appends to each its `new_ids`. A row with none is paused, and keeps its cache."""
+        if len(rows) < len(self._mask):
             self._select(rows)
             self._recordings = [self._recordings[row] for row in rows] if self._frozen else []
         ids, mask = pad(new_ids, self.lm.device, left=True)
-        self._has_gaps |= min(map(len, new_ids)) < ids.shape[1]
+        is_ragged = min(map(len, new_ids)) < ids.shape[1]
+        self._has_gaps |= is_ragged
         if not self.lm.is_encoder_decoder:
             self._mask = torch.cat([self._mask, mask], dim=1)
-        frozen_outputs = self._run(ids, self._linears)
+        layers = self._linears
+        if is_ragged:
+            layers = {module: only_at(forward, mask.bool()) for module, forward in layers.items()}
+        frozen_outputs = self._run(ids, layers)
+        if not all(new_ids):
+            self.hidden = self.hidden[[row for row, each in enumerate(new_ids) if each]]
         for row, recording in enumerate(self._recordings):
-            recording.ids += new_ids[row]
-            recording.pieces.append(frozen_outputs[row, -len(new_ids[row]) :])
+            if new_ids[row]:
+                recording.ids += new_ids[row]
+                recording.pieces.append(frozen_outputs[row, -len(new_ids[row]) :])
 
     def _read(self, texts: Sequence[Ids]) -> None:
         """Reads each distinct text once."""
@@ -100,6 +107,7 @@ class Decoder:
             self._frozen.recordings += self._recordings
         if len(distinct) < len(texts):
             self._select([distinct[text] for text in texts])
+            self.hidden = self.hidden[[distinct[text] for text in texts]]
         preallocate(self._cache)
 
     def _run(self, ids: torch.Tensor, layers: Forwards) -> torch.Tensor:
@@ -123,7 +131,6 @@ class Decoder:
         assert self._cache is not None
         self._cache.reorder_cache(cast(torch.LongTensor, index))
         self._mask = self._mask[index]
-        self.hidden = self.hidden[index]
         if self.lm.is_encoder_decoder:
             self._encoded = self._encoded[index]
 
@@ -150,6 +157,8 @@ class SplitDecoder:
 
     def can_advance(self, new_ids: Sequence[Ids]) -> bool:
         longest = max(new_ids, key=len)
+        if not all(new_ids):
+            return False
         if any(self.lm.is_long(text) != self.lm.is_long((*text, *longest)) for text in self._texts):
             return False
         return all(decoder.can_advance(new_ids) for decoder in self._decoders.values())

@@ -67,19 +67,21 @@ class EpisodeRunner:
             if values is not None:
                 trajectory.values.append(float(values[index]))
         new_ids = self._step(masks)
-        while not (new_ids or self._ended.all()):  # Held rows wait for one that a wrapper has cut short.
+        # Held rows wait for one that a wrapper has cut short.
+        while not (any(new_ids.values()) or self._ended.all()):
             new_ids = self._step(self._read_masks())
         return new_ids
 
     def _step(self, masks: np.ndarray | None) -> dict[int, Ids]:
-        """Records one step, and returns the new ids of each row that needs another token."""
+        """Records one step, and returns the new ids of each row that needs another token: none while it waits."""
         for row in np.flatnonzero(self._ended).tolist():
             self._actions[row] = self._filler(None if masks is None else masks[row])
         self._pass_log_probs()
         observations, rewards, terminated, truncated, info = self.envs.step(self._actions.copy())
         done = terminated | truncated
         real = (info.get("active", True) | done) & ~self._ended
-        new_ids = {}
+        waiting = np.flatnonzero(info.get("waiting", False) & ~real & ~self._ended)
+        new_ids: dict[int, Ids] = dict.fromkeys(waiting.tolist(), ())
         for row in np.flatnonzero(real).tolist():
             trajectory = self._trajectories[row]
             reward = float(rewards[row])

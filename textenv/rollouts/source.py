@@ -68,7 +68,7 @@ class RolloutSource:
             trajectory.group = index // size
             trajectory.version = self.version
             require(
-                trajectory.transcript.prompt == trajectories[trajectory.group * size].transcript.prompt,
+                _were_dealt_together(trajectory, trajectories[trajectory.group * size]),
                 "The env did not repeat its prompts. Its wrappers must pass the options of `reset` on.",
             )
         return trajectories
@@ -99,6 +99,13 @@ class RolloutSource:
         for trajectory, penalty in zip(played, penalties, strict=True):
             trajectory.info.update(penalty)
         return played
+
+
+def _were_dealt_together(one: Trajectory, other: Trajectory) -> bool:
+    """An environment writes its own first messages, which TRL's may draw at random."""
+    if "seed" in one.info and "seed" in other.info:
+        return one.info["seed"] == other.info["seed"]
+    return one.transcript.prompt == other.transcript.prompt
 
 
 def rollout_size(envs: AnyVectorEnv, n_episodes: int | None, group_size: int | None = None) -> int:

@@ -79,18 +79,28 @@ class LocalStream:
     def __init__(self, sampler: LocalSampler, transcripts: Sequence[Transcript]) -> None:
         self.sampler = sampler
         self.transcripts = list(transcripts)
+        # The rows that are not paused, and those that the decoders hold.
+        self._live = self._decoded = list(range(len(transcripts)))
         self._start_decoders()
 
     def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
         self.transcripts = [
-            self.transcripts[row].with_action(ids[0]).with_reply(ids[1:])
+            self.transcripts[row].with_action(ids[0]).with_reply(ids[1:]) if ids else self.transcripts[row]
             for row, ids in zip(rows, new_ids, strict=True)
         ]
-        if not self._decoders[0].can_advance(new_ids):
-            self._start_decoders()
-            return
-        for decoder in self._decoders:
-            decoder.advance(rows, new_ids)
+        self._live = [index for index, ids in enumerate(new_ids) if ids]
+        places = {row: place for place, row in enumerate(self._decoded)}
+        decoded = [index for index, row in enumerate(rows) if row in places]
+        # A model that cannot skip gaps drops its paused rows, and reads them again when they go on.
+        for kept in (decoded, self._live) if set(self._live) <= set(decoded) else ():
+            if self._decoders[0].can_advance([new_ids[index] for index in kept]):
+                for decoder in self._decoders:
+                    decoder.advance(
+                        [places[rows[index]] for index in kept], [new_ids[index] for index in kept]
+                    )
+                self._decoded = kept
+                return
+        self._start_decoders()
 
     @torch.no_grad()
     def choose(self, masks: np.ndarray | None) -> Choices:
@@ -108,8 +118,9 @@ class LocalStream:
     def distribution(self, masks: np.ndarray | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Log-probs [rows, vocabulary], and the tokens that are allowed."""
         sampling = self.sampler.sampling
-        completions = [each.completion for each in self.transcripts]
-        allowed = self._permitted(completions, masks)
+        live = [self.transcripts[row] for row in self._live]
+        completions = [each.completion for each in live] if sampling.repetition_penalty != 1 else []
+        allowed = self._permitted([each.turn for each in live], masks)
         if self.sampler.mask_model:
             allowed = self._liked(self.sampler.mask_model, allowed)
         logits = penalized(self._decoders[0].logits(), completions, sampling.repetition_penalty)
@@ -120,11 +131,11 @@ class LocalStream:
 
     def _start_decoders(self) -> None:
         sampler = self.sampler
-        self._decoders = [start_decoder(sampler.lm, self.transcripts, sampler.record, sampler.prepack)]
+        self._decoded = self._live
+        live = [self.transcripts[row] for row in self._live]
+        self._decoders = [start_decoder(sampler.lm, live, sampler.record, sampler.prepack)]
         if sampler.mask_model:
-            self._decoders.append(
-                start_decoder(sampler.mask_model.lm, self.transcripts, False, sampler.prepack)
-            )
+            self._decoders.append(start_decoder(sampler.mask_model.lm, live, False, sampler.prepack))
 
     def _permitted(self, completions: Sequence[Ids], given: np.ndarray | None) -> torch.Tensor | None:
         sampler = self.sampler

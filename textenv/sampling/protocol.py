@@ -32,7 +32,10 @@ class Stream(Protocol):
         """`masks` [rows, vocabulary] marks the tokens that may be chosen."""
 
     def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
-        """Keeps only `rows`, and appends to each its action and then any tokens that the env added."""
+        """Keeps only `rows`, and appends to each its action and then any tokens that the env added.
+
+        A row with no new ids is paused: it waits for a reply, and `choose` leaves it out until it gets some.
+        """
 
 
 class Sampler(Protocol):
@@ -46,14 +49,15 @@ class Sampler(Protocol):
 
 
 def decode(stream: Stream, rows: int, step: Callable[[list[int]], Mapping[int, Ids]]) -> None:
-    """Runs until every row has ended. `step(live rows)` returns the new ids of each one that goes on."""
-    live = list(range(rows))
+    """Runs until every row has ended. `step(live rows)` returns the new ids of each one that goes on or waits."""
+    kept = live = list(range(rows))
     while live:
         new_ids = step(live)
-        kept = [index for index, row in enumerate(live) if row in new_ids]
-        live = [live[index] for index in kept]
+        places = [place for place, row in enumerate(kept) if row in new_ids]
+        kept = [kept[place] for place in places]
+        live = [row for row in kept if new_ids[row]]
         if live:
-            stream.advance(kept, [new_ids[row] for row in live])
+            stream.advance(places, [new_ids[row] for row in kept])
 
 
 def complete(sampler: Sampler, prompts: Sequence[Ids], rules: StopRules) -> list[str]:

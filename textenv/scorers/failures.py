@@ -1,19 +1,15 @@
 """Says where in the user's own code a scorer failed, and on which completion."""
 
-import sysconfig
 import traceback
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from textenv.core.stop_rules import Sample
+from textenv.core.user_code import user_frames, user_lines
 from textenv.errors import ScorerError
 
-MAX_FRAMES = 8
 MAX_CHARACTERS = 500
-_OURS = Path(__file__).parents[1]
-_PYTHONS = Path(sysconfig.get_path("stdlib"))
 
 
 def failure(
@@ -22,26 +18,12 @@ def failure(
     """The error for a scorer that raised `error` when it was called with `arguments`."""
     while isinstance(error, ExceptionGroup):  # A TaskGroup's own error only counts those of its tasks.
         error = error.exceptions[0]
-    frames = _user_frames(error)
+    frames = user_frames(traceback.walk_tb(error.__traceback__))
     lines = [f"The scorer {name!r} failed: {type(error).__name__}: {error}".removesuffix(": ")]
-    lines += "".join(traceback.StackSummary.extract(iter(frames[-MAX_FRAMES:])).format()).splitlines()
+    lines += user_lines(frames)
     if samples:
         lines.append(_completion([frame for frame, _ in frames], samples, arguments))
     return ScorerError("\n".join(lines))
-
-
-def _user_frames(error: Exception) -> list[tuple[FrameType, int]]:
-    """Those of installed packages count only if there are no others: the scorer is then in one of them."""
-    own, installed = [], []
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        path = Path(frame.f_code.co_filename)
-        if path.is_relative_to(_OURS) or frame.f_globals.get("__name__", "").startswith("textenv."):
-            continue
-        if {"site-packages", "dist-packages"} & set(path.parts):
-            installed.append((frame, line))
-        elif not path.is_relative_to(_PYTHONS):
-            own.append((frame, line))
-    return own or installed
 
 
 def _completion(

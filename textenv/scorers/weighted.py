@@ -1,5 +1,6 @@
 """Calls scorers as TRL calls reward functions, checks what they return, and adds it up."""
 
+import copy
 import enum
 import functools
 import inspect
@@ -15,7 +16,7 @@ from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import ScorerError, TrainingWarning, require, require_choice
 from textenv.scorers.failures import failure
-from textenv.scorers.text import Text
+from textenv.scorers.text import PlayedTurns, Text
 
 Scorer: TypeAlias = Callable[..., Any]
 Scorers: TypeAlias = Scorer | Sequence[Scorer] | Mapping[str, Scorer]
@@ -52,9 +53,9 @@ class WeightedScorers:
             require(math.isfinite(weight), f"The weight of the scorer {name!r} is {weight}.")
         self.weights = dict.fromkeys(self.scorers, 1.0) | dict(weights or {})
 
-    def check_columns(self, prompts: Sequence[Prompt]) -> None:
+    def check_columns(self, prompts: Sequence[Prompt], also_given: Sequence[str] = ()) -> None:
         """Refuses, before any training, a scorer that needs a column which the prompts lack."""
-        given = [*ALWAYS_GIVEN, *_columns(prompts)]
+        given = [*ALWAYS_GIVEN, *also_given, *_columns(prompts)]
         for name, scorer in self.scorers.items():
             for parameter in _parameters(scorer):
                 require(
@@ -114,6 +115,8 @@ def _columns(prompts: Sequence[Prompt]) -> list[str]:
 
 
 def _completion(sample: Sample, as_chat: bool) -> Text:
+    if sample.messages is not None:
+        return PlayedTurns(copy.deepcopy(sample.messages))
     if as_chat or sample.prompt.messages:
         return [{"role": "assistant", "content": sample.completion}]
     return sample.completion

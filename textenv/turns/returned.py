@@ -1,0 +1,71 @@
+"""Checks what an environment's methods return."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from textenv.data.messages import Messages
+
+
+class WrongReturn(Exception):
+    """A method returned something that its contract does not allow."""
+
+
+class Reply(NamedTuple):
+    """What follows a turn."""
+
+    messages: Messages
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    failed_calls: int = 0
+
+
+def read_opening(returned: object) -> Messages:
+    if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)):
+        raise WrongReturn(f"{returned!r:.80}, where (text, info) is expected")
+    return [] if returned[0] is None else _messages(returned[0])
+
+
+def read_step(returned: object) -> Reply:
+    if not (isinstance(returned, tuple | list) and len(returned) == 5):
+        raise WrongReturn(f"{returned!r:.80}, where (text, reward, terminated, truncated, info) is expected")
+    text, reward, terminated, truncated, _ = returned
+    for name, flag in {"terminated": terminated, "truncated": truncated}.items():
+        if not isinstance(flag, bool | np.bool_ | int | np.integer) or flag not in (0, 1):
+            raise WrongReturn(f"{name}={flag!r:.80}, where True or False is expected")
+    says_nothing = terminated and (text is None or (isinstance(text, str | list) and not text))
+    messages = [] if says_nothing else _messages(text)
+    if any(message["role"] == "assistant" for message in messages):
+        raise WrongReturn("an assistant's message, which only the model writes")
+    return Reply(messages, read_reward(reward), bool(terminated), bool(truncated and not terminated))
+
+
+def read_reward(reward: Any) -> float:
+    is_number = hasattr(reward, "__float__") and not isinstance(reward, str) and not np.ndim(reward)
+    if not is_number or not math.isfinite(reward):
+        raise WrongReturn(f"the reward {reward!r:.80}, where a finite number is expected")
+    return float(reward)
+
+
+def encodable(text: str) -> str:
+    """A lone surrogate, as a file name can hold, would stop the tokenizer."""
+    return text.encode(errors="replace").decode()
+
+
+def _messages(text: object) -> Messages:
+    messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
+        raise WrongReturn(f"the observation {text!r:.80}, where text or a list of messages is expected")
+    return [
+        {key: encodable(value) if isinstance(value, str) else value for key, value in message.items()}
+        for message in messages
+    ]
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
