@@ -54,7 +54,12 @@ class ChatTemplate:
         for name in options.keys() & {"tools", "documents"}:
             options[name] = _escaped(options[name], self._control_pattern)
         if options.get("tools") and "chat_template" not in options and not self.writes_calls:
-            messages = plain_tools.as_plain_chat(messages, options.pop("tools"), self.has_system_role)
+            messages = list(map(plain_tools.with_written_calls, messages))
+            if not (self.lists_tools and self._shows_results):
+                messages = plain_tools.with_results_as_user(messages)
+            if not self.lists_tools:
+                instruction = f"{plain_tools.describe(options.pop('tools'))}\n{plain_tools.HOW_TO_CALL}"
+                messages = plain_tools.with_instruction(messages, instruction, self.has_system_role)
         return self._apply([self._escaped_message(self._readable(each)) for each in messages], **options)
 
     def encode(self, rendered: str, is_start: bool = True) -> Ids:
@@ -78,11 +83,7 @@ class ChatTemplate:
     @cached_property
     def writes_calls(self) -> bool:
         """Whether the template has a form of its own for a tool call and its result."""
-        call = {**CALL, "tool_calls": [_CALL | {"function": {"name": "f", "arguments": {"a": FIRST}}}]}
-        with warnings.catch_warnings(action="ignore"):
-            chat = [self._readable(each) for each in (QUESTION, call, RESULT | {"content": "R" + SECOND})]
-        text = self._try(chat, tools=[TOOL])
-        return FIRST in text and "R" + SECOND in text
+        return FIRST in self._tool_exchange and self._shows_results
 
     @cached_property
     def lists_tools(self) -> bool:
@@ -113,6 +114,17 @@ class ChatTemplate:
         between = self.probe([*answered, QUESTION | {"content": SECOND}]).partition(FIRST)[2]
         text = f"{last} {between.partition(SECOND)[0]} {self.tokenizer.bos_token} {self.tokenizer.eos_token}"
         return frozenset(token for token in self.control_tokens if token in text)
+
+    @property
+    def _shows_results(self) -> bool:
+        return f"R{SECOND}" in self._tool_exchange
+
+    @cached_property
+    def _tool_exchange(self) -> str:
+        call = {**CALL, "tool_calls": [_CALL | {"function": {"name": "f", "arguments": {"a": FIRST}}}]}
+        with warnings.catch_warnings(action="ignore"):
+            chat = [self._readable(each) for each in (QUESTION, call, RESULT | {"content": f"R{SECOND}"})]
+        return self._try(chat, tools=[TOOL])
 
     @cached_property
     def _takes_json_arguments(self) -> bool:

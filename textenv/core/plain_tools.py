@@ -10,7 +10,7 @@ from textenv.data.messages import content_text
 Message = Mapping[str, Any]
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-HOW_TO_CALL = f'To call one, write {OPEN}{{"name": NAME, "arguments": {{...}}}}{CLOSE}'
+HOW_TO_CALL = f'To call a tool, write {OPEN}{{"name": NAME, "arguments": {{...}}}}{CLOSE}'
 
 
 def describe(tools: Sequence[Message]) -> str:
@@ -28,18 +28,15 @@ def with_instruction(messages: Sequence[Message], text: str, has_system_role: bo
     return [{**first, "content": f"{text}\n\n{own}"}, *rest]
 
 
-def as_plain_chat(
-    messages: Sequence[Message], tools: Sequence[Message], has_system_role: bool
-) -> list[Message]:
-    """The same conversation, with each call in an assistant's text and the results in a user's."""
+def with_results_as_user(messages: Sequence[Message]) -> list[Message]:
     plain: list[Message] = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>{content_text(each.get('content'))}</tool_response>" for each in run)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain += map(_with_written_calls, run)
-    return with_instruction(plain, f"{describe(tools)}\n{HOW_TO_CALL}", has_system_role)
+            plain += run
+    return plain
 
 
 def read_calls(text: str) -> tuple[str, list[Any]]:
@@ -56,7 +53,7 @@ def read_calls(text: str) -> tuple[str, list[Any]]:
     return reasoning + end + outside, calls
 
 
-def _with_written_calls(message: Message) -> Message:
+def with_written_calls(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message
     text = content_text(message.get("content"))

@@ -63,9 +63,10 @@ class TurnFormat:
         if not tools:
             return prompt
         messages: Any = prompt.messages
-        if self._template.writes_calls and not self._template.lists_tools:
-            listed = plain_tools.describe(tools)
-            messages = plain_tools.with_instruction(messages, listed, self._template.has_system_role)
+        # A template with both halves needs nothing, and one with neither gets both when it is rendered.
+        if self._template.writes_calls != self._template.lists_tools:
+            lacking = plain_tools.describe(tools) if self._template.writes_calls else plain_tools.HOW_TO_CALL
+            messages = plain_tools.with_instruction(messages, lacking, self._template.has_system_role)
         return replace(prompt, messages=messages, fields=prompt.fields | {"tools": list(tools)})
 
     def read(self, ids: Ids, before: Ids, opening: Prompt, earlier_calls: int = 0) -> Turn:
