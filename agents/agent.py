@@ -27,6 +27,7 @@ from textenv.data import PromptSource
 from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find, rules_of, tasks_of
 from textenv.errors import require, require_choice, require_count
 from textenv.lm.adapters import is_adapter_weight
+from textenv.lm.export import ExportDtype, dtype_of
 from textenv.lm.loading import ModelSource, TokenizerSource, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.rollouts import generation
@@ -264,14 +265,22 @@ class Agent(TrainingOptions, BaseAlgorithm):
             rules = dataclasses.replace(rules, max_new_tokens=max_new_tokens)
         return generation.generate(sampler, self.policy.prompt_format, rules, prompts, batch_size)
 
-    def export(self, path: PathLike, adapter: bool = False) -> None:
+    def export(self, path: PathLike, adapter: bool = False, dtype: ExportDtype = "fp32") -> None:
         """Writes the trained model and its tokenizer to a new folder that plain transformers loads.
 
         With `adapter`, it writes only the LoRA weights, for peft to load.
+
+        :param dtype: of a whole model's weights. "base" is the one that the starting model was stored in.
         """
         require(not adapter or self.exports_adapter, self.NO_ADAPTER)
+        chosen = dtype_of(dtype, self.policy.lm.base_dtype, adapter)
         lm = self.policy.lm.unsharded("cpu")
-        write_folder(path, lm.save_adapter if adapter else lambda folder: self._write_export(lm, folder))
+
+        def write_whole(folder: Path) -> None:
+            lm.save_pretrained(folder, chosen)
+            self._write_export(lm, folder)
+
+        write_folder(path, lm.save_adapter if adapter else write_whole)
 
     @property
     def exports_adapter(self) -> bool:
@@ -280,13 +289,22 @@ class Agent(TrainingOptions, BaseAlgorithm):
         return self.policy.lm.has_adapter and all(map(is_adapter_weight, trained))
 
     def save(  # type: ignore[override]
-        self, path: PathLike, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+        self,
+        path: PathLike,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+        *,
+        base: bool | None = True,
     ) -> None:
-        """Writes all that training needs to go on, as `path` with the ending `.zip`."""
+        """Writes all that training needs to go on, as `path` with the ending `.zip`.
+
+        :param base: whether it holds the starting model. With False it names that model, and `load` checks its
+            hash. With None it does so if this is a LoRA run and the model can be named.
+        """
         require(
             not (exclude or include), "A checkpoint has fixed parts, so save takes no exclude or include."
         )
-        saving.save(self, path)
+        saving.save(self, path, base)
 
     @classmethod
     def load(  # type: ignore[override]
@@ -297,15 +315,19 @@ class Agent(TrainingOptions, BaseAlgorithm):
         custom_objects: Mapping[str, Any] | None = None,
         print_system_info: bool = False,
         force_reset: bool = True,
+        *,
+        base: PathLike | None = None,
         **changed_options: Any,
     ) -> Self:
         """The saved agent. An env that it built from an id is built again; any other must be given to learn.
 
         `custom_objects` are changed options too. Every rollout begins with a reset, whatever `force_reset` is.
+
+        :param base: for a checkpoint that names its starting model, where that is now
         """
         if print_system_info:
             get_system_info()
-        return saving.load(cls, path, env, device, {**(custom_objects or {}), **changed_options})
+        return saving.load(cls, path, env, device, {**(custom_objects or {}), **changed_options}, base)
 
     def set_parameters(
         self,
@@ -437,4 +459,4 @@ class Agent(TrainingOptions, BaseAlgorithm):
         return [{"params": list(state.trained_weights(self.policy.lm).values())}]
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
-        lm.save_pretrained(folder)
+        """Adds an algorithm's own files to an export."""

@@ -2,10 +2,12 @@
 
 A checkpoint holds the starting model and, apart from it, the trained weights. Loading is therefore an
 ordinary construction followed by a copy, and the reference stays the model that the run began with.
+It may name the starting model instead, whose files are then linked into the place of the missing ones.
 """
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
@@ -15,6 +17,7 @@ import torch
 from transformers import PreTrainedModel
 
 import textenv
+from textenv import distributed
 from textenv.agents.critic import Critic
 from textenv.config.options import as_group
 from textenv.core.prompt_format import PromptFormat
@@ -25,6 +28,8 @@ from textenv.errors import InputError, require
 from textenv.lm import tying
 from textenv.lm.adapters import is_kept_to_updates, keep_to_updates, with_saved_adapter
 from textenv.lm.loading import load_generator, load_tokenizer
+from textenv.lm.model import LanguageModel
+from textenv.lm.origin import Origin
 from textenv.training import checkpoint, state
 from textenv.training.files import PathLike
 
@@ -33,9 +38,10 @@ if TYPE_CHECKING:
     from textenv.agents.agent import Agent
 
 AgentType = TypeVar("AgentType", bound="Agent")
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def save(agent: "Agent", path: PathLike) -> None:
+def save(agent: "Agent", path: PathLike, base: bool | None) -> None:
     _check_path(path)
     policy = agent.policy
     settings, functions = state.settings_of(agent)
@@ -62,14 +68,18 @@ def save(agent: "Agent", path: PathLike) -> None:
         "has_reference": policy.has_reference,
         "training": training,
     }
-    start = (policy.reference() if policy.has_reference else policy.lm).unsharded("cpu")
-    values["tied_weights"] = tying.tied_names(start.plain_model(merge=False, dtype=torch.bfloat16))
+    start = policy.reference() if policy.has_reference else policy.lm
+    start.origin = policy.lm.origin  # `load` learns it only after the reference is made.
+    values["base"] = _named_base(start, Path(path), base)
+    values["base_dtype"] = str(policy.lm.base_dtype).removeprefix("torch.")
+    start = start.unsharded("cpu")
+    values["tied_weights"] = tying.tied_names(start.plain_model(merge=False, dtype=None))
     critic = None
     if policy.critic is not None and cast("ActorCritic", agent).critic.model is not None:
         critic = policy.critic.unsharded("cpu")
 
     def save_models(folder: Path) -> None:
-        start.save_as_is(folder / "model", folder / "adapter")
+        start.save_as_is(folder / "model", folder / "adapter", base=values["base"] is None)
         if critic is not None:
             critic.save_as_is(folder / "critic")
 
@@ -77,7 +87,12 @@ def save(agent: "Agent", path: PathLike) -> None:
 
 
 def load(
-    cls: type[AgentType], path: PathLike, env: EnvSource, device: str, changed: dict[str, Any]
+    cls: type[AgentType],
+    path: PathLike,
+    env: EnvSource,
+    device: str,
+    changed: dict[str, Any],
+    base: PathLike | None,
 ) -> AgentType:
     _check_path(path)
     with checkpoint.read(path) as (values, tensors, folder):
@@ -91,6 +106,11 @@ def load(
             env = known
             settings["n_envs"] = values["n_envs"]
         settings |= changed
+        origin = None
+        if values.get("base"):
+            origin = Origin.find(values["base"], Path(path), base)
+            origin.link_into(folder / "model")
+        require(origin or base is None, f"{path} holds its starting model, so leave `base` out.")
         model = load_generator(folder / "model", settings.get("weights", "fp32"))
         if "tied_weights" in values:
             tying.tie_as(model, values["tied_weights"])
@@ -102,12 +122,17 @@ def load(
             model = with_saved_adapter(model, str(folder / "adapter"), name, base_is_changed=True)
             if not values.get("adapter_extras"):
                 keep_to_updates(model)
+            if origin:
+                cast(Any, model).active_peft_config.base_model_name_or_path = origin.name
         critic = as_group(Critic, settings.get("critic"))
         if (folder / "critic").is_dir():
             settings["critic"] = dataclasses.replace(critic, model=folder / "critic")
         else:
             require(critic is None or critic.model is None, f"{path} holds no network for critic.model.")
         agent = cls(model, env, tokenizer=tokenizer, device=device, **settings)
+        agent.policy.lm.base_dtype = _DTYPES.get(values.get("base_dtype", ""), torch.float32)
+        if origin:
+            agent.policy.lm.origin = origin
         if critic is not None:
             cast("ActorCritic", agent).critic = critic
         require(
@@ -134,6 +159,25 @@ def load(
         agent.policy.observation_width = agent.policy.observation_width or values["observation_width"]
         agent.load_training_state(state.put_tensors(values["training"], tensors), tensors)
     return agent
+
+
+def _named_base(start: LanguageModel, path: Path, base: bool | None) -> dict[str, Any] | None:
+    """How the checkpoint names the starting model. None if it is to hold it."""
+    require(base in (True, False, None), f"base must be True, False or None, not {base!r}.")
+    if base or (base is None and not start.has_adapter):
+        return None
+    named: dict[str, Any] | str = ""
+    if distributed.rank() == 0:
+        try:
+            named = start.matched_origin().describe(path)
+        except InputError as error:
+            named = f"The checkpoint cannot name its starting model: {error}."
+    named = distributed.broadcast(named)
+    if isinstance(named, dict):
+        return named
+    require(base is None, f"{named} Save it with base=True.")
+    warnings.warn(f"{named} It holds the model instead.", stacklevel=2)
+    return None
 
 
 def _check_path(path: PathLike) -> None:

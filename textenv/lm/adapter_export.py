@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from textenv.errors import InputError, require
-from textenv.lm import adapters, loading
+from textenv.lm import adapters, loading, nf4, storage
 from textenv.lm.copies import light_copy
 
 if TYPE_CHECKING:
@@ -38,7 +38,10 @@ def write_adapter(adapted: "PeftModel", folder: Path) -> None:
 
 
 def export_adapter(adapted: "PeftModel", folder: Path) -> None:
+    device = adapted.device
     adapted = light_copy(adapted).to("cpu")
+    packed = [name for name, layer in adapted.named_modules() if nf4.is_packed(layer)]
+    storage.make_plain(adapted, torch.float32)
     write_adapter(adapted, folder)
     [config] = copy.deepcopy(list(adapted.peft_config.values()))
     config.inference_mode = True
@@ -54,6 +57,11 @@ def export_adapter(adapted: "PeftModel", folder: Path) -> None:
     is_resized = len(base.get_input_embeddings().get_parameter("weight")) != rows
     loading.resize(base, rows)
     rebuilt = adapters.with_saved_adapter(base, str(folder), name=adapted.active_adapter)
+    for layer in map(
+        rebuilt.get_submodule, packed
+    ):  # As in QLoRA, the adapter is for the base before packing.
+        nf4.pack(layer, device)
+        nf4.unpack(layer.cpu(), torch.float32)
     theirs = _base_weights(rebuilt)
     advice = (
         f"The model is no longer built like its base, {config.base_model_name_or_path}. Export it merged."
@@ -75,9 +83,7 @@ def _named_base(adapted: "PeftModel") -> PreTrainedModel | None:
     if not config.base_model_name_or_path:
         return None
     try:
-        return loading.load_again(
-            adapted.get_base_model(), config.base_model_name_or_path, config.revision, torch.float32
-        )
+        return loading.load_again(adapted.get_base_model(), config.base_model_name_or_path, config.revision)
     except InputError as error:
         warnings.warn(
             f"The adapter could not be compared with its base, which peft will need. {error}", stacklevel=2

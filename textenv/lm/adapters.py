@@ -272,12 +272,15 @@ def skip_zero_updates(model: nn.Module) -> None:
             layer.enable_adapters(False)  # type: ignore[operator]
 
 
-def without_adapter(adapted: "PeftModel", merge: bool, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """A plain transformers model, with what was narrow in `dtype`. `adapted` stays as it is."""
+def without_adapter(
+    adapted: "PeftModel", merge: bool, dtype: torch.dtype | None = torch.float32
+) -> PreTrainedModel:
+    """A transformers model, with what was narrow in `dtype`, or with None, still narrow. `adapted` stays as it is."""
     # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
     duplicate = full_copy(adapted, "cpu") if merge else light_copy(adapted)
     vars(duplicate.get_base_model()).pop(_WRAPPER, None)
-    storage.make_plain(duplicate, dtype)
+    if dtype is not None:
+        storage.make_plain(duplicate, dtype)
     if not merge:
         return duplicate.unload()
     # An update to a tied head is none to the embedding: https://github.com/huggingface/peft/issues/2777

@@ -1,16 +1,24 @@
 """Writes a model so that plain transformers loads the same one."""
 
 import copy
+import re
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal, get_args
 
+import torch
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from textenv.lm import settings, tying
+from textenv.errors import require, require_choice
+from textenv.lm import settings, storage, tying
 from textenv.lm.copies import light_copy
 from textenv.lm.loading import STAND_INS, Tokenizer, as_ids
+
+# "base" is the dtype that the starting model was stored in.
+ExportDtype = Literal["fp32", "bf16", "fp16", "base"]
 
 
 def stopping_at(
@@ -48,12 +56,46 @@ def write_generation_config(config: GenerationConfig, folder: Path) -> None:
     config.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True, keys_to_pop=["compile_config"])
 
 
-def write_model(model: PreTrainedModel, folder: Path, generation: GenerationConfig | None = None) -> None:
+def dtype_of(choice: ExportDtype, base: torch.dtype, is_adapter: bool = False) -> torch.dtype:
+    require_choice("dtype of an export", choice, get_args(ExportDtype))
+    require(not is_adapter or choice == "fp32", f"An adapter is exported in fp32, not {choice!r}.")
+    return base if choice == "base" else storage.DTYPES[choice]
+
+
+def round_to(model: nn.Module, dtype: torch.dtype, exact: Collection[str] = ()) -> None:
+    """Changes `model`. Weights that match a pattern in `exact` stay as they are."""
+    for name, weight in model.named_parameters():
+        if weight.dtype != dtype and not any(re.search(pattern, name) for pattern in exact):
+            weight.data = weight.data.to(dtype)
+            require(
+                dtype != torch.float16 or weight.isfinite().all(),
+                f"The weight {name} is too large for fp16. Export in bf16 or fp32.",
+            )
+
+
+def write_outline(model: PreTrainedModel, folder: Path) -> None:
+    """All that `write_model` writes, but the weights."""
+    config = copy.deepcopy(model.config)
+    config.output_attentions = config.get_text_config().output_attentions = False
+    config.save_pretrained(folder)
+    write_generation_config(model.generation_config, folder)
+
+
+def write_model(
+    model: PreTrainedModel,
+    folder: Path,
+    generation: GenerationConfig | None = None,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """With no `dtype`, each weight keeps its own."""
     saved = light_copy(model)
+    if dtype is not None:
+        round_to(saved, dtype, storage.kept_in_fp32(model))
     tying.make_config_agree(saved)
     for config in settings.parts_of(saved):
         # It needs eager attention, a choice that is not saved; and transformers refuses to save it without.
         config.output_attentions = False
+        config.dtype = dtype or config.dtype
     saved.generation_config = GenerationConfig()
     saved.save_pretrained(folder)
     if generation is not None:

@@ -204,9 +204,7 @@ def resize(model: Any, rows: int) -> None:
             model.resize_token_embeddings(rows)
 
 
-def load_again(
-    model: PreTrainedModel, name: str, revision: str | None, dtype: torch.dtype
-) -> PreTrainedModel:
+def load_again(model: PreTrainedModel, name: str, revision: str | None) -> PreTrainedModel:
     """The model that `name` holds on this machine, in the class of `model`. A checkpoint may have given the name."""
     options: dict[str, Any] = {"revision": revision, "local_files_only": True}
     try:
@@ -214,7 +212,7 @@ def load_again(
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {name!r}. {str(error).splitlines()[0]}") from error
     require(not Path(name, "adapter_config.json").exists(), f"{name} holds an adapter of its own.")
-    return _from_pretrained(type(model).from_pretrained, name, dtype=dtype, **options)
+    return _from_pretrained(type(model).from_pretrained, name, dtype=torch.float32, **options)
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:

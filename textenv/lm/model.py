@@ -28,6 +28,7 @@ from textenv.lm.cpu.matmul import only_at
 from textenv.lm.frozen_blocks import FrozenBlockCache, Recording
 from textenv.lm.loading import ModelSource, TokenizerSource, is_name, load_generator, tokenizer_for
 from textenv.lm.network import Network, count_weights
+from textenv.lm.origin import Origin, stored_dtype
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.reward_tokens import prefix_of
 from textenv.lm.sharding import Sharding
@@ -57,7 +58,11 @@ class LanguageModel(Network):
         device: str | torch.device = "auto",
         weights: Weights = "fp32",
     ) -> None:
-        super().__init__(load_generator(model, weights), tokenizer_for(model, tokenizer), device, weights)
+        loaded = load_generator(model, weights)
+        base_dtype = stored_dtype(model)
+        super().__init__(loaded, tokenizer_for(model, tokenizer), device, weights)
+        self.origin = Origin.of(loaded, model)
+        self.base_dtype = base_dtype
         # A prefix's tokens, and any after them, are only ever read, never written.
         self.vocab_size = min([len(self.tokenizer), *self.prefix, self._written_tokens()])
         self._lacks_tokens = len(self.tokenizer) > self.embeddings.weight.shape[0]

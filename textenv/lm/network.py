@@ -19,12 +19,12 @@ from textenv.lm.adapters import LoRA
 from textenv.lm.copies import light_copy
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.loading import Tokenizer, pick_device
+from textenv.lm.origin import Origin
 from textenv.lm.patching import Forwards, forwards_replaced
 from textenv.lm.sharding import Sharding, Shards
 from textenv.lm.storage import Weights
 
 Precision = Literal["fp32", "bf16", "fp16"]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Network(nn.Module):
@@ -46,6 +46,9 @@ class Network(nn.Module):
             "For QLoRA, set weights='nf4'.",
         )
         self.weights = weights
+        # Where the starting weights are stored, and in which dtype.
+        self.origin: Origin | None = None
+        self.base_dtype = self.model.dtype
         device = pick_device(device)
         if weights == "nf4":
             adapters.check_plain_updates(self.model)
@@ -76,7 +79,7 @@ class Network(nn.Module):
     @property
     def compute_dtype(self) -> torch.dtype:
         """Of the matrix products in the blocks, and so of the KV cache."""
-        return DTYPES[self.precision]
+        return storage.DTYPES[self.precision]
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -215,11 +218,14 @@ class Network(nn.Module):
             duplicate.get_parameter(name).requires_grad_(weight.requires_grad)
         return duplicate
 
-    def plain_model(self, merge: bool = True, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-        """The transformers model, with its adapter merged in or left out, and its narrow weights in `dtype`."""
+    def plain_model(self, merge: bool = True, dtype: torch.dtype | None = torch.float32) -> PreTrainedModel:
+        """The transformers model, with its adapter merged in or left out.
+
+        :param dtype: for its narrow weights; with None, they stay narrow
+        """
         if self._adapted:
             return adapters.without_adapter(self._adapted[0], merge, dtype)
-        if self.weights == "fp32":
+        if self.weights == "fp32" or dtype is None:
             return self.model
         model = light_copy(self.model)
         storage.make_plain(model, dtype)
@@ -240,22 +246,41 @@ class Network(nn.Module):
                 "model has no embedding for. Leave it out, or call resize_token_embeddings."
             )
 
-    def save_pretrained(self, folder: Path) -> None:
+    def save_pretrained(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Exports a plain model."""
-        export.write_model(self.plain_model(), folder, self.generation_config())
+        export.write_model(self.plain_model(dtype=dtype), folder, self.generation_config(), dtype)
         self.tokenizer.save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
         require(self._adapted, "This model has no adapter to export. Train with `lora`, or export it whole.")
-        adapter_export.export_adapter(self._adapted[0], folder)
+        # Comparing the base with its files takes two copies in fp32, which a narrow model may have no room for.
+        is_known = self.weights != "fp32" and self.origin and self.origin.is_matched
+        write = adapter_export.write_adapter if is_known else adapter_export.export_adapter
+        write(self._adapted[0], folder)
         export.write_generation_config(self.generation_config(), folder)
         self.tokenizer.save_pretrained(folder)
 
-    def save_as_is(self, folder: Path, adapter_folder: Path | None = None) -> None:
-        """For a checkpoint: the model without its adapter, with its own stops and not those of an env."""
-        export.write_model(
-            self.plain_model(merge=False, dtype=torch.bfloat16), folder, self.model.generation_config
-        )
+    def matched_origin(self) -> Origin:
+        """The files that give this network's frozen weights. If there are none, the error says why."""
+        if self.origin is None:
+            raise InputError("the model was not loaded from a name or a folder")
+        if not self.origin.is_matched:
+            require(not self.shards, f"a sharded model cannot be compared with {self.origin.name}")
+            trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
+            model = self.plain_model(merge=False, dtype=None)
+            self.origin.match(model, trained, functools.partial(export.write_outline, model))
+        return self.origin
+
+    def save_as_is(self, folder: Path, adapter_folder: Path | None = None, base: bool = True) -> None:
+        """For a checkpoint: the model without its adapter, with its own stops and not those of an env.
+
+        :param base: whether to write the model's weights
+        """
+        if base:
+            model = self.plain_model(merge=False, dtype=torch.bfloat16)
+            export.write_model(model, folder, self.model.generation_config)
+        else:
+            export.write_outline(self.model, folder)
         self.tokenizer.save_pretrained(folder)
         if self._adapted and adapter_folder:
             adapter_export.write_adapter(self._adapted[0], adapter_folder)

@@ -13,6 +13,7 @@ from textenv.lm.classifying import ClassifierPass
 from textenv.lm.loading import ModelSource, TokenizerSource, tokenizer_for
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Network
+from textenv.lm.origin import stored_dtype
 from textenv.lm.storage import Weights
 
 
@@ -27,6 +28,7 @@ class DecoderReward(LanguageModel):
         weights: Weights = "fp32",
     ) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
+        base_dtype = stored_dtype(model)
         trained_head = None
         reward_heads.check_has_classifier(loading.load_config(model))
         if reward_heads.is_classifier(model):
@@ -34,6 +36,7 @@ class DecoderReward(LanguageModel):
         elif loading.is_name(model):
             model = loading.load_to_score_with(model, weights)
         super().__init__(model, tokenizer, device, weights)
+        self.base_dtype = base_dtype
         self.can_write = trained_head is None
         start = torch.zeros(1, self.head.weight.shape[1]) if trained_head is None else trained_head.weight
         self.score_weight = nn.Parameter(start.detach().to(self.device, torch.float32, copy=True))
@@ -49,8 +52,8 @@ class DecoderReward(LanguageModel):
         last = torch.stack([own[self._last_read(text)] for own, text in zip(states, texts, strict=True)])
         return last @ self.score_weight[0], [own[:-1] for own in states]
 
-    def as_classifier(self) -> PreTrainedModel:
-        return reward_heads.as_classifier(self.plain_model(), self.score_weight, self.pad_id)
+    def as_classifier(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        return reward_heads.as_classifier(self.plain_model(dtype=dtype), self.score_weight, self.pad_id)
 
     def _last_read(self, text: Transcript) -> int:
         """A classifier reads the last token that is not its padding, which is often the stop token too."""
@@ -78,6 +81,8 @@ class ClassifierReward(Network):
             f"Give a name, a folder or a sequence classifier with one output, not this {type(loaded).__name__}.",
         )
         super().__init__(loaded, tokenizer_for(model, tokenizer), device, weights)
+        if loading.is_name(model):
+            self.base_dtype = stored_dtype(model)
         self._classify = ClassifierPass(self.model, self.tokenizer)
 
     def train_only(self, top_blocks: int | None) -> None:
@@ -91,5 +96,5 @@ class ClassifierReward(Network):
         with self.running(self.lean_layers()):
             return self._classify([text.ids for text in texts])[:, 0], []
 
-    def as_classifier(self) -> PreTrainedModel:
-        return self.plain_model()
+    def as_classifier(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        return self.plain_model(dtype=dtype)

@@ -7,7 +7,7 @@ the probes at load, and in a caller's own code.
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
@@ -19,6 +19,7 @@ from textenv.errors import require, require_choice
 from textenv.lm import casting, nf4
 
 Weights = Literal["fp32", "bf16", "nf4"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NARROW = "_textenv_narrow"
 
 
@@ -31,6 +32,11 @@ def held_as(model: nn.Module) -> Weights:
     if any(map(nf4.is_packed, model.modules())):
         return "nf4"
     return "bf16" if narrow_weights(model) else "fp32"
+
+
+def kept_in_fp32(model: nn.Module) -> Collection[str]:
+    """Patterns for the weights that transformers never rounds."""
+    return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
 
 def hold(
@@ -52,7 +58,7 @@ def hold(
             _cast(weight, torch.float32)
         return
     inside = {module for block in blocks for module in block.modules()} if weights == "nf4" else set()
-    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    exact = kept_in_fp32(model)
     for prefix, module in model.named_modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             path = f"{prefix}.{name}"

@@ -15,10 +15,12 @@ from textenv.core.transcript import Ids, Transcript, shared_length
 from textenv.data import Pair, Prompt, PromptSource, load_pairs
 from textenv.errors import require
 from textenv.lm.copies import light_copy
+from textenv.lm.export import ExportDtype, dtype_of, round_to
 from textenv.lm.loading import ModelSource, TokenizerSource, load_config
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.reward_heads import is_decoder_only
 from textenv.lm.reward_networks import ClassifierReward, DecoderReward
+from textenv.lm.storage import kept_in_fp32
 from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
 from textenv.supervised.trainer import Trainer
@@ -70,12 +72,17 @@ class RewardTrainer(Trainer[EncodedPair]):
             for name, values in measures.items()
         }
 
-    def export(self, path: PathLike) -> None:
-        """Writes a new folder that `AutoModelForSequenceClassification` and `Classifier` load."""
+    def export(self, path: PathLike, dtype: ExportDtype = "fp32") -> None:
+        """Writes a new folder that `AutoModelForSequenceClassification` and `Classifier` load.
+
+        :param dtype: of its weights. "base" is the one that the starting model was stored in.
+        """
+        chosen = dtype_of(dtype, self.network.base_dtype)
         network = self.network.unsharded("cpu")
 
         def fill(folder: Path) -> None:
-            classifier = light_copy(network.as_classifier())
+            classifier = light_copy(network.as_classifier(chosen))
+            round_to(classifier, chosen, kept_in_fp32(classifier))
             tokenizer = copy.deepcopy(self.network.tokenizer)
             # So that `Classifier` gives it text as training did.
             classifier.config.reads_prompt = self._reads_prompt

@@ -10,6 +10,7 @@ from textenv.core.estimates import ByPrompt, Estimate, estimate
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
 from textenv.data import PromptSource, load_demonstrations
+from textenv.lm.export import ExportDtype, dtype_of
 from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
@@ -53,10 +54,14 @@ class SFT(Trainer[Transcript]):
         losses = ByPrompt.of([np.negative(row).tolist() for row in log_probs])
         return {"loss": estimate(losses.resampled_means())}
 
-    def export(self, path: PathLike, adapter: bool = False) -> None:
-        """Writes a new folder that plain transformers loads, or with `adapter`, one that peft loads."""
+    def export(self, path: PathLike, adapter: bool = False, dtype: ExportDtype = "fp32") -> None:
+        """Writes a new folder that plain transformers loads, or with `adapter`, one that peft loads.
+
+        :param dtype: of a whole model's weights. "base" is the one that the starting model was stored in.
+        """
+        chosen = dtype_of(dtype, self.network.base_dtype, adapter)
         lm = self.network.unsharded("cpu")
-        write_folder(path, lm.save_adapter if adapter else lm.save_pretrained)
+        write_folder(path, lm.save_adapter if adapter else lambda folder: lm.save_pretrained(folder, chosen))
 
     def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         loaded = load_demonstrations(*self._data)
