@@ -17,6 +17,8 @@ _TASK_MODULES = {
     "TextGen-Reviews-v0": "reviews",
     "TextGen-Critique-v0": "critique",
     "TextGen-Alphabetize-v0": "alphabetize",
+    "TextGen-Guess-v0": "guess",
+    "TextGen-Calculator-v0": "calculator",
 }
 
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 
+import games
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from stable_baselines3.common.env_checker import check_env as sb3_check
 from tiny import ASSISTANT, BOS, EOS, SYSTEM, TURN, USER, A, B, C
 
 from textenv import InputError, ScorerError
+from textenv.envs import TurnsTask
+from textenv.envs.entry_point import task_class
 from textenv.registry import env_ids
 
 
@@ -20,6 +23,10 @@ def test_every_env_passes_both_checkers_offline_with_no_warning(env_id, tmp_path
     # An env that only suits an old Gym stops installing: https://github.com/allenai/RL4LMs/pull/70
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     options = {"tokenizer": tiny.saved(tmp_path), "prompts": tiny.PROMPTS, "scorer": tiny.count_a}
+    if issubclass(task_class(env_id), TurnsTask):
+        options["tokenizer"] = games.tokenizer()
+    if env_id == "TextGen-Turns-v0":
+        options["environment"] = games.Echo
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         gymnasium_check(gym.make(env_id, **options))

@@ -345,6 +345,10 @@ def _load_whole(
     fresh = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
     missing = sorted(fresh - set(supplied))
     require(not missing, f"{source} is not a trained {kind}: it has no weights for {', '.join(missing[:3])}.")
+    for weight in model.parameters():
+        # Mapped from a file, it lies at any address. Kernels round differently there, so a resume would drift.
+        if weight.dtype == torch.float32 and weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     return model
 
 

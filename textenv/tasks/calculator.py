@@ -1,0 +1,92 @@
+"""`TextGen-Calculator-v0`: sums that are too large for a small model, and a tool that adds."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from textenv.data import PromptSource
+from textenv.envs.entry_point import EntryPoint
+from textenv.envs.turns_task import TurnsTask
+from textenv.errors import require_count
+from textenv.scorers.weighted import Scorers
+from textenv.tasks.math.answers import correct
+from textenv.turns.tools import Tool, by_name
+
+__all__ = ["add", "warm_start"]
+
+DIGITS = 5
+SUMS = {"train": 4000, "test": 400}
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    if not all(type(number) in (int, float) for number in (a, b)):
+        raise TypeError("a and b must be numbers")
+    return a + b
+
+
+def sums() -> list[dict[str, Any]]:
+    """Generated from a fixed seed. No sum is in both splits."""
+    splits = [split for split, count in SUMS.items() for _ in range(count)]
+    numbers = random.Random(0).sample(range(10 ** (DIGITS - 1), 10**DIGITS), 2 * len(splits))
+    return [
+        {"prompt": _question(a, b), "answer": a + b, "split": split}
+        for a, b, split in zip(numbers[::2], numbers[1::2], splits, strict=True)
+    ]
+
+
+def warm_start(count: int = 32) -> list[dict[str, Any]]:
+    """Rows for supervised training that show a call on one-digit sums, and nothing of what follows it.
+
+    :param count: how many rows
+    """
+    require_count(count=count)
+    draw = random.Random(0)
+    tools = [tool.schema for tool in by_name([add]).values()]
+    rows = []
+    for _ in range(count):
+        a, b = draw.randint(1, 9), draw.randint(1, 9)
+        call = {"type": "function", "function": {"name": "add", "arguments": {"a": a, "b": b}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        rows.append({"messages": [{"role": "user", "content": _question(a, b)}, calling], "tools": tools})
+    return rows
+
+
+def _question(a: int, b: int) -> str:
+    return f"What is {a} + {b}?"
+
+
+class CalculatorTask(TurnsTask):
+    """Add two five-digit numbers, with a tool that does it.
+
+    :param prompts: questions with an `answer`; by default, generated sums
+    :param scorer: by default `correct`: 1 if the last number in the model's own words is the answer, and else 0
+    :param tools: by default `add`
+    """
+
+    def __init__(
+        self,
+        *,
+        prompts: PromptSource | None = None,
+        scorer: Scorers | None = None,
+        tools: Sequence[Tool | Callable[..., Any]] = (),
+        max_new_tokens: int = 48,
+        max_turns: int = 2,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            prompts=sums() if prompts is None else prompts,
+            scorer=correct if scorer is None else scorer,
+            tools=tools or [add],
+            max_new_tokens=max_new_tokens,
+            max_turns=max_turns,
+            **options,
+        )
+
+
+make = EntryPoint(CalculatorTask)
