@@ -11,10 +11,15 @@ from stable_baselines3.common.logger import KVWriter
 from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
+from textenv.config.options import as_group
 from textenv.envs.stack import AnyEnv, find, not_learning, scorers_in, tasks_of
 from textenv.errors import InputError, require, require_count
+from textenv.lm.log_probs import log_ratios
+from textenv.lm.model import LanguageModel
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import EpisodeRunner
+from textenv.rollouts.trajectory import Trajectory
+from textenv.sampling.distribution import Sampling
 from textenv.scorers.elo import EloTournament
 from textenv.training.checkpoint import CheckpointFolder
 from textenv.training.files import PathLike
@@ -49,13 +54,16 @@ class Checkpoints(CheckpointFolder, BaseCallback):
 class Validation(BaseCallback):
     """Plays every prompt of `env` once, and logs the mean score, without KL or scaling, as `eval/score`.
 
-    It draws the same random numbers each time, and does not change the run. Its notes are saved with the agent.
+    It also logs each term, the length and the KL. It draws the same random numbers each time, and does not
+    change the run. Its notes are saved with the agent.
 
     :param env: not the test prompts: choosing a checkpoint by them would flatter the test result
     :param every: rollouts between validations
     :param best_path: save the agent there whenever its score is the best so far
     :param stop_at: end training at this score
     :param patience: end training after this many validations in a row with no new best
+    :param sampling: how its tokens are drawn; by default as in training
+    :param deterministic: always take the likeliest token
     """
 
     model: Agent
@@ -67,6 +75,8 @@ class Validation(BaseCallback):
         best_path: PathLike | None = None,
         stop_at: float | None = None,
         patience: int | None = None,
+        sampling: Sampling | None = None,
+        deterministic: bool = False,
     ) -> None:
         super().__init__()
         require_count(**{"validation.every": every, "validation.patience": patience})
@@ -86,6 +96,10 @@ class Validation(BaseCallback):
         self.best_path = best_path
         self.stop_at = stop_at
         self.patience = patience
+        self.sampling = as_group(Sampling, sampling)
+        self.deterministic = deterministic
+        # The latest means over the episodes that have a score, by their names under `eval/`.
+        self.measures: dict[str, float] = {}
 
     def has_stopped(self, agent: Agent) -> bool:
         """Whether the agent's validations so far are a reason to end its training."""
@@ -95,15 +109,34 @@ class Validation(BaseCallback):
         return reached or (self.patience is not None and notes["since_best"] >= self.patience)
 
     def score(self) -> float:
+        """Plays the prompts, and sets `measures`."""
         policy = self.model.policy
-        sampler = policy.sampler(generator=torch.Generator(policy.lm.device).manual_seed(distributed.rank()))
+        sampling = self.sampling or policy.sampling
+        generator = torch.Generator(policy.lm.device).manual_seed(distributed.rank())
+        sampler = policy.sampler(generator=generator, sampling=sampling, deterministic=self.deterministic)
         own = distributed.own_share(self.prompts)
         with distributed.single_process(), not_learning(self.envs):
             policy.bind(self.envs)
             episodes = EpisodeRunner(self.envs).play_prompts(sampler, own)
-        scores = distributed.all_gather([episode.info.get("score", np.nan) for episode in episodes])
-        require(not np.isnan(scores).all(), "No validation episode was scored.")
-        return float(np.nanmean(scores))
+        if (reference := self._reference()) is not None:
+            sampled = [episode.log_probs for episode in episodes]
+            transcripts = [episode.transcript for episode in episodes]
+            ratios = log_ratios(sampled, reference, transcripts, sampling.temperature)
+            for episode, each in zip(episodes, ratios, strict=True):
+                episode.info["kl"] = float(each.sum())
+        scored = [_measures(each) for each in episodes if "score" in each.info and not each.skipped]
+        rows = distributed.all_gather(scored)
+        require(rows, "No validation episode was scored.")
+        names = dict.fromkeys(name for row in rows for name in row)
+        self.measures = {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+        return self.measures["score"]
+
+    def _reference(self) -> LanguageModel | None:
+        """The one that training measures its KL from."""
+        for penalty in find(self.model.source.envs, KLPenaltyBase):
+            if penalty.reference is not None:
+                return penalty.reference
+        return self.model.policy.reference() if self.model.policy.has_reference else None
 
     def _init_callback(self) -> None:
         check_playable(self.envs, self.model.policy.lm)
@@ -113,13 +146,25 @@ class Validation(BaseCallback):
             return True
         score = self.score()
         notes = self.model.notes.setdefault("validation", {})
-        self.logger.record("eval/score", score)
+        for name, value in (self.measures | {"score": score}).items():
+            self.logger.record(f"eval/{name}", value)
         self.model.dump_logs()
         is_best = not notes or score > notes["best"]
         notes |= {"best": score, "since_best": 0} if is_best else {"since_best": notes["since_best"] + 1}
         if is_best and self.best_path is not None:
             self.model.save(self.best_path)
         return not self.has_stopped(self.model)
+
+
+def _measures(episode: Trajectory) -> dict[str, float]:
+    info = episode.info
+    return {
+        "score": info["score"],
+        **{f"scores/{name}": term for name, term in info.get("scores", {}).items()},
+        "ep_len_mean": len(episode),
+        "capped_fraction": info.get("finish_reason") == "length",
+        **({"kl": info["kl"]} if "kl" in info else {}),
+    }
 
 
 class WeightsAndBiases(BaseCallback):

@@ -183,8 +183,9 @@ def test_every_algorithm_is_chosen_by_name_and_obeys_a_mask_from_yaml(algo, proj
     settings = yaml.safe_load(CONFIG) | {"wrappers": [mask]}
     settings["agent"]["gae_lambda"] = 0.9
     (project / "job.yaml").write_text(yaml.safe_dump(settings))
-    assert main(["train", "job.yaml", "--out", "run", "--algo", algo]) == 0
-    assert ("has no gae_lambda" in capsys.readouterr().err) == (algo in ("grpo", "rloo", "quark"))
+    teacher = ["--agent.teacher", "model"] if algo == "distill" else []
+    assert main(["train", "job.yaml", "--out", "run", "--algo", algo, *teacher]) == 0
+    assert ("has no gae_lambda" in capsys.readouterr().err) == (algo in ("grpo", "rloo", "quark", "distill"))
     assert type(algorithm(algo).load(next((project / "run/checkpoints").iterdir()))).__name__.lower() == algo
     assert main(["eval", "run", "--out", "again"]) == 0
     first, second = (

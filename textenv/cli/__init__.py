@@ -61,6 +61,8 @@ def _run(arguments: Sequence[str]) -> int:
             raise unknown("command", command, COMMANDS)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: tell(f"\nwarning: {message}")
+            if command in ("train", "eval", "sft", "train-reward"):
+                importlib.import_module("textenv.cli.config").answer_early(command, rest)
             importlib.import_module(f"textenv.cli.{COMMANDS[command][0]}").run(rest)
     except (InputError, OSError, FloatingPointError, MemoryError, RuntimeError) as error:
         # On a CPU, torch raises a plain RuntimeError.

@@ -1,62 +1,70 @@
-"""A run's settings: a recipe or a YAML file, with flags on top, as one nested dict."""
+"""A run's settings: a recipe or a YAML file, with flags on top, as one nested dict. It imports no torch."""
 
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from textenv.agents import PolicyGradient
-from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import names, references, variables
-from textenv.cli.parser import Parser, assigned, flag_value, flag_values, read_flag, wants_help, without_flags
+from textenv.cli.options import TRAINERS, declare_groups, declare_top_options, parser_of
+from textenv.cli.parser import (
+    Parser,
+    assigned,
+    flag_names,
+    flag_value,
+    flag_values,
+    read_flag,
+    wants_help,
+    without_flags,
+)
 from textenv.cli.references import with_absolute_paths
 from textenv.cli.terminal import say
 from textenv.config import yaml_text
 from textenv.config.importing import split_path
 from textenv.config.options import options_of
+from textenv.config.outline import Finder, loaded, outlined
 from textenv.config.values import Unquoted, is_null, typed
 from textenv.data.files import read_text
-from textenv.envs.entry_point import task_class
 from textenv.errors import require, unknown
-from textenv.evaluation.evaluator import EvalSettings
 from textenv.recipes import RECIPES
-from textenv.training.budget import BUDGETS
 
 Config = dict[str, Any]
-Export = Literal["merged", "adapter"]
-EXPORT_HELP = "with LoRA, write the whole model or only the adapter"
 FORMAT_VERSION = 1
 
-_ENV_KINDS = {
-    "tokenizer": str | None,
-    "prompts": None,
-    "scorer": Any,
-    "reward_model": str | None,
-    "scorer_weights": list[float] | dict[str, float] | None,
-}
-_AGENT_KINDS = dict.fromkeys(["model", "env", "tokenizer", "seed", "tensorboard_log"]) | {
-    "learning_rate": float
-}
+
+def answer_early(command: str, arguments: Sequence[str]) -> None:
+    """Shows the help, or refuses a mistyped flag, from outlines of the classes that take seconds to import."""
+    parser = parser_of(command, outlined)
+    source, arguments = split_source(arguments)
+    if command not in TRAINERS:
+        declare_top_options(parser)
+    if {*flag_names(arguments)} <= {*parser.option_names} and not wants_help(arguments):
+        return
+    # A checkpoint's settings are those of the run around it.
+    if source and Path(source).suffix == ".zip":
+        if not wants_help(arguments):
+            return
+        source = None
+    with warnings.catch_warnings(action="ignore"):  # The command reads the file again, and warns then.
+        kind = command if command in TRAINERS else "train"
+        source = _recipe_for(source, arguments)
+        settings, arguments = read(source, kind, arguments, parser.option_names, tells=False)
+    if command not in TRAINERS:
+        algo = flag_value(arguments, "algo") or str(settings.get("algo") or "ppo")
+        if references.code_in({"algo": algo}) and not wants_help(arguments):
+            return
+        declare_groups(parser, _env_id(settings, arguments), _without_importing(algo, outlined), outlined)
+    parser.check_flags(arguments)
 
 
 def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Config:
-    """Adds the options of a run to `parser`, and reads them. `source` may be None only to show help."""
-    require(
-        source or wants_help(arguments),
-        f"Name a recipe, a YAML file or a run folder first: {parser.prog} toxicity ...",
-    )
+    """Adds the options of a run to `parser`, and reads them."""
+    require(source, f"Name a recipe, a YAML file or a run folder first: {parser.prog} toxicity ...")
     algo = flag_value(arguments, "algo")
-    _declare_top_options(parser)
-    if source in RECIPES and (variant := f"{source}-{(algo or '').lower()}") in RECIPES:
-        source = variant
-    settings, arguments = read(source, "train", arguments, parser.option_names)
-    env_settings = {} if is_null(settings.get("env")) else settings["env"]
-    require(isinstance(env_settings, dict), "`env` holds the env's settings: write its name as env.id.")
-    env_id = str(flag_value(arguments, "env.id") or env_settings.get("id") or "TextGen-v0")
+    declare_top_options(parser)
+    settings, arguments = read(_recipe_for(source, arguments), "train", arguments, parser.option_names)
+    env_id = _env_id(settings, arguments)
     written = str(settings.get("algo") or "ppo")
-    if wants_help(arguments):
-        _declare_groups(parser, env_id, _without_importing(algo or written))
-        return parser.parse(arguments)
 
     # A new path to the same class needs nothing from the old one, which may be gone.
     switches = algo and split_path(algo)[1].lower() != split_path(written)[1].lower()
@@ -64,7 +72,7 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     agent_class = names.algorithm(algo or written)
     if switches:
         _drop_foreign_settings(settings, names.algorithm(written), agent_class)
-    _declare_groups(parser, env_id, agent_class)
+    declare_groups(parser, env_id, agent_class)
     config = with_absolute_paths(parser.parse(arguments, _with_one_budget(settings, arguments)), Path.cwd())
     if any(text in ("\\n", "\\n\\n") for text in config["env"].get("stop_strings") or ()):
         advice = """For a line break, write "\\n" in double quotes, or in a flag '["\\n"]'."""
@@ -79,15 +87,15 @@ def name_code(settings: Config, arguments: Sequence[str], *algorithms: str) -> N
             settings = assigned(settings, name.split("."), read_flag(name, text))
     parts = [settings, *({"algo": each} for each in algorithms)]
     paths = dict.fromkeys(path for part in parts for path in references.code_in(part).values())
-    if paths and not wants_help(arguments):
+    if paths:
         say("\n  ".join(["These settings run Python code from outside textenv:", *paths]))
 
 
 def with_defaults(saved: Config) -> Config:
     """A run's config, and the default of each option that is newer than it. Nothing that it names is imported."""
     parser = Parser("textenv", None)
-    _declare_top_options(parser)
-    _declare_groups(parser, saved["env"]["id"], _without_importing(saved["algo"]))
+    declare_top_options(parser)
+    declare_groups(parser, saved["env"]["id"], _without_importing(saved["algo"]))
     return merged(parser.parse([]), saved)
 
 
@@ -103,7 +111,7 @@ def dump(config: Config, folder: Path | None = None) -> str:
 
 
 def read(
-    source: str | None, command: str, arguments: Sequence[str], options: Collection[str]
+    source: str | None, command: str, arguments: Sequence[str], options: Collection[str], tells: bool = True
 ) -> tuple[Config, Sequence[str]]:
     """The settings of a recipe, a file or a run, and the arguments that are left once its variables have theirs."""
     if not source:
@@ -112,7 +120,7 @@ def read(
     if not path.exists() and not path.suffix and "/" not in source:
         raise unknown("recipe", source, RECIPES)
     settings, own_flags, moves = _load(path / "config.yaml" if path.is_dir() else path, arguments)
-    for old, new in moves.items():
+    for old, new in moves.items() if tells else ():
         say(f"note: the run has moved, so {new} is taken for {old}.")
     written_for = settings.pop("command", "train" if source in RECIPES else command)
     require(written_for == command, f"{source} holds settings for `textenv {written_for}`.")
@@ -163,49 +171,33 @@ def _joined(first: Any, second: Any, path: Path, name: str = "") -> Config:
     return joined
 
 
+def _recipe_for(source: str | None, arguments: Sequence[str]) -> str | None:
+    """A recipe may have a variant for the algorithm that a flag asks for."""
+    variant = f"{source}-{(flag_value(arguments, 'algo') or '').lower()}"
+    return variant if source in RECIPES and variant in RECIPES else source
+
+
+def _env_id(settings: Config, arguments: Sequence[str]) -> str:
+    env_settings = {} if is_null(settings.get("env")) else settings["env"]
+    require(isinstance(env_settings, dict), "`env` holds the env's settings: write its name as env.id.")
+    return str(flag_value(arguments, "env.id") or env_settings.get("id") or "TextGen-v0")
+
+
 def _with_one_budget(settings: Config, arguments: Sequence[str]) -> Config:
     """A budget in a flag replaces the file's, and one in the file replaces the default, whatever their units."""
-    unset = dict.fromkeys(BUDGETS)
-    if any(name in BUDGETS and not is_null(Unquoted(text)) for name, text in flag_values(arguments)):
+    unset = dict.fromkeys(loaded("textenv.training.budget", "BUDGETS"))
+    if any(name in unset and not is_null(Unquoted(text)) for name, text in flag_values(arguments)):
         return settings | unset
     return unset | settings if unset.keys() & settings.keys() else settings
 
 
-def _without_importing(algo: str) -> type:
+def _without_importing(algo: str, find: Finder = loaded) -> type:
     """For an algorithm of the user's, the class with the options that most have."""
-    return PolicyGradient if references.code_in({"algo": algo}) else names.algorithm(algo)
-
-
-def _declare_top_options(parser: Parser) -> None:
-    parser.option("model", str, "distilbert/distilgpt2", "a hub name or a folder")
-    parser.option("prompts", str | list[str | Any] | None, None, "a file or a list; by default the env's own")
-    parser.option("algo", str, "ppo", f"{', '.join(names.ALGORITHMS)}, or the import path of your own")
-    parser.option("seed", int, 0, "the same seed gives the same run")
-    parser.option("total_timesteps", int | None, 20_000, "tokens to generate in training")
-    parser.option("total_rollouts", int | None, None, "instead, rollouts to learn from")
-    parser.option("total_epochs", float | None, None, "instead, passes over the prompts")
-    parser.option("export", Export, "merged", EXPORT_HELP)
-    parser.option(
-        "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
-    )
-    parser.option("callbacks", list[Any], [], "SB3 callbacks: each class_path and init_args")
-
-
-def _declare_groups(parser: Parser, env_id: str, agent_class: type) -> None:
-    parser.option("env.id", str, "TextGen-v0", "see `textenv list`")
-    parser.options_from(task_class(env_id), "env.", _ENV_KINDS)
-    parser.set_defaults({"env.tokenizer": None, "env.split": "train"})
-    parser.options_from(agent_class, "agent.", _AGENT_KINDS)
-    parser.options_from(Checkpoints, "checkpoints.", {"folder": None})
-    parser.option(
-        "validation.n_prompts", int, 0, "training prompts to set aside for validation; 0 turns it off"
-    )
-    parser.options_from(Validation, "validation.", {"env": None, "best_path": None})
-    parser.option("validation.export_best", bool, False, "export and evaluate the best weights, not the last")
-    parser.option(
-        "wandb", dict[str, Any] | None, None, "arguments of wandb.init, to log there too: {project: NAME}"
-    )
-    parser.options_from(EvalSettings, "eval.")
+    if references.code_in({"algo": algo}):
+        return find("textenv.agents", "PolicyGradient")
+    if algo.lower() in names.ALGORITHMS:
+        return find("textenv.agents", names.ALGORITHMS[algo.lower()])
+    return names.algorithm(algo)
 
 
 def merged(defaults: Any, given: Any) -> Any:

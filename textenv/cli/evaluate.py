@@ -1,4 +1,4 @@
-"""textenv eval RUN|RECIPE|FILE.yaml: measures a run before and after training, or else --model alone."""
+"""textenv eval RUN|CHECKPOINT|RECIPE|FILE.yaml: measures a run before and after training, or else --model alone."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -6,47 +6,62 @@ from pathlib import Path
 from typing import Any
 
 from textenv.cli import config as configs
+from textenv.cli import opening
 from textenv.cli.building import Builder
+from textenv.cli.logs import STEP
 from textenv.cli.moved_base import loadable
-from textenv.cli.parser import Parser, quiet_libraries
+from textenv.cli.options import parser_of
+from textenv.cli.parser import quiet_libraries
 from textenv.cli.record import Record, differences
 from textenv.cli.run_folder import RunFolder, evaluation_files
 from textenv.cli.terminal import escaped, say
 from textenv.cli.watchdog import watched
 from textenv.data.inline import written_in_yaml
+from textenv.errors import InputError
 from textenv.evaluation.report import as_text_table, cautions, figures
 from textenv.lm.model import LanguageModel
 
 
 def run(arguments: Sequence[str]) -> None:
-    parser = Parser("textenv eval", __doc__)
-    parser.option("out", str | None, None, "a new folder for eval.json and report.html")
     source, arguments = configs.split_source(arguments)
-    config = configs.parse(parser, source, arguments)
+    saved = None
+    if source and opening.is_checkpoint(source):
+        saved, source = source, _run_around(source)
+    config = configs.parse(parser_of("eval"), source, arguments)
     out = config.pop("out")
     if out:
         RunFolder(Path(out)).check_free()
     measured = RunFolder(Path(source or ""))
     is_run = source not in configs.RECIPES and measured.config.is_file()
-    export = measured.trained_model() if is_run else None
-    progress = measured.exported_progress() if is_run else []
-    state = measured.exported_state() if is_run else {}
+    state: dict[str, Any] = {}
+    progress = []
+    if saved:
+        training = opening.values_of(saved)["training"]
+        state = training.get("notes", {}) | dict.fromkeys(
+            ["tokens", "trained_tokens"], training["num_timesteps"]
+        )
+        progress = [row for row in measured.progress() if row.get(STEP, 0) <= state["tokens"]]
+    elif is_run:
+        measured.trained_model()
+        progress = measured.exported_progress()
+        state = measured.exported_state()
     changes = _changes_since(state["run"], config, measured.path) if "run" in state else []
 
     quiet_libraries()
-    builder = Builder(config)
-    with nullcontext() if is_run else written_in_yaml():
-        evaluator = builder.evaluator()
-    device = config["agent"]["device"]
-    models = [LanguageModel.for_reading(config["model"], builder.tokenizer, device)]
-    if export:
-        with loadable(export, config["model"]) as trained:
+    name, device = config["model"], config["agent"]["device"]
+    with opening.exported(name) if opening.is_checkpoint(name) else nullcontext(name) as start:
+        builder = Builder(config | {"model": str(start)})
+        with nullcontext() if is_run else written_in_yaml():
+            evaluator = builder.evaluator()
+        models = [LanguageModel.for_reading(start, builder.tokenizer, device)]
+    if is_run:
+        with opening.exported(saved) if saved else loadable(measured.model, name) as trained:
             models.append(LanguageModel.for_reading(trained, builder.tokenizer, device))
     evaluator.task.check_fits(models[0].room_for_prompt(evaluator.task.rules.max_new_tokens))
     say(f"Evaluating on {len(evaluator.prompts)} prompts")
     with watched():
         result = evaluator.compare(*models)
-    result["warnings"] += [*(measured.cautions() if is_run else []), *changes]
+    result["warnings"] += [*(measured.cautions() if is_run and not saved else []), *changes]
     if state:
         result["state"] = {name: state[name] for name in ("tokens", "trained_tokens")}
     show(result)
@@ -56,6 +71,15 @@ def run(arguments: Sequence[str]) -> None:
             folder.write(folder.config, configs.dump(config, folder.path))
             for name, text in evaluation_files(title_of(config), result, progress).items():
                 folder.write(folder.path / name, text)
+
+
+def _run_around(path: str) -> str:
+    opening.values_of(path)
+    if folder := opening.run_of(path):
+        return str(folder.path)
+    raise InputError(
+        f"{path} is not in a run folder, so name its task: textenv eval FILE.yaml --model {path}"
+    )
 
 
 def _changes_since(stored: dict[str, Any], config: configs.Config, folder: Path) -> list[str]:

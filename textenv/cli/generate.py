@@ -1,24 +1,25 @@
-"""textenv generate RUN|MODEL [PROMPT ...]: prints one completion a line, with control characters escaped."""
+"""textenv generate RUN|CHECKPOINT|MODEL [PROMPT ...]: prints one completion per line, escaping control codes."""
 
 import json
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from textenv.cli.config import read_file
+from textenv.cli import opening
+from textenv.cli.config import Config, read_file
 from textenv.cli.moved_base import loadable
-from textenv.cli.parser import Parser, quiet_libraries
+from textenv.cli.parser import Parser, flag_names, quiet_libraries
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import say
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.token_mask import TokenMask
 from textenv.data import load_prompts
+from textenv.data.demonstrations import load_demonstrations
 from textenv.envs.entry_point import task_class
 from textenv.envs.task import Task
-from textenv.errors import require
+from textenv.errors import InputError, require
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.generation import generate
 from textenv.sampling.distribution import Sampling
@@ -29,15 +30,13 @@ _LIMITS = ("max_new_tokens", "stop_tokens", "stop_strings", "keep_special_tokens
 
 def run(arguments: Sequence[str]) -> None:
     parser = Parser("textenv generate", __doc__)
-    parser.add_argument("source", type=str, help="a run folder, a model folder or a hub name")
+    parser.add_argument("source", type=str, help="a run folder, a checkpoint, a model folder or a hub name")
     parser.add_argument("texts", nargs="*", help="the prompts")
     parser.option("prompts", str | None, None, "a file of prompts")
     parser.option("prompt_column", str | None, None, "its column that holds them, where that is not plain")
     parser.option("max_new_tokens", int | None, None, "by default as in the run, or 20")
     parser.options_from(Sampling, "")
-    parser.option(
-        "chat", bool, False, "take each prompt for a user's turn, as a run on TextGen-Chat-v0 does anyway"
-    )
+    parser.option("chat", bool, False, "take each prompt for a user's turn; a run on chats does so unasked")
     parser.option(
         "chat_template_kwargs", dict[str, Any] | None, None, "the template's variables, over the run's"
     )
@@ -53,22 +52,14 @@ def run(arguments: Sequence[str]) -> None:
     sampling = Sampling(**{name: options[name] for name in Sampling.__dataclass_fields__})
 
     quiet_libraries()
-    folder = RunFolder(Path(options["source"]))
-    is_run = folder.config.is_file()
-    config = read_file(folder.config) if is_run else {}
-    for caution in folder.cautions() if is_run else []:
-        say(f"warning: {caution}")
+    lm, config = _open(options["source"], options["device"])
     env = config.get("env", {})
-    with (
-        loadable(folder.trained_model(), config["model"])
-        if is_run
-        else nullcontext(options["source"]) as model
-    ):
-        lm = LanguageModel(model, device=options["device"])
     limits = {name: env[name] for name in _LIMITS if name in env}
     limits |= {name: options[name] for name in _LIMITS if options.get(name) is not None}
     rules = Task(tokenizer=lm.tokenizer, prompts=prompts, split="all", **limits).rules
-    is_chat = options["chat"] or config.get("as_chat") or task_class(env.get("id", "TextGen-v0")).is_chat
+    is_chat = options["chat"]
+    if "chat" not in flag_names(arguments):
+        is_chat = lm.tokenizer.chat_template and _was_on_chats(config)
     variables = env.get("chat_template_kwargs") or config.get("chat_template_kwargs") or {}
     variables |= options["chat_template_kwargs"] or {}
     prompt_format = PromptFormat(lm.tokenizer, bool(is_chat), env.get("system_prompt"), variables)
@@ -83,6 +74,42 @@ def run(arguments: Sequence[str]) -> None:
     for prompt, completion in zip(prompts, completions, strict=True):
         row = {"prompt": prompt.content, "completion": completion}
         print(json.dumps(row) if options["json"] else _one_line(completion))
+
+
+def _open(source: str, device: str) -> tuple[LanguageModel, Config]:
+    """The model, and what is known of the settings that it was trained with."""
+    if opening.is_checkpoint(source):
+        with opening.exported(source) as model:
+            lm = LanguageModel(model, device=device)
+        around = opening.run_of(source)
+        return lm, read_file(around.config) if around else opening.config_in(source)
+    folder = RunFolder(Path(source))
+    if not folder.config.is_file():
+        return LanguageModel(source, device=device), {}
+    config = read_file(folder.config)
+    for caution in folder.cautions():
+        say(f"warning: {caution}")
+    with loadable(folder.trained_model(), config["model"]) as model:
+        return LanguageModel(model, device=device), config
+
+
+def _was_on_chats(config: Config) -> bool:
+    env = config.get("env", {})
+    if config.get("as_chat") or task_class(env.get("id", "TextGen-v0")).is_chat:
+        return True
+    try:
+        if isinstance(config.get("data"), str | list):
+            rows = load_demonstrations(
+                config["data"], config.get("prompt_column"), config.get("answer_column")
+            )
+            return all(row.prompt.messages for row in rows.items)
+        if config.get("prompts"):
+            return all(
+                prompt.messages for prompt in load_prompts(config["prompts"], env.get("prompt_column"))
+            )
+    except (InputError, OSError) as error:
+        say(f"warning: if the run was trained on chats, add --chat. Its data cannot be read to tell: {error}")
+    return False
 
 
 def _one_line(text: str) -> str:

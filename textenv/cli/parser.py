@@ -14,8 +14,9 @@ import jsonargparse
 
 from textenv.config import yaml_text
 from textenv.config.options import group_of, options_of
-from textenv.config.values import Unquoted, alternatives, is_null, item_kinds, typed
-from textenv.errors import InputError, require, unknown
+from textenv.config.trl_names import unknown_option
+from textenv.config.values import Unquoted, alternatives, is_null, is_switch_value, item_kinds, typed
+from textenv.errors import InputError, require
 
 # Their flags need no value.
 _SWITCHES = (bool, bool | None)
@@ -67,11 +68,7 @@ class Parser(jsonargparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str], settings: Mapping[str, Any] = {}) -> dict[str, Any]:
         """Defaults, overridden by `settings`, overridden by `arguments`."""
-        flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
-        for name in (flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")):
-            self._check(name)
-        if wants_help(flags):
-            self.parse_args(["--help"])
+        flags = self.check_flags(arguments)
         given = self.flatten(settings)
         for name in given:
             self._check(name)
@@ -90,7 +87,7 @@ class Parser(jsonargparse.ArgumentParser):
             # jsonargparse would import each class_path, and would read a text as YAML once more.
             if not _is_free_form(value, self._kinds[name]):
                 namespace[name] = value
-        rest = without_flags(flags, [name for name, _ in valued])
+        rest = self._switches_first(without_flags(flags, [name for name, _ in valued]))
         parsed = self.parse_args([*rest, *arguments[len(flags) :]], namespace=namespace).as_dict()
         for name, value in groups.items():
             inner = Parser(self.prog, None)
@@ -100,6 +97,15 @@ class Parser(jsonargparse.ArgumentParser):
             if self._kinds[name] not in _SWITCHES:
                 parsed = assigned(parsed, name.split("."), value)
         return parsed
+
+    def check_flags(self, arguments: Sequence[str]) -> Sequence[str]:
+        """Refuses an unknown flag, and shows the help if it is asked for. Returns what comes before any `--`."""
+        flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+        for name in flag_names(flags):
+            self._check(name)
+        if wants_help(flags):
+            self.parse_args(["--help"])
+        return flags
 
     def flatten(self, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         flat: dict[str, Any] = {}
@@ -117,6 +123,23 @@ class Parser(jsonargparse.ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(" ".join(message.split())) from ex
+
+    def _switches_first(self, words: Sequence[str]) -> list[str]:
+        """Each with its value, so that in `MODEL --chat Hi`, the prompt is not taken for one."""
+        if all(action.option_strings for action in self._actions):
+            return list(words)
+        switches, others = [], []
+        pending = list(words)
+        while pending:
+            word = pending.pop(0)
+            if not word.startswith("--"):
+                others.append(word)
+            elif "=" in word:
+                switches.append(word)
+            else:
+                value = pending.pop(0) if pending and is_switch_value(pending[0]) else "true"
+                switches.append(f"{word}={value}")
+        return switches + others
 
     def _typed(self, name: str, value: Any) -> Any:
         option = self._option_of(name)
@@ -139,7 +162,7 @@ class Parser(jsonargparse.ArgumentParser):
 
     def _check(self, name: str) -> None:
         if name != "help" and not self._option_of(name):
-            raise unknown("option", name, self.option_names)
+            raise unknown_option(name, self.option_names)
 
 
 def _kind_of(parameter: inspect.Parameter) -> Any:
@@ -180,6 +203,10 @@ def assigned(settings: Any, keys: Sequence[str], value: Any) -> dict[str, Any]:
         require(not isinstance(held, list), f"{key} is a list, so give the whole of it, as in [a, b].")
         held = held if isinstance(held, dict) else {}
     return settings | {key: assigned(held, inner, value) if inner else value}
+
+
+def flag_names(arguments: Sequence[str]) -> list[str]:
+    return [word[2:].partition("=")[0] for word in arguments if word.startswith("--")]
 
 
 def flag_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -32,19 +32,14 @@ class Run(NamedTuple):
     accepts_changes: bool
 
 
-def training_parser(command: str, description: str | None) -> Parser:
-    parser = Parser(f"textenv {command}", description)
-    parser.option("out", str | None, None, "the run folder to make")
-    parser.option("resume", bool, False, "go on from the folder's newest checkpoint, if it has one")
-    parser.option("accept_changes", bool, False, "resume although the prompts, data or a model have changed")
-    return parser
-
-
 @contextmanager
 def opened_run(
     parser: Parser, source: str | None, config: configs.Config, changeable: Sequence[str]
 ) -> Iterator[Run]:
-    """Takes the options above from `config`. A resumed run may differ only in or under the `changeable` ones."""
+    """Takes `out`, `resume` and `accept_changes` from `config`.
+
+    A resumed run may differ only in or under the `changeable` options.
+    """
     out = config.pop("out")
     resume = config.pop("resume")
     accept = config.pop("accept_changes")

@@ -158,7 +158,12 @@ class RunFolder:
         return logger.Logger(str(self.path), outputs)
 
     def trained_model(self) -> Path:
-        require(self.model.is_dir(), f"{self.path} has no model/ folder: that run did not finish training.")
+        saved = sorted(self.checkpoints.glob("step_*.zip"))
+        advice = f" Resume it, or name its checkpoint: {saved[-1]}" if saved else ""
+        require(
+            self.model.is_dir(),
+            f"{self.path} has no model/ folder: that run did not finish training.{advice}",
+        )
         return self.model
 
     def evaluation(self) -> dict[str, Any]:

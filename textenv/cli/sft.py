@@ -7,4 +7,4 @@ from textenv.supervised import SFT
 
 
 def run(arguments: Sequence[str]) -> None:
-    supervised.run("sft", __doc__, SFT, arguments)
+    supervised.run("sft", SFT, arguments)

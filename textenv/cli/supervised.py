@@ -4,15 +4,15 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from textenv import distributed
 from textenv.cli import config as configs
 from textenv.cli import names
 from textenv.cli.logs import UPDATES
+from textenv.cli.options import parser_of
 from textenv.cli.parser import quiet_libraries
 from textenv.cli.references import with_absolute_paths
-from textenv.cli.resuming import MACHINE_OPTIONS, Run, opened_run, training_parser
+from textenv.cli.resuming import MACHINE_OPTIONS, Run, opened_run
 from textenv.cli.signals import StopRequests
 from textenv.cli.terminal import say
 from textenv.config.options import options_of
@@ -24,18 +24,11 @@ from textenv.training.checkpoint import CheckpointFolder
 
 TrainerClass = type[SFT | RewardTrainer]
 FORMAT_VERSION = 1
-_KINDS: dict[str, Any] = {"model": str | None, "data": Any, "tokenizer": str | None, "tensorboard_log": None}
-_KINDS |= {"seed": int, "learning_rate": float}
 CHANGEABLE = ("n_epochs", "export", "checkpoints", *MACHINE_OPTIONS)
 
 
-def run(command: str, description: str | None, trainer_class: TrainerClass, arguments: Sequence[str]) -> None:
-    parser = training_parser(command, description)
-    parser.options_from(trainer_class, "", _KINDS)
-    parser.options_from(CheckpointFolder, "checkpoints.", {"folder": None})
-    parser.set_defaults({"seed": 0, "checkpoints.every": 500})
-    if command == "sft":
-        parser.option("export", configs.Export, "merged", configs.EXPORT_HELP)
+def run(command: str, trainer_class: TrainerClass, arguments: Sequence[str]) -> None:
+    parser = parser_of(command)
     source, arguments = configs.split_source(arguments)
     settings, arguments = configs.read(source, command, arguments, parser.option_names)
     configs.name_code(settings, arguments)

@@ -13,8 +13,9 @@ from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
 from textenv.cli.building import AGENT_MACHINE_OPTIONS, Builder
 from textenv.cli.evaluate import show, title_of
+from textenv.cli.options import parser_of
 from textenv.cli.parser import quiet_libraries
-from textenv.cli.resuming import Run, check_prompts, opened_run, training_parser
+from textenv.cli.resuming import Run, check_prompts, opened_run
 from textenv.cli.run_folder import RunFolder, evaluation_files
 from textenv.cli.signals import StopRequests
 from textenv.cli.terminal import say
@@ -41,7 +42,7 @@ CHANGEABLE = (
 def run(arguments: Sequence[str]) -> None:
     distributed.start()
     with distributed.failing_together():
-        parser = training_parser("train", __doc__)
+        parser = parser_of("train")
         source, arguments = configs.split_source(arguments)
         config = configs.parse(parser, source, arguments)
         _budget(config)  # A bad one is refused before the folder is made.

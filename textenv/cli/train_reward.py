@@ -7,4 +7,4 @@ from textenv.supervised import RewardTrainer
 
 
 def run(arguments: Sequence[str]) -> None:
-    supervised.run("train-reward", __doc__, RewardTrainer, arguments)
+    supervised.run("train-reward", RewardTrainer, arguments)

@@ -6,7 +6,8 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from textenv.errors import require, unknown
+from textenv.config.trl_names import unknown_option
+from textenv.errors import require
 
 
 def options_of(cls: type) -> dict[str, inspect.Parameter]:
@@ -45,7 +46,7 @@ def check_options(cls: type, names: Iterable[str]) -> None:
     for name in names:
         require(name not in getattr(cls, "fixed_options", ()), f"{cls.__name__} has no option {name!r}.")
         if name not in options:
-            raise unknown("option", name, [*options, *nested])
+            raise unknown_option(name, [*options, *nested])
 
 
 def as_group(group: Any, value: Any) -> Any:

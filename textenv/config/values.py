@@ -35,6 +35,10 @@ def is_null(value: Any) -> bool:
     return value is None or (isinstance(value, Unquoted) and value in ("null", "Null", "NULL", "~"))
 
 
+def is_switch_value(text: str) -> bool:
+    return text.lower() in _SWITCHES or is_null(Unquoted(text))
+
+
 def alternatives(kind: Any) -> list[Any]:
     """The members of a union. A `Literal` counts as the types of its values."""
     if typing.get_origin(kind) in (typing.Union, types.UnionType):

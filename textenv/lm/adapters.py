@@ -6,10 +6,10 @@ import json
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
-from textenv.errors import InputError, require, require_count, require_positive, unknown
+from textenv.errors import InputError, require, require_choice, require_count, require_positive, unknown
 from textenv.lm import nf4, storage, tying
 from textenv.lm.copies import full_copy, light_copy
 
@@ -31,6 +31,8 @@ _WRAPPER = "_textenv_peft_model"
 _ONLY_UPDATES = "_textenv_only_updates"
 # Initialisations that leave the base as it is. The others, such as PiSSA, take the first update out of it.
 _HARMLESS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+# Fields of a `LoraConfig` that are ours to set, or that only describe it.
+_NOT_PASSED_ON = {"r", "lora_alpha", "lora_dropout", "task_type", "base_model_name_or_path", "inference_mode"}
 # With one of these, an adapter cannot be merged, or is more than a fixed update to each weight.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -51,17 +53,40 @@ class LoRA:
     :param rank: of each update
     :param alpha: an update is scaled by alpha / rank
     :param target_modules: names of the layers, such as "q_proj"; by default every linear layer
+    :param peft_options: more arguments of peft's `LoraConfig`, such as {use_rslora: true}
     """
 
     rank: int = 8
     alpha: float = 16.0
     target_modules: Sequence[str] | None = None
+    peft_options: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         require_count(**{"lora.rank": self.rank})
         require_positive(**{"lora.alpha": self.alpha})
         if (names := self.target_modules) is not None:
             require(names and not isinstance(names, str), "lora.target_modules is a list of names.")
+
+    @classmethod
+    def of(cls, config: "LoraConfig") -> "LoRA":
+        """What a `peft.LoraConfig` says, in a form that a checkpoint can hold."""
+        require(
+            type(config).__name__ == "LoraConfig",
+            f"lora takes a LoRA, a dict of its fields or a peft.LoraConfig, not a {type(config).__name__}.",
+        )
+        if config.lora_dropout:
+            warnings.warn(
+                "lora_dropout is left out: dropout is always off, as it is in sampling.", stacklevel=4
+            )
+        defaults = _peft().LoraConfig().to_dict()
+        given = {name: value for name, value in config.to_dict().items() if value != defaults.get(name)}
+        # With no target_modules, peft chooses by the kind of model, and not every layer as we do.
+        options = {"target_modules": None} | {
+            name: given[name] for name in given if name not in _NOT_PASSED_ON
+        }
+        if isinstance(options["target_modules"], set):
+            options["target_modules"] = sorted(options["target_modules"])
+        return cls(config.r, config.lora_alpha, peft_options=options)
 
 
 def base_model_of(model: "PeftModel") -> PreTrainedModel:
@@ -189,12 +214,21 @@ def with_new_adapter(
             raise unknown("layer in lora.target_modules:", wanted, known)
     chosen = [name for name in layers if _is_named(name, settings.target_modules or [name])]
     task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    config = _peft().LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha,
-        target_modules=chosen,
-        fan_in_fan_out=type(layers[chosen[0]]) is Conv1D,
-        task_type=None if model.get_output_embeddings() is None else task_type,
+    options = {
+        "r": settings.rank,
+        "lora_alpha": settings.alpha,
+        "target_modules": chosen,
+        "fan_in_fan_out": type(layers[chosen[0]]) is Conv1D,
+        "task_type": None if model.get_output_embeddings() is None else task_type,
+    }
+    known = {field.name for field in fields(_peft().LoraConfig)} - _NOT_PASSED_ON
+    for name in settings.peft_options or ():
+        require_choice("key of lora.peft_options:", name, known)
+    config = _peft().LoraConfig(**options | (settings.peft_options or {}))
+    require(
+        not changes_base(config) and config.init_lora_weights != "eva",
+        f"init_lora_weights={config.init_lora_weights!r} depends on more than the config. "
+        "Call peft.get_peft_model yourself, and pass that as the model.",
     )
     with torch.random.fork_rng(devices=[]), storage.shown_in_fp32(layers.values()):
         torch.default_generator.manual_seed(seed)
@@ -202,6 +236,7 @@ def with_new_adapter(
             adapted = _peft().get_peft_model(model, config)
         except ValueError as error:
             raise InputError(f"peft cannot adapt this model. Choose lora.target_modules. {error}") from error
+    check_trainable(adapted)
     pin_base(adapted)
     vars(model)[_WRAPPER] = adapted
     return adapted

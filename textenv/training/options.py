@@ -58,7 +58,8 @@ class TrainingOptions:
     :param adam: the optimiser's other settings
     :param micro_batch_size: texts in a forward pass. It changes the memory needed, never the gradient.
     :param trainable_blocks: train only this many top blocks, instead of all weights
-    :param lora: train a low-rank adapter, instead of the weights. A reference then shares them.
+    :param lora: train a low-rank adapter, instead of the weights. A reference then shares them. In Python
+        it may be a `peft.LoraConfig`.
     :param weights: how frozen weights and the reference are held. What trains is always in fp32. "nf4" is
         QLoRA, and needs `lora` and bitsandbytes.
     :param precision: of the arithmetic in the blocks, and of the KV cache. It is never finer than `weights`:
@@ -104,7 +105,7 @@ class TrainingOptions:
         self.adam = as_group(Adam, adam)
         self.micro_batch_size = micro_batch_size
         self.trainable_blocks = trainable_blocks
-        self.lora = as_group(LoRA, lora)
+        self.lora = as_group(LoRA, lora) if isinstance(lora, LoRA | dict | None) else LoRA.of(lora)
         self.weights = weights
         self.precision = precision
         self.activation_checkpointing = activation_checkpointing
