@@ -6,7 +6,7 @@ import torch
 
 from textenv.agents import losses
 from textenv.agents.groups import GroupPolicyGradient
-from textenv.agents.policy_gradient import Outputs
+from textenv.agents.policy_gradient import Outputs, zero_without_advantage
 from textenv.envs.stack import EnvSource
 from textenv.errors import require_choice
 from textenv.lm.loading import ModelSource
@@ -51,6 +51,7 @@ class GRPO(GroupPolicyGradient):
             task = torch.where(std > 0, task / std, 0.0)
         return task[:, None] + losses.group_centered(losses.returns_to_go(rollout.kl_rewards), counted)
 
+    @zero_without_advantage
     def loss(self, batch: Rollout, now: Outputs) -> torch.Tensor:
         if self.ratio == "sequence":
             now = now._replace(ratio=losses.sequence_ratio(now.ratio, batch.mask))
