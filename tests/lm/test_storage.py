@@ -6,9 +6,11 @@ import pytest
 import tiny
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from textenv.core import Transcript
 from textenv.lm import casting, nf4, storage
+from textenv.lm.decoding import Decoder
 from textenv.lm.log_probs import episode_log_probs, token_log_probs
 from textenv.lm.model import LanguageModel
 
@@ -128,3 +130,36 @@ def test_a_flash_attention_model_gets_torchs_attention_and_a_warning():
         lm = network(model)
     assert lm.can_pack
     assert torch.equal(log_probs(lm), log_probs(network(tiny.model("llama"))))
+
+
+class Casts(TorchDispatchMode):
+    """The sizes of the tensors whose dtype is changed."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._to_copy.default and result.dtype != args[0].dtype:
+            self.sizes.append(result.numel())
+        return result
+
+
+@pytest.mark.parametrize(
+    ("family", "weights", "top"), [("llama", "fp32", None), ("gpt2", "bf16", 1), ("gemma2", "bf16", 1)]
+)
+def test_a_decoding_step_in_bf16_casts_no_matrix_and_no_cache(family, weights, top):
+    lm = network(tiny.model(family), weights)
+    lm.train_only(top)
+    lm.run_with("bf16", False)
+    prompt = Transcript.of((7, 8, 9) * 8, ())
+    decoder = Decoder(lm, [prompt])
+    with Casts() as casts:
+        decoder.advance([0], [(10,)])
+        logits = decoder.logits()
+    assert max(casts.sizes) <= 128  # The widest layer's output for one token. The smallest matrix has 512.
+    assert {each.dtype for layer in decoder._cache.layers for each in (layer.keys, layer.values)} == {
+        torch.bfloat16
+    }
+    assert torch.allclose(logits, lm.logits(lm.next_hidden([prompt.with_action(10)])), atol=0.03)

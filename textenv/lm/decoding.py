@@ -12,7 +12,7 @@ from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm.cpu.matmul import only_at, prepack_weights
 from textenv.lm.frozen_blocks import Recording
-from textenv.lm.kv_cache import preallocate
+from textenv.lm.kv_cache import hold_in, preallocate
 from textenv.lm.layout import pad, positions
 from textenv.lm.model import LanguageModel
 from textenv.lm.patching import Forwards
@@ -40,6 +40,8 @@ class Decoder:
             return
         if prepack and lm.precision == "fp32":
             self._linears = prepack_weights(lm.model, len(transcripts))
+        elif prepack:
+            self._linears = lm.cast_once()
         self._frozen = lm.frozen_blocks if record else None
         self._blocks = lm.blocks
         text_config = lm.model.config.get_text_config()
@@ -108,6 +110,7 @@ class Decoder:
         if len(distinct) < len(texts):
             self._select([distinct[text] for text in texts])
             self.hidden = self.hidden[[distinct[text] for text in texts]]
+        hold_in(self._cache, lm.compute_dtype)
         preallocate(self._cache)
 
     def _run(self, ids: torch.Tensor, layers: Forwards) -> torch.Tensor:

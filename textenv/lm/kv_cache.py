@@ -3,9 +3,19 @@
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 SPARE_TOKENS = 32
+
+
+def hold_in(cache: Cache | None, dtype: torch.dtype) -> None:
+    """Under autocast, rotated keys come in fp32, and attention would cast them all again for each token."""
+    if dtype == torch.float32:
+        return
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", []):
+        if type(layer) in _KEEPING_DTYPE and layer.get_seq_length():
+            layer.keys, layer.values, layer.dtype = layer.keys.to(dtype), layer.values.to(dtype), dtype
+            layer.__class__ = _KEEPING_DTYPE[type(layer)]
 
 
 def preallocate(cache: Cache | None) -> None:
@@ -45,6 +55,17 @@ class _PreallocatedLayer(DynamicLayer):
             held[: len(rows)] = held[rows]
         self.keys, self.values = self.keys[: len(rows)], self.values[: len(rows)]
         self._buffers = [buffer[: len(rows)] for buffer in self._buffers]
+
+
+class _SlidingLayer(DynamicSlidingWindowLayer):
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return super().update(key_states.to(self.dtype), value_states.to(self.dtype), *args, **kwargs)
+
+
+# A preallocated layer casts what it is given by writing it.
+_KEEPING_DTYPE = {DynamicLayer: DynamicLayer, DynamicSlidingWindowLayer: _SlidingLayer}
 
 
 def _lengthened(held: torch.Tensor, tokens: int) -> torch.Tensor:

@@ -19,7 +19,7 @@ from transformers.cache_utils import Cache
 
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
-from textenv.lm import casting, settings
+from textenv.lm import casting, placement, settings
 from textenv.lm import layout as layouts
 from textenv.lm.adapters import replaceable_modules
 from textenv.lm.copies import light_copy
@@ -50,6 +50,8 @@ class LanguageModel(Network):
 
     # False where the head is only a stand-in, as in a critic or a reward model.
     can_write = True
+    # Whether it is only read, and nobody chose its device.
+    _follows_agent = False
 
     def __init__(
         self,
@@ -104,7 +106,14 @@ class LanguageModel(Network):
             model = light_copy(load_generator(model))
             own = next(model.parameters())
             device = own.device if device == "auto" and not own.is_cpu else device
-        return cls(model, tokenizer, device, weights).requires_grad_(False)
+        lm = cls(model, tokenizer, placement.chosen(device), weights).requires_grad_(False)
+        lm._follows_agent = device == "auto"
+        return lm
+
+    def follow_agent(self) -> None:
+        """Call it before reading with one that `for_reading` gave."""
+        if self._follows_agent:
+            placement.follow(self)
 
     @property
     def head(self) -> nn.Linear:
@@ -202,6 +211,10 @@ class LanguageModel(Network):
             inputs["position_ids"] = inputs["position_ids"] + self._first_position
         if "cache" in inputs:
             inputs[self._cache_name] = inputs.pop("cache")
+        if self.precision != "fp32":  # Autocast would cast the head's whole weight, for no token.
+            layers = layers | {
+                self.head: lambda states: states.new_empty(len(states), 0, len(self.head.weight))
+            }
         with self.running(layers), self.head.register_forward_pre_hook(keep_input):
             outputs = self.model(**inputs, **self.output_options)
         return seen[0].float(), outputs.get(self._cache_name)
@@ -290,8 +303,15 @@ class LanguageModel(Network):
 
     def _own_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Some models scale, cap or bias logits after the head. Run that code, on our states."""
+
+        def swap_input(*_: object) -> torch.Tensor:
+            torch.set_autocast_enabled(
+                self.device.type, False
+            )  # The blocks are done, and the head is in fp32.
+            return hidden[None]
+
         without_blocks = self.shards.left_out() if self.shards else nullcontext()
-        with without_blocks, self.head.register_forward_pre_hook(lambda _, __: hidden[None]):
+        with without_blocks, self.autocast(), self.head.register_forward_pre_hook(swap_input):
             inputs = self._lay_out([Transcript.of((1,), (1,))]).inputs
             return self.model(**inputs, **self.output_options, use_cache=False).logits[0]
 

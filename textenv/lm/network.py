@@ -173,10 +173,12 @@ class Network(nn.Module):
             # Torch's own function: the switch in transformers works only in train mode, where dropout is on.
             for block in self._top(None):
                 forwards[block] = functools.partial(_checkpointed, block.forward, layers)
-        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        autocast = torch.autocast(self.device.type, dtype, self.precision != "fp32")
-        with forwards_replaced(forwards), autocast:
+        with forwards_replaced(forwards), self.autocast():
             yield
+
+    def autocast(self) -> torch.autocast:
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        return torch.autocast(self.device.type, dtype, self.precision != "fp32")
 
     @contextmanager
     def probing(self) -> Iterator[None]:
