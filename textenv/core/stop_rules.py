@@ -14,6 +14,9 @@ from textenv.errors import require
 if TYPE_CHECKING:  # It imports torch.
     from transformers import PreTrainedTokenizerBase
 
+# What a token decodes to by itself, if it holds part of a character.
+PARTIAL = "\N{REPLACEMENT CHARACTER}"
+
 FinishReason = Literal[
     "stop_token",
     "stop_string",
@@ -70,6 +73,14 @@ class StopRules:
                 return "stop_string"
         return "length" if len(completion) >= self.max_new_tokens else None
 
+    def new_finish_reason(self, completion: Sequence[int], is_continued: bool = False) -> FinishReason | None:
+        """`finish_reason`, for a completion that had none before its last token. It seldom decodes anything."""
+        if completion[-1] in self.stop_ids:
+            return "stop_token"
+        if self.stop_strings and self._may_end_in_stop(completion):
+            return self.finish_reason(completion, is_continued)
+        return "length" if len(completion) >= self.max_new_tokens else None
+
     def text(self, completion: Sequence[int], is_continued: bool = False) -> str:
         """Decoded whole, so that a character split over several tokens stays whole, and cut at its stop."""
         ids = completion[:-1] if completion and completion[-1] in self.stop_ids else completion
@@ -83,6 +94,36 @@ class StopRules:
 
     def decode(self, ids: Sequence[int], is_continued: bool = False) -> str:
         return self._decode(ids, is_continued, skip_special_tokens=not self.keep_special_tokens)
+
+    def _may_end_in_stop(self, completion: Sequence[int]) -> bool:
+        """Never wrongly False. A stop string can only be completed by a token that holds its last character."""
+        if self._last_characters.isdisjoint(f" {self._piece(completion[-1])}"):  # A decoder may add a space.
+            return False
+        # Enough whole characters for the longest stop, and one more, since a text's first space may be dropped.
+        needed = max(map(len, self.stop_strings)) + 1
+        start = len(completion) - 1
+        while start and needed > 0:
+            start -= 1
+            if (piece := self._piece(completion[start])) and PARTIAL not in piece:
+                needed -= max(1, len(piece.strip()))
+        if start == 0:
+            return True
+        ending = self._searched(completion[start:], is_continued=False)
+        return any(stop in ending for stop in self.stop_strings)
+
+    def _piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self._searched([token], is_continued=True)
+        return self._pieces[token]
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        return {}
+
+    @cached_property
+    def _last_characters(self) -> set[str]:
+        last = {stop[-1] for stop in self.stop_strings}
+        return last if "".join(self.stop_strings).isascii() else last | {PARTIAL}
 
     def _searched(self, ids: Sequence[int], is_continued: bool) -> str:
         """The text that stop strings are looked for in: a scorer's, with the special tokens that they name."""

@@ -130,7 +130,7 @@ class EpisodeBatch:
     def act(self, row: int, token: int) -> bool:
         """Appends `token`, and says so. One that ends the row's text is held instead."""
         completion = [*self._transcripts[row].completion, token]
-        if reason := self.task.rules.finish_reason(completion, self._is_continued[row]):
+        if reason := self.task.rules.new_finish_reason(completion, self._is_continued[row]):
             self._held[row] = token, reason
         else:
             self._append(row, token)

@@ -92,7 +92,7 @@ class TurnBatch(EpisodeBatch):
         transcript = self._transcripts[row]
         conversation = self._conversations[row]
         ids = (*transcript.turn, token)
-        reason = self.task.rules.finish_reason(ids)
+        reason = self.task.rules.new_finish_reason(ids)
         if reason is None and len(transcript.ids) + 1 >= self.task.max_total_tokens:
             reason = "max_total_tokens"
         if conversation.error:

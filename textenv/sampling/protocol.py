@@ -68,7 +68,7 @@ def complete(sampler: Sampler, prompts: Sequence[Ids], rules: StopRules) -> list
     def step(live: list[int]) -> dict[int, Ids]:
         for row, token in zip(live, stream.choose(None).tokens.tolist(), strict=True):
             completions[row].append(token)
-        return {row: (completions[row][-1],) for row in live if not rules.finish_reason(completions[row])}
+        return {row: (completions[row][-1],) for row in live if not rules.new_finish_reason(completions[row])}
 
     decode(stream, len(prompts), step)
     return [rules.text(ids) for ids in completions]
