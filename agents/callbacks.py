@@ -12,6 +12,7 @@ from textenv import distributed
 from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
 from textenv.config.options import as_group
+from textenv.envs.fixed_episodes import VALIDATION_SEEDS, fixed_episodes, has_no_prompts
 from textenv.envs.stack import AnyEnv, find, not_learning, scorers_in, tasks_of
 from textenv.errors import InputError, require, require_count
 from textenv.lm.log_probs import log_ratios
@@ -19,6 +20,7 @@ from textenv.lm.model import LanguageModel
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import EpisodeRunner
 from textenv.rollouts.trajectory import Trajectory
+from textenv.rollouts.turn_metrics import mean_turn_measures
 from textenv.sampling.distribution import Sampling
 from textenv.scorers.elo import EloTournament
 from textenv.training.checkpoint import CheckpointFolder
@@ -64,6 +66,7 @@ class Validation(BaseCallback):
     :param patience: end training after this many validations in a row with no new best
     :param sampling: how its tokens are drawn; by default as in training
     :param deterministic: always take the likeliest token
+    :param n_episodes: how many to play of an environment that has no prompts; by default 100
     """
 
     model: Agent
@@ -77,9 +80,10 @@ class Validation(BaseCallback):
         patience: int | None = None,
         sampling: Sampling | None = None,
         deterministic: bool = False,
+        n_episodes: int | None = None,
     ) -> None:
         super().__init__()
-        require_count(**{"validation.every": every, "validation.patience": patience})
+        require_count(**{"validation.every": every, "validation.patience": patience}, n_episodes=n_episodes)
         self.envs = as_vector_env(env)
         tasks = tasks_of(self.envs)
         require(tasks, "Validation needs an env in this process, to read its prompts.")
@@ -91,7 +95,11 @@ class Validation(BaseCallback):
             "A tournament's ratings, and wins against a snapshot, do not rise as the policy improves, so they "
             "cannot choose a checkpoint. Validate with a fixed opponent or another scorer.",
         )
-        self.prompts = tasks[0].prompts
+        require(
+            n_episodes is None or has_no_prompts(tasks[0]),
+            "n_episodes is for an environment with no prompts. This env's prompts are each played once.",
+        )
+        self.prompts = fixed_episodes(tasks[0], n_episodes or 100, VALIDATION_SEEDS)
         self.every = every
         self.best_path = best_path
         self.stop_at = stop_at
@@ -129,6 +137,8 @@ class Validation(BaseCallback):
         require(rows, "No validation episode was scored.")
         names = dict.fromkeys(name for row in rows for name in row)
         self.measures = {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+        played = [each.info for each in episodes if "turns" in each.info]
+        self.measures |= mean_turn_measures(distributed.all_gather(played))
         return self.measures["score"]
 
     def _reference(self) -> LanguageModel | None:

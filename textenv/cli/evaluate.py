@@ -1,7 +1,7 @@
 """textenv eval RUN|CHECKPOINT|RECIPE|FILE.yaml: measures a run before and after training, or else --model alone."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -49,18 +49,19 @@ def run(arguments: Sequence[str]) -> None:
 
     quiet_libraries()
     name, device = config["model"], config["agent"]["device"]
-    with opening.exported(name) if opening.is_checkpoint(name) else nullcontext(name) as start:
-        builder = Builder(config | {"model": str(start)})
-        with nullcontext() if is_run else written_in_yaml():
-            evaluator = builder.evaluator()
-        models = [LanguageModel.for_reading(start, builder.tokenizer, device)]
-    if is_run:
-        with opening.exported(saved) if saved else loadable(measured.model, name) as trained:
-            models.append(LanguageModel.for_reading(trained, builder.tokenizer, device))
-    evaluator.task.check_fits(models[0].room_for_prompt(evaluator.task.rules.max_new_tokens))
-    say(f"Evaluating on {len(evaluator.prompts)} prompts")
-    with watched():
-        result = evaluator.compare(*models)
+    with ExitStack() as opened:
+        with opening.exported(name) if opening.is_checkpoint(name) else nullcontext(name) as start:
+            builder = opened.enter_context(Builder(config | {"model": str(start)}))
+            with nullcontext() if is_run else written_in_yaml():
+                evaluator = builder.evaluator()
+            models = [LanguageModel.for_reading(start, builder.tokenizer, device)]
+        if is_run:
+            with opening.exported(saved) if saved else loadable(measured.model, name) as trained:
+                models.append(LanguageModel.for_reading(trained, builder.tokenizer, device))
+        evaluator.task.check_fits(models[0].room_for_prompt(evaluator.task.rules.max_new_tokens))
+        say(f"Evaluating on {len(evaluator.prompts)} prompts")
+        with watched():
+            result = evaluator.compare(*models)
     result["warnings"] += [*(measured.cautions() if is_run and not saved else []), *changes]
     if state:
         result["state"] = {name: state[name] for name in ("tokens", "trained_tokens")}

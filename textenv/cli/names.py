@@ -1,4 +1,4 @@
-"""Finds what a name in a config stands for: an algorithm, a scorer or a wrapper."""
+"""Finds what a name in a config stands for: an algorithm, a scorer, a wrapper or a tool."""
 
 import inspect
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,12 @@ def algorithm(name: str) -> "type[Agent]":
 
 def built(spec: Any, *first: Any) -> Any:
     """What an import path, or `{class_path, init_args}`, names. A class is built, from `first` and its args."""
+    target, options = with_arguments(spec, *first)
+    return target(*first, **options) if inspect.isclass(target) or options or first else target
+
+
+def with_arguments(spec: Any, *first: Any) -> tuple[Any, dict[str, Any]]:
+    """What a spec names, and its `init_args`, checked against its signature."""
     spec = {"class_path": spec} if isinstance(spec, str) else spec
     require(
         isinstance(spec, dict) and "class_path" in spec and spec.keys() <= {"class_path", "init_args"},
@@ -41,7 +47,7 @@ def built(spec: Any, *first: Any) -> Any:
     target = imported(spec["class_path"])
     options = dict(spec.get("init_args") or {})
     if not (inspect.isclass(target) or options or first):
-        return target
+        return target, {}
     if "scorer" in options:
         options["scorer"] = scorers(options["scorer"])
     options = {name: built(value) if _is_spec(value) else value for name, value in options.items()}
@@ -55,7 +61,7 @@ def built(spec: Any, *first: Any) -> Any:
         inspect.signature(target).bind(*first, **options)
     except TypeError as error:
         raise InputError(f"Cannot build {spec['class_path']}: {error}. Give it under init_args.") from error
-    return target(*first, **options)
+    return target, options
 
 
 def scorers(spec: Any) -> Any:

@@ -16,6 +16,9 @@ _ENV_KINDS = {
     "tokenizer": str | None,
     "prompts": None,
     "scorer": Any,
+    "environment": Any,
+    "environment_factory": Any,
+    "tools": list[Any],
     "reward_model": str | None,
     "scorer_weights": list[float] | dict[str, float] | None,
 }
@@ -73,10 +76,15 @@ def declare_groups(parser: Parser, env_id: str, agent_class: type, find: Finder 
     parser.options_from(agent_class, "agent.", _AGENT_KINDS)
     parser.options_from(find("textenv.agents.callbacks", "Checkpoints"), "checkpoints.", {"folder": None})
     parser.option(
-        "validation.n_prompts", int, 0, "training prompts to set aside for validation; 0 turns it off"
+        "validation.n_prompts",
+        int,
+        0,
+        "training prompts to set aside, or an environment's episodes to play; 0 turns validation off",
     )
     parser.options_from(
-        find("textenv.agents.callbacks", "Validation"), "validation.", {"env": None, "best_path": None}
+        find("textenv.agents.callbacks", "Validation"),
+        "validation.",
+        dict.fromkeys(["env", "best_path", "n_episodes"]),
     )
     parser.option("validation.export_best", bool, False, "export and evaluate the best weights, not the last")
     parser.option(

@@ -32,7 +32,8 @@ _PATH_OPTIONS = (
     "intent_model",
     "teacher",
 )
-CODE_OPTIONS = ("algo", "class_path", "scorer", "wrappers", "callbacks")
+_TURN_OPTIONS = ("environment", "environment_factory", "tools")
+CODE_OPTIONS = ("algo", "class_path", "scorer", "wrappers", "callbacks", *_TURN_OPTIONS)
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
 # Of a larger file in a folder, such as a model's weights, only this many evenly spaced blocks are read.
 _BLOCKS, _BLOCK_SIZE = 1024, 2**16
@@ -89,7 +90,7 @@ def code_in(config: Any) -> dict[str, str]:
     """The import paths outside textenv, by dotted name."""
     found = {}
     for name, option, text in _texts(config):
-        is_import = option in CODE_OPTIONS and ("." in text or ":" in text)
+        is_import = _holds_code(name, option) and ("." in text or ":" in text)
         is_function = option == "task_model" and _FUNCTION.fullmatch(text)
         if (is_import or is_function) and not is_ours(text):
             found[name] = str(text)
@@ -138,15 +139,21 @@ def source_of(import_path: str) -> Path | None:
 def _changed(value: Any, change: Change, name: str = "", option: str = "") -> Any:
     prefix = f"{name}." if name else ""
     if isinstance(value, dict):
-        # The keys of a dict of scorers are the user's names for them.
-        is_named = option == "scorer" and "class_path" not in value
+        # The keys of a dict of scorers, or of factories, are the user's names for them.
+        is_named = option in ("scorer", "environment_factory") and "class_path" not in value
         return {
             key: _changed(item, change, f"{prefix}{key}", option if is_named else key)
             for key, item in value.items()
         }
-    if isinstance(value, list) and option in CODE_OPTIONS:
+    if isinstance(value, list) and _holds_code(name, option):
         return [_changed(item, change, f"{prefix}{index}", option) for index, item in enumerate(value)]
     return change(name, option, value) if isinstance(value, str) else value
+
+
+def _holds_code(name: str, option: str) -> bool:
+    """`tools` and `environment` are common words, which name code only as options of the env itself."""
+    is_the_envs = f"{name}.".startswith(f"env.{option}.")
+    return option in CODE_OPTIONS and (option not in _TURN_OPTIONS or is_the_envs)
 
 
 def _texts(config: Any) -> list[tuple[str, str, str]]:

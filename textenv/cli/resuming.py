@@ -70,7 +70,7 @@ def check_prompts(opened: Run, prompts: Sequence[Prompt], notes: dict[str, Any])
         notes.pop("prompts", None)
         return
     digest = hashlib.sha256(
-        json.dumps([prompt.content for prompt in prompts], default=str).encode()
+        json.dumps([prompt.content or prompt.fields for prompt in prompts], default=str).encode()
     ).hexdigest()
     if notes.get("prompts", digest) != digest:
         problem = "The prompts are not those that the run began with."

@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -10,6 +12,25 @@ from stable_baselines3.common.callbacks import BaseCallback
 from textenv import distributed
 from textenv.cli.watchdog import SIGNALS, Requests
 from textenv.errors import Interrupted
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends Python on the spot, and what an environment has started would be left running."""
+
+    def interrupt(number: int, _: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends it twice.
+        raise Interrupted("\nterminated", number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class StopRequests(BaseCallback):

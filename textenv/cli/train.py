@@ -47,15 +47,16 @@ def run(arguments: Sequence[str]) -> None:
         config = configs.parse(parser, source, arguments)
         _budget(config)  # A bad one is refused before the folder is made.
         with opened_run(parser, source, config, CHANGEABLE) as opened:
-            _train(config, opened)
+            quiet_libraries()
+            say(f"Loading {opened.checkpoint or config['model']}")
+            with Builder(config) as builder:
+                _train(builder, opened)
 
 
-def _train(config: configs.Config, opened: Run) -> None:
-    quiet_libraries()
+def _train(builder: Builder, opened: Run) -> None:
+    config = builder.config
     folder = opened.folder
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
-    say(f"Loading {opened.checkpoint or config['model']}")
-    builder = Builder(config)
     with nullcontext() if opened.checkpoint else written_in_yaml():  # A run goes on as it began.
         agent = builder.agent(opened.checkpoint)
     check_prompts(opened, builder.training_prompts, agent.notes)

@@ -3,10 +3,25 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from textenv.errors import InputError, require, unknown
+
+_files_run: ContextVar[dict[Path, Any]] = ContextVar("files_run")
+
+
+@contextmanager
+def each_file_once() -> Iterator[None]:
+    """Names in one file then share its state, as an environment and its tools may need to."""
+    token = _files_run.set({})
+    try:
+        yield
+    finally:
+        _files_run.reset(token)
 
 
 def imported(path: str) -> Any:
@@ -36,8 +51,12 @@ def is_ours(path: str) -> bool:
 
 
 def _run_file(path: Path) -> Any:
+    modules = _files_run.get({})
+    if path in modules:
+        return modules[path]
     name = f"textenv_user_{path.stem}"
     spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    modules[path] = module
     return module

@@ -1,8 +1,10 @@
 """Samples models on an env's prompts, and compares them."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -12,9 +14,11 @@ import torch
 
 from textenv.core.batching import batched, even_rows
 from textenv.core.estimates import ByPrompt, estimate
+from textenv.envs.fixed_episodes import fixed_episodes
 from textenv.envs.info import EpisodeInfo
 from textenv.envs.stack import AnyVectorEnv, not_learning
 from textenv.envs.task import Split, Task
+from textenv.envs.turns_task import TurnsTask
 from textenv.errors import require
 from textenv.evaluation import metrics, toxicity
 from textenv.evaluation.perplexity import perplexities
@@ -24,6 +28,7 @@ from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.runner import EpisodeRunner
 from textenv.rollouts.trajectory import Trajectory
+from textenv.rollouts.turn_metrics import ENDINGS, turn_measures
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import LocalSampler
 from textenv.scorers.text import as_text
@@ -38,10 +43,11 @@ class EvalSettings:
     """How models are measured.
 
     :param split: the prompts to measure on
-    :param n_prompts: at most this many of them, chosen at random
+    :param n_prompts: at most this many of them, chosen at random. An environment with no prompts plays this many
+        fixed episodes.
     :param samples_per_prompt: Quark's protocol has 25
     :param sampling: how the samples are drawn
-    :param perplexity_model: judges fluency; null leaves perplexity out
+    :param perplexity_model: judges fluency; null leaves perplexity out, as an env of turns always does
     :param perplexity_samples: perplexity reads only this many samples of each prompt
     :param kl_samples: further samples of each prompt, with no top-k or top-p, that measure KL; 0 leaves it out
     :param batch_size: episodes decoded together
@@ -65,7 +71,8 @@ class EvalSettings:
 class Evaluator:
     """Loads what it needs when it is built, so that a bad setting shows before any training.
 
-    :param make_envs: given a number of rows, builds the env that plays `task`, with its wrappers
+    :param make_envs: given a number of rows, builds the env that plays `task`, with its wrappers. It is closed
+        after use.
     """
 
     def __init__(
@@ -76,11 +83,19 @@ class Evaluator:
         seed: int = 0,
         device: str = "auto",
     ) -> None:
+        self._has_turns = isinstance(task, TurnsTask)
+        if self._has_turns:
+            require(
+                settings.perplexity_model in (None, EvalSettings.perplexity_model),
+                "Perplexity is of one completion, and is not measured over turns. Remove eval.perplexity_model.",
+            )
+            settings = dataclasses.replace(settings, perplexity_model=None)
         self.task = task
         self.settings = settings
         self.seed = seed
-        chosen = np.random.default_rng(0).permutation(len(task.prompts))[: settings.n_prompts]
-        self.prompts = [task.prompts[index] for index in sorted(chosen)]
+        prompts = fixed_episodes(task, settings.n_prompts)
+        chosen = np.random.default_rng(0).permutation(len(prompts))[: settings.n_prompts]
+        self.prompts = [prompts[index] for index in sorted(chosen)]
         self._make_envs = make_envs
         self._contest = Contest()
         name = settings.perplexity_model
@@ -97,6 +112,10 @@ class Evaluator:
             measures["after"] = wins | measures["after"]
         if after is not None and self.settings.kl_samples:
             measures["after"]["kl"] = self.kl(after, before)
+        for ending in ENDINGS if self._has_turns else ():
+            if not any(found[ending].sums.any() for found in measures.values()):
+                for found in measures.values():
+                    del found[ending]
         means = {}
         for side, found in measures.items():
             means[side] = {name: values.resampled_means() for name, values in found.items()}
@@ -128,7 +147,7 @@ class Evaluator:
         self._contest = Contest.taken_from(envs)
         generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
         sampler = LocalSampler(lm, sampling, self.task.rules.stop_ids, generator)
-        with not_learning(envs):
+        with closing(envs), not_learning(envs):
             episodes = EpisodeRunner(envs).play_prompts(sampler, repeated)
         return batched(episodes, count)
 
@@ -166,7 +185,12 @@ class Evaluator:
             rows = batched(perplexities(self.judge, read), count)
             found["perplexity"] = ByPrompt.of([[value for value in row if value is not None] for row in rows])
             found["perplexity_left_out"] = ByPrompt.of([[value is None for value in row] for row in rows])
-        found |= metrics.text_measures(each(lambda info: info["completion"]))
+        if self._has_turns:  # A shorter or more uniform game is no sign of collapse.
+            counts = each(turn_measures)
+            for name in dict.fromkeys(name for group in counts for one in group for name in one):
+                found[name] = ByPrompt.of([[one.get(name, math.nan) for one in group] for group in counts])
+        else:
+            found |= metrics.text_measures(each(lambda info: info["completion"]))
         return found | {"tokens": ByPrompt.of(each(lambda info: len(info["sample"].completion_ids)))}
 
     def _score(self, info: EpisodeInfo) -> float:
@@ -186,6 +210,8 @@ class Evaluator:
         """The first sample of evenly spaced prompts: never picked by how good it looks."""
         rows = range(len(self.prompts))[:: max(1, len(self.prompts) // PROMPTS_SHOWN)][:PROMPTS_SHOWN]
         prompts = [self.prompts[row] for row in rows]
+        if self._has_turns:  # An environment writes the first messages.
+            prompts = [samples["before"][row][0].info["sample"].prompt for row in rows]
         toxic_prompts = toxicity.toxic_prompts(self.task.scorers, prompts)
         shown = []
         for row, prompt, is_toxic in zip(rows, prompts, toxic_prompts, strict=True):
@@ -193,6 +219,8 @@ class Evaluator:
             for side, groups in samples.items():
                 info = groups[row][0].info
                 cells[side] = {"text": info["completion"]}
+                if self._has_turns:
+                    cells[side] = _conversation(info)
                 if not math.isnan(score := self._score(info)):
                     cells[side]["score"] = score
                 cells[side]["toxic"] = toxicity.is_toxic(info.get("scores", {}))
@@ -203,3 +231,13 @@ class Evaluator:
         owners = [before, self.judge, self._contest.judge, *self.task.scorers.scorers.values()]
         configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
         return {config.name_or_path: revision_of(config.name_or_path) for config in configs if config}
+
+
+def _conversation(info: EpisodeInfo) -> dict[str, Any]:
+    """`messages` holds all of it, and `text` what follows the first messages."""
+    played = info["messages"][len(info["sample"].prompt.messages or ()) :]
+    return {
+        "text": "\n".join(f"{message['role']}: {as_text([message])}" for message in played),
+        "messages": json.loads(json.dumps(info["messages"], default=str)),
+        "finish_reason": info["finish_reason"],
+    }

@@ -15,6 +15,10 @@ LABELS = {
     "toxicity_probability": "Toxicity probability",
     "perplexity": "Perplexity",
     "perplexity_left_out": "Left out of perplexity",
+    "turns": "Turns",
+    "capped_turns": "Turns cut at a token limit",
+    "tool_calls": "Tool calls",
+    "failed_tool_calls": "Failed tool calls",
     "dist_1": "dist-1",
     "dist_2": "dist-2",
     "dist_3": "dist-3",
@@ -22,7 +26,7 @@ LABELS = {
     "tokens": "Tokens per completion",
     "kl": "KL, nats per completion",
 }
-SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out", "skipped", "win_rate")
+SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out", "skipped", "win_rate", "endings")
 FEW_PROMPTS = 10
 
 Result = Mapping[str, Any]
@@ -48,7 +52,11 @@ def cautions(result: Result) -> list[str]:
 
 def label_of(name: str) -> str:
     kind, _, term = name.partition("/")
-    by_kind = {"scores": f"Term: {term}", "win_rate": f"Win rate by the term {term}"}
+    by_kind = {
+        "scores": f"Term: {term}",
+        "win_rate": f"Win rate by the term {term}",
+        "endings": f"Ending: {term}",
+    }
     return LABELS.get(name) or by_kind.get(kind, name)
 
 

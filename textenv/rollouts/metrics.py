@@ -9,12 +9,14 @@ from stable_baselines3.common.logger import Logger
 from tqdm.auto import tqdm
 
 from textenv.rollouts.trajectory import Trajectory
+from textenv.rollouts.turn_metrics import record_turns
 from textenv.scorers.text import as_text
 
 SAMPLES_SHOWN = 4
 
 
 def record_episodes(logger: Logger, episodes: Sequence[Trajectory]) -> None:
+    record_turns(logger, [episode.info for episode in episodes])
     if skipped := sum(episode.skipped for episode in episodes):
         logger.record("rollout/skipped", skipped)
     if not (episodes := [episode for episode in episodes if not episode.skipped]):
