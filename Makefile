@@ -52,6 +52,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Without their requirements: gem-llm pins old versions of ours, and openenv-core brings a web interface.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --ignore-requires-python gem-llm openenv-core
 	touch $@
 
 # A light environment: it holds the floors, and finds torch and the test tools in $(VENV).

@@ -1,0 +1,142 @@
+"""A Gymnasium env with discrete actions, played by name."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from textenv.errors import InputError, require
+
+_ESCAPE = re.compile(r"\x1b\[([0-?]*)([@-~])")
+_COLOURS = ["gray", "red", "green", "yellow", "blue", "magenta", "cyan", "white"]
+_MARKS = {"1": "bold", "4": "underlined", "7": "inverted"} | {
+    str(first + index): colour for first in (30, 40, 90, 100) for index, colour in enumerate(_COLOURS)
+}
+
+
+def from_gymnasium(
+    env: str | Callable[..., gym.Env],
+    actions: Sequence[str],
+    *,
+    instructions: str = "",
+    describe: Callable[[Any], str] | None = None,
+    invalid_reward: float = -1.0,
+    **kwargs: Any,
+) -> Callable[[], "GymnasiumEnvironment"]:
+    """Turns a Gymnasium env with `Discrete` actions into an `environment`.
+
+    :param env: An id, or a function that makes the env with `render_mode="ansi"`.
+    :param actions: A name for each action, in order. The last one that a turn names is played.
+    :param instructions: What the model is told before the first state.
+    :param describe: Turns an observation into text, in place of the env's own rendering.
+    :param invalid_reward: The reward of a turn that names no action. The env is not stepped.
+    :param kwargs: Passed to `gym.make`, or to the function.
+    """
+    require(not isinstance(actions, str), f"actions must be a list of names, not the text {actions!r}.")
+    names = [str(name).strip() for name in actions]
+    require(
+        all(names) and len({name.lower() for name in names}) == len(names),
+        f"Each action needs a name of its own, whatever its case. These are {names}.",
+    )
+    if isinstance(env, str):
+        make = functools.partial(_make, env, describe is None, kwargs)
+    else:
+        require(callable(env), "Every row needs its own env, so pass an id or a function that makes one.")
+        make = functools.partial(env, **kwargs)
+    environment = functools.partial(GymnasiumEnvironment, make, names, instructions, describe, invalid_reward)
+    environment().close()  # Refuses an env that does not fit, before any model is loaded.
+    return environment
+
+
+class GymnasiumEnvironment:
+    def __init__(
+        self,
+        make: Callable[[], gym.Env],
+        names: list[str],
+        instructions: str,
+        describe: Callable[[Any], str] | None,
+        invalid_reward: float,
+    ) -> None:
+        self.env = make()
+        try:
+            self.first_action = _check(self.env, names, needs_rendering=describe is None)
+        except InputError:
+            self.env.close()
+            raise
+        self.instructions = instructions
+        self.describe = describe
+        self.invalid_reward = invalid_reward
+        self.request = f"Reply with one of: {', '.join(names)}."
+        # Longest first, so that "pick up" is not read as "up".
+        ordered = sorted(enumerate(names), key=lambda pair: -len(pair[1]))
+        choices = "|".join(f"(?P<action{index}>{re.escape(name)})" for index, name in ordered)
+        self.pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[str, dict]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        parts = [self.instructions, self._text(observation), self.request]
+        return "\n\n".join(filter(None, parts)), info
+
+    def step(self, text: str) -> tuple[str, float, bool, bool, dict]:
+        named = [str(match.lastgroup) for match in self.pattern.finditer(text)]
+        if not named:
+            return f"That is not an action. {self.request}", self.invalid_reward, False, False, {}
+        action = self.first_action + int(named[-1].removeprefix("action"))
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._text(observation), float(reward), bool(terminated), bool(truncated), info
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _text(self, observation: object) -> str:
+        text: object = self.describe(observation) if self.describe else self.env.render()
+        if not isinstance(text, str):
+            source = "describe" if self.describe else "The env's render()"
+            raise InputError(f"{source} must return text, not {type(text).__name__}.")
+        return spell_colours(text).strip("\n")
+
+
+def spell_colours(text: str) -> str:
+    """Writes a red `S` as `[red:S]`. Dropping the colour would hide where FrozenLake's player stands."""
+    plain, *rest = _ESCAPE.split(text)
+    marks: list[str] = []
+    for codes, command, piece in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        if command == "m":
+            # A colour beyond the named ones is 38 or 48, and then its own numbers.
+            for code in re.findall(r"[34]8;5;\d+|[34]8;2;\d+;\d+;\d+|\d+", codes or "0"):
+                code = code.lstrip("0")
+                if code in ("", "22", "24", "27", "39", "49"):
+                    marks = []
+                else:
+                    marks.append(_MARKS.get(code, code))
+        plain += f"[{' '.join(marks)}:{piece}]" if marks and piece else piece
+    return plain
+
+
+def _make(env_id: str, needs_rendering: bool, kwargs: dict[str, Any]) -> gym.Env:
+    try:
+        env = gym.make(env_id, **kwargs)
+    except gym.error.Error as error:
+        raise InputError(f"Gymnasium cannot make {env_id!r}: {error}") from error
+    # Only a made env says which modes it has, and asking for one that it lacks warns or fails.
+    if needs_rendering and env.render_mode is None and "ansi" in env.metadata.get("render_modes", ()):
+        env.close()
+        return _make(env_id, False, kwargs | {"render_mode": "ansi"})
+    return env
+
+
+def _check(env: gym.Env, names: list[str], needs_rendering: bool) -> int:
+    """The number of the env's first action."""
+    name = env.spec.id if env.spec else type(env.unwrapped).__name__
+    space = env.action_space
+    if not isinstance(space, gym.spaces.Discrete):
+        raise InputError(f"from_gymnasium needs Discrete actions, and those of {name} are {space}.")
+    require(space.n == len(names), f"{name} has {space.n} actions, but {len(names)} were named: {names}.")
+    require(
+        env.render_mode == "ansi" or not needs_rendering,
+        f"{name} does not render as text. Make it with render_mode='ansi' if it has that mode, "
+        "or pass describe=, a function from an observation to text.",
+    )
+    return int(space.start)

@@ -1,0 +1,20 @@
+"""Imports the optional library that an adapter needs."""
+
+import importlib
+import logging
+from types import ModuleType
+
+from textenv.errors import InputError
+
+
+def library(module: str, package: str, adapter: str) -> ModuleType:
+    # GEM calls `logging.basicConfig` as it is imported, which would print every library's INFO lines.
+    # That call does nothing while the root logger has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{adapter} needs {package} ({error}). Run: pip install {package}") from error
+    finally:
+        logging.root.removeHandler(placeholder)
