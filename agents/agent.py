@@ -20,11 +20,11 @@ from stable_baselines3.common.utils import configure_logger, get_system_info
 from stable_baselines3.common.vec_env import VecNormalize
 
 from textenv import distributed
-from textenv.agents import parameters, saving, stock_callbacks
+from textenv.agents import parameters, progress, saving, stock_callbacks
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
 from textenv.data import PromptSource
-from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find, rules_of, tasks_of
+from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find, rules_of, set_trainer_state, tasks_of
 from textenv.errors import require, require_choice, require_count
 from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.export import ExportDtype, dtype_of
@@ -39,6 +39,7 @@ from textenv.rollouts.source import RolloutSource, rollout_size
 from textenv.rollouts.trajectory import Trajectory
 from textenv.sampling import LocalSampler
 from textenv.sampling.distribution import Sampling
+from textenv.scorers.trainer_state import TrainerState
 from textenv.training import state
 from textenv.training.budget import BUDGETS, Budget
 from textenv.training.files import PathLike, write_folder
@@ -87,6 +88,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self.batch_size = batch_size
         self.sampling = as_group(Sampling, sampling)
         self.n_rollouts = 0
+        self.trainer_state = TrainerState()
         # JSON values that callbacks keep with the agent.
         self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
@@ -149,6 +151,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
             tokens, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         end = self.spent(budget.name) + budget.amount
+        self._share_progress(budget.name, end)
         start = self.num_timesteps
         callback.on_training_start(locals(), globals())
         iteration = 0
@@ -170,6 +173,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
                 self.train(rollout)
                 self.n_rollouts += 1
+                self._share_progress(budget.name, end)
                 if log_interval and iteration % log_interval == 0:
                     self.logger.record("time/iterations", iteration, exclude="tensorboard")
                     self.dump_logs()
@@ -187,9 +191,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         require_choice("budget", budget, BUDGETS)
         if budget != "total_epochs":
             return Fraction(self.n_rollouts if budget == "total_rollouts" else self.num_timesteps)
-        tasks = tasks_of(self.source.envs)
-        require(tasks, "total_epochs needs an env in this process, to count its prompts. Use total_rollouts.")
-        return Fraction(self._episode_num, len(tasks[0].prompts) * (self._group_size or tasks[0].group_size))
+        return Fraction(self._episode_num, self._episodes_per_epoch)
 
     def collect_rollout(self) -> Rollout:
         """Plays one rollout with the current policy, without learning from it."""
@@ -422,6 +424,19 @@ class Agent(TrainingOptions, BaseAlgorithm):
     @property
     def _group_size(self) -> int | None:
         return None
+
+    @property
+    def _episodes_per_epoch(self) -> int:
+        tasks = tasks_of(self.source.envs)
+        require(tasks, "total_epochs needs an env in this process, to count its prompts. Use total_rollouts.")
+        return len(tasks[0].prompts) * (self._group_size or tasks[0].group_size)
+
+    def _steps_per_rollout(self, episodes: int) -> int:
+        return math.ceil(episodes / self.batch_size)
+
+    def _share_progress(self, budget: str, end: Fraction) -> None:
+        self.trainer_state = progress.trainer_state(self, budget, end)
+        set_trainer_state(self.source.envs, self.trainer_state)
 
     def _collect(self) -> list[Trajectory]:
         # Each time, since another agent may have played this env, and a callback may have changed a setting.

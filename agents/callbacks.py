@@ -13,7 +13,7 @@ from textenv.agents.agent import Agent
 from textenv.agents.self_play import SelfPlay
 from textenv.config.options import as_group
 from textenv.envs.fixed_episodes import VALIDATION_SEEDS, fixed_episodes, has_no_prompts
-from textenv.envs.stack import AnyEnv, find, not_learning, scorers_in, tasks_of
+from textenv.envs.stack import AnyEnv, find, not_learning, scorers_in, set_trainer_state, tasks_of
 from textenv.errors import InputError, require, require_count
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
@@ -122,6 +122,7 @@ class Validation(BaseCallback):
         sampling = self.sampling or policy.sampling
         generator = torch.Generator(policy.lm.device).manual_seed(distributed.rank())
         sampler = policy.sampler(generator=generator, sampling=sampling, deterministic=self.deterministic)
+        set_trainer_state(self.envs, self.model.trainer_state)
         own = distributed.own_share(self.prompts)
         with distributed.single_process(), not_learning(self.envs):
             policy.bind(self.envs)

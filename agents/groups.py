@@ -6,6 +6,7 @@ import torch
 
 from textenv.agents import losses
 from textenv.agents.policy_gradient import Outputs, PolicyGradient, zero_without_advantage
+from textenv.envs.info import is_capped
 from textenv.envs.stack import EnvSource
 from textenv.errors import require, require_count, require_positive
 from textenv.lm.loading import ModelSource
@@ -95,7 +96,7 @@ class GroupPolicyGradient(PolicyGradient):
             wanted = rollout_size(self.source.envs, self.n_episodes, self.group_size)
             mask = mask & (varied & (varied.cumsum(0) <= wanted))[:, None]
         if self.mask_capped:
-            finished = [info.get("finish_reason") != "length" for info in rollout.infos]
+            finished = [not is_capped(info) for info in rollout.infos]
             mask = mask & torch.tensor(finished, device=mask.device)[:, None]
         return mask
 

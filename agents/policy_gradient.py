@@ -164,6 +164,9 @@ class PolicyGradient(Agent):
     def _returns(self, rollout: Rollout) -> torch.Tensor:
         return losses.returns_to_go(rollout.rewards)
 
+    def _steps_per_rollout(self, episodes: int) -> int:
+        return self.n_epochs * super()._steps_per_rollout(episodes)
+
     def _shuffled(self, rollout: Rollout) -> list[int]:
         return self.random.permutation(len(rollout)).tolist()
 

@@ -150,6 +150,9 @@ class Quark(Agent):
         if self.entropy_target:
             self.ent_coef = adapt(self.ent_coef, 1 - nll / len(episodes) / self.entropy_target, share)
 
+    def _steps_per_rollout(self, episodes: int) -> int:
+        return self.gradient_steps
+
     def _minibatches(self) -> Iterator[list[int]]:
         while True:
             order = self.random.permutation(len(self.pool.episodes)).tolist()

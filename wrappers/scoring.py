@@ -30,7 +30,10 @@ class ScoreBase(FinalRewardBase):
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         finished = [step for step in endings if "sample" in step.info]
         samples = [step.info["sample"] for step in finished]
-        return settle_some(endings, finished, lambda: map(self._add, finished, self.scorers(samples)))
+        has_terms = [bool(step.info.get("scores")) for step in finished]
+        return settle_some(
+            endings, finished, lambda: map(self._add, finished, self.scorers(samples, has_terms))
+        )
 
     def _add(self, step: FinalStep, terms: dict[str, float]) -> FinalReward:
         total = self.scorers.total(terms)

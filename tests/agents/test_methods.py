@@ -2,6 +2,7 @@
 
 import copy
 
+import gymnasium as gym
 import pytest
 import tiny
 import torch
@@ -247,3 +248,23 @@ def test_a_teacher_that_cannot_teach_is_refused_before_any_rollout(tmp_path):
 def test_settings_that_make_no_sense_are_refused_by_name(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_an_episode_with_a_capped_turn_is_left_out_though_it_goes_on():
+    class TwoTurns:
+        def reset(self, *, seed=None, options=None):
+            self.turns = 0
+            return "a", {}
+
+        def step(self, text):
+            self.turns += 1
+            return "b", len(text), self.turns == 2, False, {}
+
+    options = {"tokenizer": tiny.tokenizer(), "environment": TwoTurns, "max_new_tokens": 3}
+    envs = gym.make_vec("TextGen-Turns-v0", 16, **options)
+    half_end = tiny.fixed_model(torch.tensor([0.0, *[-1e4] * 6, 0.0, *[-1e4] * 8]))
+    agent = tiny.agent(envs, half_end, GRPO, mask_capped=True)
+    rollout = agent.collect_rollout()
+    finished = [episode.completion.count(tiny.EOS) == 2 for episode in rollout.episodes]
+    assert 0 < sum(finished) < 16
+    assert agent._trained_tokens(rollout).any(1).tolist() == finished

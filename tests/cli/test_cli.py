@@ -33,7 +33,7 @@ def matches(completions, wanted):
     return [text.split().count(word) for text, word in zip(completions, wanted)]
 def breaks(completion_ids):
     calls.append(1)
-    return [sum(ids) if len(calls) < 2 else None for ids in completion_ids]
+    return [sum(ids) if len(calls) < 2 else float("nan") for ids in completion_ids]
 """
 
 
@@ -171,7 +171,7 @@ def test_a_bad_config_is_refused(text, message, project, capsys):
 
 def test_a_scorer_that_fails_mid_run_costs_no_training(project, capsys):
     assert main(["train", "job.yaml", "--out", "run", "--env.scorer", "rewards.py:breaks"]) == 2
-    assert "'breaks' returned None" in capsys.readouterr().err
+    assert "'breaks' returned nan" in capsys.readouterr().err
     [checkpoint] = (project / "run/checkpoints").iterdir()
     assert PPO.load(checkpoint).policy.updates == 2
 

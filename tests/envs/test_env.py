@@ -225,9 +225,7 @@ def test_a_step_outside_an_episode_is_refused():
         env.reset(options={"promt": "a"})
 
 
-@pytest.mark.parametrize(
-    "result", [[float("nan")], [None], [float("inf")], ["1"], [], [1, 2], 1.0, None, [[1.0]]]
-)
+@pytest.mark.parametrize("result", [[float("nan")], [float("inf")], ["1"], [], [1, 2], 1.0, None, [[1.0]]])
 def test_a_bad_score_is_an_error_that_names_the_scorer(result):
     with pytest.raises(ScorerError, match="'mine' returned"):
         tiny.play(tiny.env(scorer={"mine": lambda: result}), [EOS])

@@ -123,14 +123,14 @@ def test_length_and_repetition_refuse_bad_settings(build, message):
         build()
 
 
-def test_only_the_marker_skips_an_episode():
+def test_the_marker_or_a_lone_none_skips_an_episode_and_a_nan_is_refused():
     # A NaN from a faulty scorer must not pass for a deliberate skip.
     def total(value, weight=1.0):
         weighted = WeightedScorers(lambda completions: [value], [weight])
         return weighted.total(*weighted([Sample(Prompt("a"), "b", (tiny.B,), "length")]))
 
     assert math.isnan(total(SKIPPED)) and math.isnan(total(pickle.loads(pickle.dumps(SKIPPED)), weight=0.0))
-    with pytest.raises(ScorerError, match=r"returned None.*SKIPPED"):
-        total(None)
+    with pytest.warns(UserWarning, match="returned None"):
+        assert math.isnan(total(None))
     with pytest.raises(ScorerError, match="returned nan"):
         total(math.nan)

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from trl import rewards
 
-from textenv import InputError, ScorerError
+from textenv import InputError
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import TrainingWarning
@@ -48,8 +48,7 @@ def test_a_row_that_trl_cannot_grade_is_skipped_not_scored_zero():
     with pytest.warns(TrainingWarning, match="row unknown"):
         graded, skipped = WeightedScorers(rewards.accuracy_reward)(samples)
     assert graded == {"accuracy_reward": 1} and math.isnan(skipped["accuracy_reward"])
-    with pytest.raises(ScorerError, match="SKIPPED"):
-        WeightedScorers(lambda **given: [1.0, None])(samples)
+    assert WeightedScorers([rewards.accuracy_reward, tiny.one])(samples)[1] == {"one": 1}
 
 
 def test_a_missing_solution_column_is_named_before_training():

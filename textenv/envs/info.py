@@ -26,7 +26,7 @@ class EpisodeInfo(TypedDict, total=False):
     score: float
     """At the last step: the weighted sum of the scorers, plus each turn's reward. NaN for a skipped episode."""
     scores: dict[str, float]
-    """At the last step: each unweighted term, by name."""
+    """At the last step: each unweighted term, by name. One that its scorer gave as None is absent."""
     sample: Sample
     """At the last step: what the scorers were given."""
     seed: int
@@ -56,6 +56,11 @@ class EpisodeInfo(TypedDict, total=False):
 def is_skipped(info: EpisodeInfo) -> bool:
     """Whether a scorer gave the episode no score. It then ends as `truncated`, and adds nothing to the reward."""
     return math.isnan(info.get("score", 0.0))
+
+
+def is_capped(info: EpisodeInfo) -> bool:
+    """Whether a token budget cut the episode, or one of its turns, short."""
+    return info.get("finish_reason") in ("length", "max_total_tokens") or bool(info.get("capped_turns"))
 
 
 def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:

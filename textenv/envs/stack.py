@@ -15,6 +15,7 @@ from textenv.envs.batch import TextEnvBase
 from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
+from textenv.scorers.trainer_state import TrainerState
 from textenv.scorers.weighted import WeightedScorers
 
 Layer = TypeVar("Layer")
@@ -47,11 +48,20 @@ def find_with_rows(env: AnyEnv, kind: type[Layer]) -> list[tuple[Layer, slice]]:
     return list(found.values())
 
 
+def scorer_groups(env: AnyEnv) -> list[WeightedScorers]:
+    owners = [layer.task if isinstance(layer, TextEnvBase) else layer for layer in layers(env)]
+    return [group for owner in owners if isinstance(group := vars(owner).get("scorers"), WeightedScorers)]
+
+
 def scorers_in(env: AnyEnv) -> list[Any]:
     """Those of the env and of its `Score` wrappers, each once."""
-    owners = [layer.task if isinstance(layer, TextEnvBase) else layer for layer in layers(env)]
-    groups = [group for owner in owners if isinstance(group := vars(owner).get("scorers"), WeightedScorers)]
+    groups = scorer_groups(env)
     return list({id(scorer): scorer for group in groups for scorer in group.scorers.values()}.values())
+
+
+def set_trainer_state(env: AnyEnv, state: TrainerState) -> None:
+    for group in scorer_groups(env):
+        group.trainer_state = state
 
 
 @contextmanager

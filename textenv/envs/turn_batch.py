@@ -132,11 +132,9 @@ class TurnBatch(EpisodeBatch):
             paid = self._final_rewards([row for row in rows if not self._conversations[row].error])
             samples = {row: self._sample(row) for row in rows}
             scored = [row for row in rows if not self._conversations[row].error]
-            found = (
-                self.task.scorers([self._with_environment(row, samples[row]) for row in scored])
-                if scored
-                else []
-            )
+            given = [self._with_environment(row, samples[row]) for row in scored]
+            is_paid = [self.task.world.environment is not None or paid.get(row) is not None for row in scored]
+            found = self.task.scorers(given, is_paid) if scored else []
         terms = dict(zip(scored, found, strict=True))
         return {row: self._ending(row, samples[row], terms.get(row), paid.get(row)) for row in rows}
 

@@ -9,14 +9,18 @@ import math
 import warnings
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from textenv.core.event_loop import wait_for
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.errors import ScorerError, TrainingWarning, require, require_choice
+from textenv.scorers import trainer_state
+from textenv.scorers.classifier import Classifier
 from textenv.scorers.failures import failure
 from textenv.scorers.text import PlayedTurns, Text
+from textenv.scorers.trainer_state import TrainerState
 
 Scorer: TypeAlias = Callable[..., Any]
 Scorers: TypeAlias = Scorer | Sequence[Scorer] | Mapping[str, Scorer]
@@ -33,7 +37,7 @@ class Skipped(enum.Enum):
 
 
 # What a scorer returns for a completion that has no score. Its term and the total are then NaN, and the episode
-# is left out. A None or a NaN is not taken to mean this: it is more often a bug.
+# is left out. A None leaves out only its own term. A NaN is refused: it is more often a bug.
 SKIPPED = Skipped.SKIPPED
 
 
@@ -52,10 +56,11 @@ class WeightedScorers:
             require_choice("scorer in the weights", name, self.scorers)
             require(math.isfinite(weight), f"The weight of the scorer {name!r} is {weight}.")
         self.weights = dict.fromkeys(self.scorers, 1.0) | dict(weights or {})
+        self.trainer_state = TrainerState()
 
     def check_columns(self, prompts: Sequence[Prompt], also_given: Sequence[str] = ()) -> None:
         """Refuses, before any training, a scorer that needs a column which the prompts lack."""
-        given = [*ALWAYS_GIVEN, *also_given, *_columns(prompts)]
+        given = [*ALWAYS_GIVEN, trainer_state.NAME, *also_given, *_columns(prompts)]
         for name, scorer in self.scorers.items():
             for parameter in _parameters(scorer):
                 require(
@@ -63,14 +68,32 @@ class WeightedScorers:
                     f"The scorer {name!r} takes {parameter.name!r}, but can be given only: {', '.join(given)}.",
                 )
 
-    def __call__(self, samples: Sequence[Sample]) -> list[dict[str, float]]:
-        """Each sample's unweighted terms, by name."""
-        returned = _call_all(self.scorers, samples)
-        terms = {name: _scores(name, each, returned[name], samples) for name, each in self.scorers.items()}
-        return [{name: values[row] for name, values in terms.items()} for row in range(len(samples))]
+    def __call__(
+        self, samples: Sequence[Sample], has_other_terms: Sequence[bool] = ()
+    ) -> list[dict[str, float]]:
+        """Each sample's unweighted terms, by name, without those that are None.
+
+        :param has_other_terms: for each sample, whether it has a score from elsewhere. If not, and all its terms
+            are None, they are NaN, which skips it.
+        """
+        returned = _call_all(self.scorers, samples, self.trainer_state)
+        terms = {name: _scores(name, returned[name], samples) for name in self.scorers}
+        rows = []
+        unscored = []
+        for index, (sample, has_other) in enumerate(itertools.zip_longest(samples, has_other_terms)):
+            row = {name: value for name, values in terms.items() if (value := values[index]) is not None}
+            if terms and not (row or has_other):
+                row = dict.fromkeys(terms, math.nan)
+                unscored.append(sample.prompt.origin)
+            rows.append(row)
+        if unscored:
+            names = " and ".join(map(repr, terms))
+            message = f"{names} returned None for the prompt at {unscored[0]}, so its episode is left out."
+            warnings.warn(message, TrainingWarning, stacklevel=2)
+        return rows
 
     def total(self, terms: Mapping[str, float]) -> float:
-        return float(sum(weight * terms[name] for name, weight in self.weights.items()))
+        return float(sum(weight * terms[name] for name, weight in self.weights.items() if name in terms))
 
 
 def _named(scorers: Any, taken: Collection[str]) -> dict[str, Scorer]:
@@ -83,7 +106,8 @@ def _named(scorers: Any, taken: Collection[str]) -> dict[str, Scorer]:
     else:
         named = {}
         for scorer in scorers if isinstance(scorers, list | tuple) else [scorers]:
-            name = getattr(scorer, "__name__", type(scorer).__name__).strip("<>_")
+            model_name = PurePath(scorer.name_or_path).name if _is_reward_model(scorer) else ""
+            name = model_name or getattr(scorer, "__name__", type(scorer).__name__).strip("<>_")
             candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
             named[next(free for free in candidates if free not in named and free not in taken)] = scorer
     for scorer in named.values():
@@ -92,7 +116,20 @@ def _named(scorers: Any, taken: Collection[str]) -> dict[str, Scorer]:
             f"A scorer is a function or a scorer object, not {scorer!r}. "
             "For a Hugging Face model, use textenv.scorers.Classifier(model, label).",
         )
-    return named
+    return {
+        name: Classifier(scorer, with_prompt=True) if _is_reward_model(scorer) else scorer
+        for name, scorer in named.items()
+    }
+
+
+def _is_reward_model(scorer: object) -> bool:
+    """A transformers or peft model, which reads ids and not completions."""
+    forward = getattr(scorer, "forward", None)
+    return (
+        hasattr(scorer, "name_or_path")
+        and callable(forward)
+        and "input_ids" in inspect.signature(forward).parameters
+    )
 
 
 def _parameters(scorer: Scorer) -> list[inspect.Parameter]:
@@ -105,7 +142,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _is_from_trl(scorer: Scorer) -> bool:
-    """Those in `trl.rewards` read only chat messages, and document None as "skip this example"."""
+    """Those in `trl.rewards` read only chat messages."""
     function = scorer.func if isinstance(scorer, functools.partial) else scorer
     return (getattr(function, "__module__", None) or "").startswith("trl.rewards.")
 
@@ -122,14 +159,18 @@ def _completion(sample: Sample, as_chat: bool) -> Text:
     return sample.completion
 
 
-def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+def _arguments(scorer: Scorer, samples: Sequence[Sample], state: TrainerState) -> dict[str, Any]:
     columns = _columns([sample.prompt for sample in samples])
-    arguments = {column: [sample.prompt.fields.get(column) for sample in samples] for column in columns}
+    arguments: dict[str, Any] = {
+        column: [sample.prompt.fields.get(column) for sample in samples] for column in columns
+    }
     arguments["prompts"] = [sample.prompt.content for sample in samples]
     arguments["completion_ids"] = [list(sample.completion_ids) for sample in samples]
     as_chat = _is_from_trl(scorer)
     arguments["completions"] = [_completion(sample, as_chat) for sample in samples]
     parameters = _parameters(scorer)
+    if trainer_state.NAME in [each.name for each in parameters] or trainer_state.is_asked_for(scorer):
+        arguments.setdefault(trainer_state.NAME, state)
     for parameter in parameters:  # A column that only some prompts have is None for the others.
         if _is_required(parameter):
             arguments.setdefault(parameter.name, [None] * len(samples))
@@ -138,9 +179,11 @@ def _arguments(scorer: Scorer, samples: Sequence[Sample]) -> dict[str, list[Any]
     return {each.name: arguments[each.name] for each in parameters if each.name in arguments}
 
 
-def _call_all(scorers: Mapping[str, Scorer], samples: Sequence[Sample]) -> dict[str, Any]:
+def _call_all(
+    scorers: Mapping[str, Scorer], samples: Sequence[Sample], state: TrainerState
+) -> dict[str, Any]:
     """What each scorer returns. The plain ones run in turn, and then the async ones together."""
-    arguments = {name: _arguments(scorer, samples) for name, scorer in scorers.items()}
+    arguments = {name: _arguments(scorer, samples, state) for name, scorer in scorers.items()}
 
     @contextmanager
     def blaming(name: str) -> Iterator[None]:
@@ -166,7 +209,7 @@ def _call_all(scorers: Mapping[str, Scorer], samples: Sequence[Sample]) -> dict[
     return returned
 
 
-def _scores(name: str, scorer: Scorer, values: Any, samples: Sequence[Sample]) -> list[float]:
+def _scores(name: str, values: Any, samples: Sequence[Sample]) -> list[float | None]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple) or len(values) != len(samples):
         got = f"{len(values)} scores" if isinstance(values, list | tuple) else f"{values!r:.60}"
@@ -174,18 +217,12 @@ def _scores(name: str, scorer: Scorer, values: Any, samples: Sequence[Sample]) -
             f"The scorer {name!r} returned {got} for {len(samples)} completions. "
             "It must return a list with one number for each."
         )
-    if _is_from_trl(scorer) and None in values:
-        origin = samples[values.index(None)].prompt.origin
-        message = f"The scorer {name!r} cannot use the prompt at {origin}, so its episodes are left out."
-        warnings.warn(message, TrainingWarning, stacklevel=2)
-        values = [SKIPPED if value is None else value for value in values]
     for sample, value in zip(samples, values, strict=True):
-        if value is SKIPPED:
+        if value is SKIPPED or value is None:
             continue
         if not hasattr(value, "__float__") or isinstance(value, str) or not math.isfinite(value):
-            hint = " To leave an episode out, return textenv.scorers.SKIPPED." if value is None else ""
             raise ScorerError(
                 f"The scorer {name!r} returned {value!r:.60} for the completion {sample.completion!r:.80} "
-                f"of the prompt at {sample.prompt.origin}. A score must be a finite number.{hint}"
+                f"of the prompt at {sample.prompt.origin}. A score must be a finite number, None or SKIPPED."
             )
-    return [math.nan if value is SKIPPED else float(value) for value in values]
+    return [None if value is None else math.nan if value is SKIPPED else float(value) for value in values]

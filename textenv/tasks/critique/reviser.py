@@ -73,10 +73,12 @@ class RevisionScorers(WeightedScorers):
         super().__init__(scorers, weights)
         self.reviser = reviser
 
-    def check_columns(self, prompts: Sequence[Prompt]) -> None:
-        super().check_columns([_with_feedback(prompt, "") for prompt in prompts])
+    def check_columns(self, prompts: Sequence[Prompt], also_given: Sequence[str] = ()) -> None:
+        super().check_columns([_with_feedback(prompt, "") for prompt in prompts], also_given)
 
-    def __call__(self, samples: Sequence[Sample]) -> list[dict[str, float]]:
+    def __call__(
+        self, samples: Sequence[Sample], has_other_terms: Sequence[bool] = ()
+    ) -> list[dict[str, float]]:
         # A prompt that was set through `reset` has not been read yet.
         cases = [as_case(sample.prompt, self.reviser.domain) for sample in samples]
         revisions = self.reviser(cases, [sample.completion for sample in samples])
@@ -84,7 +86,7 @@ class RevisionScorers(WeightedScorers):
             replace(sample, prompt=_with_feedback(case, sample.completion), completion=revision)
             for sample, case, revision in zip(samples, cases, revisions, strict=True)
         ]
-        return super().__call__(revised)
+        return super().__call__(revised, has_other_terms)
 
 
 def reads_only_ids(scorer: Scorer) -> bool:

@@ -1,0 +1,30 @@
+"""How far a run has come, in the terms of TRL's `trainer_state`."""
+
+import math
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from textenv.envs.stack import tasks_of
+from textenv.rollouts.source import rollout_size
+from textenv.scorers.trainer_state import TrainerState
+
+if TYPE_CHECKING:
+    from textenv.agents.agent import Agent
+
+
+def trainer_state(agent: "Agent", budget: str, end: Fraction) -> TrainerState:
+    """For a run that goes on until `agent.spent(budget)` is `end`."""
+    envs = agent.source.envs
+    episodes = rollout_size(envs, agent.n_episodes, agent._group_size)
+    spent = agent.spent(budget)
+    if agent.n_rollouts and spent:
+        per_rollout = spent / agent.n_rollouts
+    elif budget == "total_epochs":
+        per_rollout = Fraction(episodes, agent._episodes_per_epoch)
+    else:
+        per_rollout = Fraction(1 if budget == "total_rollouts" else episodes * agent.policy.rules.max_actions)
+    rollouts_left = max(0, math.ceil((end - spent) / per_rollout))
+    steps = agent.policy.updates
+    max_steps = steps + rollouts_left * agent._steps_per_rollout(episodes)
+    epoch = agent.spent("total_epochs") if tasks_of(envs) else 0
+    return TrainerState(steps, max(1, max_steps), float(epoch))
