@@ -23,10 +23,10 @@ def preallocate(cache: Cache | None) -> None:
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
     for index, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            layers[index] = _PreallocatedLayer(layer)
+            layers[index] = PreallocatedLayer(layer)
 
 
-class _PreallocatedLayer(DynamicLayer):
+class PreallocatedLayer(DynamicLayer):
     """`keys` and `values` are the filled parts of longer buffers."""
 
     keys: torch.Tensor

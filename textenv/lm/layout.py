@@ -92,8 +92,17 @@ def _tree_mask(seen_until: torch.Tensor) -> torch.Tensor:
     """[rows, 1, queries, keys]. It is made on the device, because it has the square of the inputs' size."""
     keys = torch.arange(seen_until.shape[1], device=seen_until.device)
     queries = keys[:, None]
-    visible = (keys <= queries) & (queries < seen_until[:, None, None])
-    return torch.where(visible, 0.0, -math.inf)
+    return _additive((keys <= queries) & (queries < seen_until[:, None, None]))
+
+
+def causal_mask(real: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+    """[rows, 1, queries, keys], for queries in the given columns of `real` [rows, keys]."""
+    keys = torch.arange(real.shape[1], device=real.device)
+    return _additive((keys <= queries[:, None]) & real[:, None, None].bool())
+
+
+def _additive(visible: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(visible, -math.inf, dtype=torch.float32).masked_fill_(visible, 0)
 
 
 def positions(mask: torch.Tensor) -> torch.Tensor:

@@ -297,7 +297,7 @@ class LanguageModel(Network):
             texts = [Transcript.of((1,), (2, last, 1)) for last in (1, 2)]
             first, second = (self._hidden([text], self._lay_out([text]))[0] for text in texts)
             require(
-                _same(first, second),
+                is_same(first, second),
                 f"This model sees later tokens, because its config has {setting}. It cannot write left to right.",
             )
 
@@ -324,7 +324,7 @@ class LanguageModel(Network):
     def _packing_agrees(self, plain: torch.Tensor) -> bool:
         packed = self._packed(_PROBE)
         try:
-            return packed is not None and _same(plain, self._hidden(_PROBE, packed))
+            return packed is not None and is_same(plain, self._hidden(_PROBE, packed))
         except (RuntimeError, ValueError, IndexError, TypeError):  # It takes no mask of this shape.
             return False
 
@@ -334,13 +334,13 @@ class LanguageModel(Network):
         for texts in ([(2, 1)], [(2, 1), (1, 2, 1, 2)]):
             ids, mask = layouts.pad(texts, self.device, left=True)
             states.append(self.run({}, input_ids=ids, attention_mask=mask, use_cache=False)[0][0, -1])
-        return _same(*states)
+        return is_same(*states)
 
     def _skipping_agrees(self, plain: torch.Tensor) -> bool:
         names = {module: name for name, module in self.model.named_modules()}
         try:
             self._last_feed_forward = names[max(self.blocks[-1].children(), key=count_weights)]
-            return _same(plain, self._hidden(_PROBE, self._lay_out(_PROBE)))
+            return is_same(plain, self._hidden(_PROBE, self._lay_out(_PROBE)))
         except Exception:  # It is no plain feed-forward, and may refuse in any way.
             return False
 
@@ -354,12 +354,12 @@ class LanguageModel(Network):
             return None
         frozen.recordings.append(Recording(list(probe[0].inputs), [seen[0][0]]))
         try:
-            return FrozenBlockCache(depth) if _same(plain, self._hidden(probe, layout, frozen)) else None
+            return FrozenBlockCache(depth) if is_same(plain, self._hidden(probe, layout, frozen)) else None
         except (RuntimeError, KeyError):  # Its upper blocks need more from the lower ones.
             return None
 
 
-def _same(expected: torch.Tensor, actual: torch.Tensor) -> bool:
+def is_same(expected: torch.Tensor, actual: torch.Tensor) -> bool:
     return bool((expected - actual).abs().max() <= 2e-5 * expected.abs().max())
 
 

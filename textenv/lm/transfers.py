@@ -24,3 +24,10 @@ def download(**tensors: torch.Tensor) -> dict[str, np.ndarray]:
         name: part.clone().view(tensor.dtype).view(tensor.shape).numpy()
         for (name, tensor), part in zip(tensors.items(), received, strict=True)
     }
+
+
+def as_bits(marks: torch.Tensor) -> torch.Tensor:
+    """Booleans [rows, columns] in an eighth of their size, as `np.packbits` gives them."""
+    octets = torch.nn.functional.pad(marks, (0, -marks.shape[1] % 8)).unflatten(1, (-1, 8))
+    values = upload(2 ** np.arange(7, -1, -1, dtype=np.uint8), marks.device)
+    return (octets * values).sum(2, dtype=torch.uint8)

@@ -73,6 +73,6 @@ def draw(log_probs: torch.Tensor, generator: torch.Generator | None) -> torch.Te
         times = torch.empty_like(log_probs).exponential_(generator=generator)
         return (log_probs.exp() / times.clamp_(min=torch.finfo(times.dtype).tiny)).argmax(1)
     # Inverting the cumulative sum is 25 times faster than `multinomial` on a CPU.
-    cumulative = log_probs.exp().cumsum_(1)
+    cumulative = log_probs.softmax(1).cumsum_(1)
     targets = (1 - torch.rand(len(log_probs), 1, generator=generator)) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, targets)[:, 0].clamp_(max=log_probs.shape[1] - 1)

@@ -11,10 +11,11 @@ import torch
 from textenv.core.token_mask import TokenMask
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
-from textenv.lm.decoding import start_decoder
+from textenv.lm.decoder_choice import start_decoder
 from textenv.lm.log_probs import penalized
 from textenv.lm.model import LanguageModel
 from textenv.lm.token_sets import compress
+from textenv.lm.transfers import as_bits, download, upload
 from textenv.sampling.distribution import Sampling, draw, nucleus
 from textenv.sampling.protocol import Choices, decode
 
@@ -63,10 +64,14 @@ class LocalSampler:
 
         def step(live: list[int]) -> dict[int, Ids]:
             new_ids = {}
-            for row, log_probs in zip(live, stream.distribution(None)[0], strict=True):
+            log_probs, _ = stream.distribution(None)
+            tokens = [transcripts[row].completion[len(found[row])] for row in live]
+            picked = log_probs.gather(1, upload(tokens, log_probs.device)[:, None])[:, 0].cpu().numpy()
+            _check_finite(picked)
+            for row, log_prob in zip(live, picked.tolist(), strict=True):
                 ids = transcripts[row].ids
                 position, *later = transcripts[row].actions[len(found[row]) :]
-                found[row].append(log_probs[ids[position]].item())
+                found[row].append(log_prob)
                 if later:
                     new_ids[row] = ids[position : later[0]]
             return new_ids
@@ -107,12 +112,20 @@ class LocalStream:
         sampler = self.sampler
         log_probs, allowed = self.distribution(masks)
         tokens = log_probs.argmax(1) if sampler.deterministic else draw(log_probs, sampler.generator)
-        choices = Choices(tokens.cpu().numpy(), log_probs.gather(1, tokens[:, None])[:, 0].cpu().numpy())
+        wanted = {"tokens": tokens, "log_probs": log_probs.gather(1, tokens[:, None])[:, 0]}
         if sampler.value_head:
-            choices = choices._replace(values=sampler.value_head(self._decoders[0].hidden).cpu().numpy())
+            wanted["values"] = sampler.value_head(self._decoders[0].hidden)
         if sampler.record and allowed is not None:
-            choices = choices._replace(allowed=[compress(row) for row in allowed.cpu().numpy()])
-        return choices
+            wanted["allowed"] = allowed if allowed.is_cpu else as_bits(allowed)
+        # The step's one wait for the device.
+        got = download(**wanted)
+        _check_finite(got["log_probs"])
+        choices = Choices(got["tokens"], got["log_probs"], got.get("values"))
+        if (marks := got.get("allowed")) is None:
+            return choices
+        if marks.dtype != bool:
+            marks = np.unpackbits(marks, axis=1, count=log_probs.shape[1]).view(bool)
+        return choices._replace(allowed=[compress(row) for row in marks])
 
     @torch.no_grad()
     def distribution(self, masks: np.ndarray | None) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -124,10 +137,7 @@ class LocalStream:
         if self.sampler.mask_model:
             allowed = self._liked(self.sampler.mask_model, allowed)
         logits = penalized(self._decoders[0].logits(), completions, sampling.repetition_penalty)
-        log_probs, allowed = sampling.log_probs(logits, allowed)
-        if log_probs[:, 0].isnan().any():
-            raise FloatingPointError("The model's output is not finite. Lower learning_rate.")
-        return log_probs, allowed
+        return sampling.log_probs(logits, allowed)
 
     def _start_decoders(self) -> None:
         sampler = self.sampler
@@ -148,7 +158,7 @@ class LocalStream:
             allowed &= np.asarray(mask, dtype=bool)[..., : sampler.lm.vocab_size]
         allowed[np.ix_(too_short, sorted(sampler.stop_ids))] = False
         require(allowed.any(1).all(), "The action mask and min_new_tokens leave no token to choose.")
-        return torch.from_numpy(allowed).to(sampler.lm.device)
+        return upload(allowed, sampler.lm.device)
 
     def _liked(self, mask_model: MaskModel, allowed: torch.Tensor | None) -> torch.Tensor:
         logits = self._decoders[1].logits() / self.sampler.sampling.temperature
@@ -156,5 +166,12 @@ class LocalStream:
             logits.masked_fill_(~allowed, -math.inf)
         liked = nucleus(logits, mask_model.top_p, mask_model.at_least)
         special = {*self.sampler.stop_ids, *mask_model.lm.tokenizer.all_special_ids}
-        liked[:, [token for token in special if token < logits.shape[1]]] = True
+        columns = np.array([token for token in special if token < logits.shape[1]], dtype=np.int64)
+        liked.index_fill_(1, upload(columns, liked.device), True)
         return liked if allowed is None else liked & allowed
+
+
+def _check_finite(log_probs: np.ndarray) -> None:
+    """One logit that is not finite makes NaN of its whole row."""
+    if np.isnan(log_probs).any():
+        raise FloatingPointError("The model's output is not finite. Lower learning_rate.")

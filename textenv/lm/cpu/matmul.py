@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
+from textenv.lm.adapters import LowRank, replaceable_modules
 from textenv.lm.patching import Forwards
 from textenv.lm.transfers import upload
 
@@ -26,16 +26,10 @@ def prepack_weights(model: nn.Module, rows: int) -> Forwards:
     """A oneDNN forward for each large linear layer, valid until the weights next change."""
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}
-    modules = dict.fromkeys(replaceable_modules(model))
-    forwards: Forwards = {
+    return {
         module: functools.partial(_linear, weight=_packed_weight(module), bias=module.bias)
-        for module in filter(is_large, modules)
+        for module in filter(is_large, dict.fromkeys(replaceable_modules(model)))
     }
-    for module in modules:
-        base = getattr(module, "base_layer", None)
-        if base in forwards and (update := low_rank_of(module)):
-            forwards[module] = functools.partial(_updated, forwards.pop(base), update)
-    return forwards
 
 
 def is_large(layer: object) -> TypeGuard[Linear]:
@@ -54,9 +48,15 @@ def add_low_rank(outputs: torch.Tensor, inputs: torch.Tensor, update: LowRank) -
     return low
 
 
+def with_low_rank(base: Forward, update: LowRank, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = base(inputs)
+    add_low_rank(outputs, inputs, update)
+    return outputs
+
+
 def only_at(forward: Forward, real: torch.Tensor) -> Forward:
     """`forward` on the tokens that `real` [rows, width] marks, and zeros at the others. `real` is on the CPU."""
-    chosen = real.cpu().flatten().nonzero()[:, 0]
+    chosen = real.flatten().nonzero()[:, 0]
 
     def sparse_forward(inputs: torch.Tensor) -> torch.Tensor:
         if inputs.shape[:-1] != real.shape:
@@ -79,12 +79,6 @@ def onednn_works() -> bool:
     except (AttributeError, RuntimeError):
         return False
     return all(torch.equal(result, inputs @ weight.T) for result in results)
-
-
-def _updated(base: Forward, update: LowRank, inputs: torch.Tensor) -> torch.Tensor:
-    outputs = base(inputs)
-    add_low_rank(outputs, inputs, update)
-    return outputs
 
 
 def _packed_weight(module: nn.Module) -> torch.Tensor:
