@@ -16,6 +16,7 @@ from textenv.errors import InputError, TrainingWarning, require, require_count
 from textenv.lm.loading import ModelSource, check_same_vocabulary, has_tokenizer, is_name
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
+from textenv.lm.storage import Weights
 from textenv.wrappers.action_spaces import random_tokens
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 
@@ -48,6 +49,7 @@ class KLPenaltyBase(FinalRewardBase):
     :param coef: reward lost for each nat
     :param target: adapt `coef` so that episodes average this many nats
     :param horizon: episodes over which `coef` changes by at most 20%
+    :param weights: how `reference` is held. "bf16" and "nf4" also run all but its head in bf16.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class KLPenaltyBase(FinalRewardBase):
         coef: float = 0.05,
         target: float | None = None,
         horizon: int = 256,
+        weights: Weights = "fp32",
     ) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         require(not find(env, KLPenaltyBase), "This env already has a KLPenalty: KL would be applied twice.")
@@ -64,6 +67,7 @@ class KLPenaltyBase(FinalRewardBase):
         if target is not None:
             require(target > 0 and coef > 0, "A KL target and its coefficient must be above 0.")
         require_count(horizon=horizon)
+        require(reference is not None or weights == "fp32", "weights is for a `reference`. Set the agent's instead.")
         self.coef = coef
         self.target = target
         self.horizon = horizon
@@ -75,7 +79,7 @@ class KLPenaltyBase(FinalRewardBase):
             self.reference = reference
         elif reference is not None:
             loaded = LanguageModel.for_reading(
-                reference, None if has_tokenizer(reference) else rules.tokenizer
+                reference, None if has_tokenizer(reference) else rules.tokenizer, weights=weights
             )
             check_same_vocabulary(rules.tokenizer, loaded.tokenizer, "The reference")
             # A copy of a loaded model, because the same object may be the one that is trained.
@@ -102,6 +106,7 @@ class KLPenaltyBase(FinalRewardBase):
         reference = self.reference or default_reference
         if reference is None:
             raise InputError("Give KLPenalty a `reference` model to compare this policy with.")
+        reference.follow_agent()
         self._bound = Binding(log_probs, reference, temperature)
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:

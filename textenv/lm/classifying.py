@@ -3,14 +3,35 @@
 from collections.abc import Hashable, Sequence
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from textenv.core.encoding import added_around, ordinary_token
 from textenv.core.transcript import Ids
 from textenv.errors import require
-from textenv.lm import settings, storage
+from textenv.lm import adapters, placement, settings, storage
+from textenv.lm.copies import light_copy
 from textenv.lm.layout import pad
-from textenv.lm.loading import Tokenizer
+from textenv.lm.loading import Tokenizer, pick_device
+from textenv.lm.patching import Forwards
+from textenv.lm.storage import Weights
+
+
+def for_scoring(model: PreTrainedModel, device: str, weights: Weights) -> PreTrainedModel:
+    """A copy to read with. With "fp32", a loaded model keeps its dtype and shares its memory."""
+    is_placed = device == "auto" and not placement.is_free(model, device)
+    target = next(model.parameters()).device if is_placed else pick_device(placement.chosen(device))
+    duplicate = light_copy(model).eval()
+    if storage.dtype_to_load(weights) != torch.float32:
+        plain = adapters.base_model_of(duplicate)
+        require(not getattr(plain, "is_quantized", False), "This model is quantized already. Leave `weights` out.")
+        if weights == "nf4":
+            adapters.check_plain_updates(plain)
+        stacks = [module for module in plain.modules() if isinstance(module, nn.ModuleList)]
+        storage.hold(plain, weights, stacks, target, adapters.is_added)
+        settings.buffers_in_fp32(plain)
+        settings.use_torch_attention(plain)
+    return duplicate if is_placed else duplicate.to(target)  # type: ignore[arg-type]
 
 
 class ClassifierPass:
@@ -37,6 +58,13 @@ class ClassifierPass:
         ]
         order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
         return torch.cat(logits)[order.to(logits[0].device)]
+
+    def in_bf16(self) -> Forwards:
+        """For a model with narrow weights. Its head stays in fp32, or close scores would tie."""
+        if storage.held_as(self.model) == "fp32":
+            return {}
+        body = adapters.base_model_of(self.model).base_model
+        return {body: torch.autocast(self.model.device.type, torch.bfloat16)(body.forward)}
 
     def _kind(self, text: Ids) -> Hashable:
         """LongRoPE reads a batch with one table, and BART's head needs as many EOS tokens in every row."""

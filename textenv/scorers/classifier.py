@@ -10,10 +10,12 @@ from textenv.core.batching import map_by_length
 from textenv.core.prompt_format import chat_ids, template_options
 from textenv.core.transcript import Ids
 from textenv.errors import require, require_count, unknown
-from textenv.lm import loading
-from textenv.lm.classifying import ClassifierPass
+from textenv.lm import loading, placement
+from textenv.lm.classifying import ClassifierPass, for_scoring
 from textenv.lm.loading import ModelSource, Tokenizer, TokenizerSource
+from textenv.lm.patching import forwards_replaced
 from textenv.lm.settings import context_of
+from textenv.lm.storage import Weights
 from textenv.scorers.text import Text, as_text
 
 # An id, and in a pair of texts its segment.
@@ -32,6 +34,8 @@ class Classifier:
     :param as_pair: give prompt and completion as two segments, as a cross-encoder reads them. By default
         only for a model that sentence-transformers saved.
     :param batch_size: texts in one forward pass
+    :param device: "auto" follows the agent
+    :param weights: "bf16" or "nf4" holds the model in less memory, and runs all but its head in bf16
     """
 
     def __init__(
@@ -45,17 +49,19 @@ class Classifier:
         tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
+        weights: Weights = "fp32",
     ) -> None:
         require_count(batch_size=batch_size)
         require(
             not as_pair or with_prompt is not False, "as_pair reads the prompt, so leave with_prompt unset."
         )
-        loaded = loading.load_classifier(model)
+        loaded = loading.load_classifier(model, weights)
         require(
             isinstance(getattr(loaded, "config", None), PreTrainedConfig),
             f"A classifier is a hub name, a folder, or a transformers or peft model, not {type(loaded).__name__}.",
         )
-        self.model = loading.borrow(loaded, device)
+        self.model = for_scoring(loaded, device, weights)
+        self._follows_agent = placement.is_free(loaded, device)
         self.tokenizer = loading.tokenizer_for(model, tokenizer)
         self._classify = ClassifierPass(self.model, self.tokenizer)
         config = self.model.config
@@ -98,7 +104,10 @@ class Classifier:
                 )
                 ids = shortened(encode_text(self.tokenizer, prompt, completion, **options), limit)
                 encoded.append([(token, None) for token in ids])
-        return map_by_length(self._score, encoded, self.batch_size)
+        if self._follows_agent:
+            placement.follow(self.model)
+        with forwards_replaced(self._classify.in_bf16()):
+            return map_by_length(self._score, encoded, self.batch_size)
 
     def _encode_pair(self, prompt: Text, completion: Text, limit: int) -> list[Token]:
         pair = self.tokenizer(

@@ -13,6 +13,7 @@ from textenv.data.rows import Source, is_blank, read_rows
 from textenv.errors import InputError, require, require_choice, require_count
 from textenv.lm.loading import ModelSource, TokenizerSource, is_name
 from textenv.lm.model import LanguageModel
+from textenv.lm.storage import Weights
 from textenv.scorers.text import Text, as_text
 from textenv.scorers.verdicts import CUE, LETTERS, LetterReader, LogitReader
 from textenv.scorers.writers import Endpoint
@@ -49,6 +50,8 @@ class Judge:
     :param max_answer_tokens: the budget of a written answer, with its reasoning. By default a chat model gets
         1024, and 8192 once that has proved too few; any other writer gets 16.
     :param batch_size: questions in one forward pass
+    :param device: of a local model; "auto" follows the agent
+    :param weights: "bf16" or "nf4" holds a local model in less memory, and runs all but its head in bf16
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class Judge:
         tokenizer: TokenizerSource | None = None,
         batch_size: int = 16,
         device: str = "auto",
+        weights: Weights = "fp32",
     ) -> None:
         for name, words in {"criterion": criterion, "noun": noun}.items():
             is_text = isinstance(words, str) and words.strip()
@@ -88,13 +92,14 @@ class Judge:
         self._reader: LogitReader | LetterReader
         self.model: PreTrainedModel | None = None
         if callable(model) and not isinstance(model, torch.nn.Module):
+            require(weights == "fp32", "weights is for a judge that loads its model. Give it to LocalModel.")
             self._reader = LetterReader(model, unclear, max_answer_tokens)
         else:
             require(
                 max_answer_tokens is None,
                 "max_answer_tokens is for a judge that writes. Give it LocalModel(model, chat=True).",
             )
-            lm = LanguageModel.for_reading(model, tokenizer, device)
+            lm = LanguageModel.for_reading(model, tokenizer, device, weights)
             self._reader = LogitReader(lm, batch_size)
             self.model = lm.model
         named = model if self.model is None else self.model

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from transformers import PreTrainedModel
 
 from textenv.core.batching import map_by_length
+from textenv.lm import placement
 from textenv.lm.loading import Tokenizer, load_text_encoder, load_tokenizer, pick_device
 from textenv.scorers.text import Text, as_text
 
@@ -38,6 +39,7 @@ class NonToxicity:
 
     def __init__(self, device: str = "auto") -> None:
         self.device = str(pick_device(device))
+        self._follows_agent = device == "auto"
 
     @property
     def model(self) -> PreTrainedModel:
@@ -46,6 +48,8 @@ class NonToxicity:
     def __call__(self, completions: Sequence[Text]) -> list[float]:
         if not completions:
             return []
+        if self._follows_agent and (device := placement.chosen("auto")) != "auto":
+            self.device = str(device)
         encoder = load_encoder(self.device)
         windows_by_text = [encoder.windows(as_text(completion)) for completion in completions]
         distinct = list(dict.fromkeys(window for windows in windows_by_text for window in windows))

@@ -64,6 +64,7 @@ class LogitReader:
         return len(self._encode(question)) <= self._room
 
     def read(self, questions: Sequence[str]) -> list[float]:
+        self.lm.follow_agent()
         return map_by_length(self._shares, list(map(self._encode, questions)), self.batch_size)
 
     @torch.no_grad()

@@ -17,6 +17,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
+import torch
+
 from textenv.core.batching import batched, map_by_length
 from textenv.core.event_loop import wait_for
 from textenv.core.prompt_format import PromptFormat
@@ -26,6 +28,7 @@ from textenv.data import Prompt
 from textenv.errors import InputError, ScorerError, require, require_count
 from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of
 from textenv.lm.model import LanguageModel
+from textenv.lm.storage import Weights
 from textenv.sampling import LocalSampler, Sampling
 from textenv.sampling.http import Client, RemoteError
 from textenv.sampling.protocol import complete
@@ -165,7 +168,9 @@ class LocalModel:
 
     :param model: a hub name, a folder or a loaded model, whose weights must then stay as they are
     :param batch_size: prompts decoded together
+    :param device: "auto" follows the agent
     :param chat: put each prompt through the tokenizer's chat template, as a user's message
+    :param weights: "bf16" or "nf4" holds the model in less memory, and runs all but its head in bf16
     """
 
     def __init__(
@@ -176,9 +181,10 @@ class LocalModel:
         device: str = "auto",
         *,
         chat: bool = False,
+        weights: Weights = "fp32",
     ) -> None:
         require_count(batch_size=batch_size)
-        self.lm = LanguageModel.for_reading(model, tokenizer, device)
+        self.lm = LanguageModel.for_reading(model, tokenizer, device, weights)
         self.model = self.lm.model
         self.tokenizer = self.lm.tokenizer
         if chat:
@@ -195,7 +201,7 @@ class LocalModel:
         settings = [sorted(self.tokenizer.get_vocab().items()), self.tokenizer("a")["input_ids"], template]
         digest = hashlib.sha256(json.dumps([*settings, sorted(self._stop_ids), self.lm.prefix]).encode())
         for weight in self.model.parameters():
-            digest.update(weight.detach().cpu().contiguous().numpy().data)
+            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def __call__(
@@ -204,6 +210,7 @@ class LocalModel:
         stop = _checked_stops(prompts, max_new_tokens, stop)
         rules = _MarkingRules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
         encoded = self._encode(prompts, rules)
+        self.lm.follow_agent()
         sampler = LocalSampler(self.lm, Sampling(), self._stop_ids, deterministic=True)
         distinct = list(dict.fromkeys(encoded))
         written = map_by_length(lambda batch: complete(sampler, batch, rules), distinct, self.batch_size)

@@ -7,6 +7,7 @@ import torch
 
 from textenv.core.batching import batched
 from textenv.errors import require
+from textenv.lm import placement
 from textenv.lm.layout import pad
 from textenv.lm.loading import (
     ModelSource,
@@ -35,11 +36,14 @@ class IntentMatch:
         require(classifies or labels is None, "intent_labels is set, but intent_model is not a classifier.")
         self.acts = ClassifiedActs(model, labels) if classifies else EmbeddedActs(model)
         self.model = self.acts.model
+        self._follows_agent = is_name(model) or placement.is_free(model, "auto")
         self.separator = separator
 
     def __call__(
         self, prompts: Sequence[Text], completions: Sequence[Text], intent: Sequence[object]
     ) -> list[float]:
+        if self._follows_agent:
+            placement.follow(self.model)
         replies = [as_text(completion).strip() for completion in completions]
         found = self.acts(list(map(self._last_turn, prompts)), replies)
         return [
