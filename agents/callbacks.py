@@ -1,6 +1,7 @@
 """SB3 callbacks for a long run. Like every callback here, they step once a rollout."""
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from textenv.config.options import as_group
 from textenv.envs.fixed_episodes import VALIDATION_SEEDS, fixed_episodes, has_no_prompts
 from textenv.envs.stack import AnyEnv, find, not_learning, scorers_in, set_trainer_state, tasks_of
 from textenv.errors import InputError, require, require_count
+from textenv.lm import placement
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.envs import check_playable
@@ -36,16 +38,20 @@ class Checkpoints(CheckpointFolder, BaseCallback):
 
     :param every: rollouts between checkpoints; with None, only `save()` writes one
     :param keep: remove all but this many of the newest; None keeps all
+    :param base: whether each holds the starting model, or only names it. With None, a LoRA run names it.
     """
 
     model: Agent
 
-    def __init__(self, folder: PathLike, every: int | None = 10, keep: int | None = 1) -> None:
+    def __init__(
+        self, folder: PathLike, every: int | None = 10, keep: int | None = 1, base: bool | None = True
+    ) -> None:
         BaseCallback.__init__(self)
         super().__init__(folder, every, keep)
+        self.base = base
 
     def save(self) -> None:
-        self.add(self.model.num_timesteps, self.model.save)
+        self.add(self.model.num_timesteps, functools.partial(self.model.save, base=self.base))
 
     def _on_step(self) -> bool:
         if self.is_due(self.model.n_rollouts):
@@ -67,6 +73,7 @@ class Validation(BaseCallback):
     :param sampling: how its tokens are drawn; by default as in training
     :param deterministic: always take the likeliest token
     :param n_episodes: how many to play of an environment that has no prompts; by default 100
+    :param base: whether `best_path` holds the starting model, or only names it, as in `Checkpoints`
     """
 
     model: Agent
@@ -81,6 +88,7 @@ class Validation(BaseCallback):
         sampling: Sampling | None = None,
         deterministic: bool = False,
         n_episodes: int | None = None,
+        base: bool | None = True,
     ) -> None:
         super().__init__()
         require_count(**{"validation.every": every, "validation.patience": patience}, n_episodes=n_episodes)
@@ -104,6 +112,7 @@ class Validation(BaseCallback):
         self.best_path = best_path
         self.stop_at = stop_at
         self.patience = patience
+        self.base = base
         self.sampling = as_group(Sampling, sampling)
         self.deterministic = deterministic
         # The latest means over the episodes that have a score, by their names under `eval/`.
@@ -124,7 +133,7 @@ class Validation(BaseCallback):
         sampler = policy.sampler(generator=generator, sampling=sampling, deterministic=self.deterministic)
         set_trainer_state(self.envs, self.model.trainer_state)
         own = distributed.own_share(self.prompts)
-        with distributed.single_process(), not_learning(self.envs):
+        with distributed.single_process(), not_learning(self.envs), placement.agent_on(policy.lm.device):
             policy.bind(self.envs)
             episodes = EpisodeRunner(self.envs).play_prompts(sampler, own)
         if (reference := self._reference()) is not None:
@@ -163,7 +172,7 @@ class Validation(BaseCallback):
         is_best = not notes or score > notes["best"]
         notes |= {"best": score, "since_best": 0} if is_best else {"since_best": notes["since_best"] + 1}
         if is_best and self.best_path is not None:
-            self.model.save(self.best_path)
+            self.model.save(self.best_path, base=self.base)
         return not self.has_stopped(self.model)
 
 

@@ -67,7 +67,10 @@ class KLPenaltyBase(FinalRewardBase):
         if target is not None:
             require(target > 0 and coef > 0, "A KL target and its coefficient must be above 0.")
         require_count(horizon=horizon)
-        require(reference is not None or weights == "fp32", "weights is for a `reference`. Set the agent's instead.")
+        require(
+            reference is not None or weights == "fp32",
+            "weights is for a `reference`. Set the agent's instead.",
+        )
         self.coef = coef
         self.target = target
         self.horizon = horizon
@@ -106,7 +109,6 @@ class KLPenaltyBase(FinalRewardBase):
         reference = self.reference or default_reference
         if reference is None:
             raise InputError("Give KLPenalty a `reference` model to compare this policy with.")
-        reference.follow_agent()
         self._bound = Binding(log_probs, reference, temperature)
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:

@@ -38,7 +38,9 @@ def test_a_judge_and_a_writer_take_weights(weights, tolerance):
     tokenizer = tiny.tokenizer(judges.WORDS)
     wide, narrow = (Judge(model, tokenizer=tokenizer, weights=each) for each in ("fp32", weights))
     assert storage.held_as(narrow.model) == weights
-    assert narrow.compare(TEXTS, TEXTS[::-1]) == pytest.approx(wide.compare(TEXTS, TEXTS[::-1]), abs=tolerance)
+    assert narrow.compare(TEXTS, TEXTS[::-1]) == pytest.approx(
+        wide.compare(TEXTS, TEXTS[::-1]), abs=tolerance
+    )
     writer = LocalModel(model, tokenizer, weights=weights)
     assert len(writer(TEXTS, max_new_tokens=2)) == len(TEXTS)
     assert writer.identity != LocalModel(model, tokenizer).identity
@@ -60,7 +62,9 @@ def test_weights_with_no_model_to_hold_are_refused():
 def test_a_scorer_inside_a_function_is_sent_to_the_agents_device_unless_one_was_chosen(monkeypatch):
     sent = []
     monkeypatch.setattr(placement, "follow", lambda model: sent.append((model, placement.chosen("auto"))))
-    free, fixed = (Classifier(reward_model(), tokenizer=tiny.tokenizer(), device=each) for each in ("auto", "cpu"))
+    free, fixed = (
+        Classifier(reward_model(), tokenizer=tiny.tokenizer(), device=each) for each in ("auto", "cpu")
+    )
     envs = tiny.envs(scorer=lambda completions: (fixed(completions), free(completions))[1])
     tiny.agent(envs).collect_rollout()
     assert sent == [(free.model, torch.device("cpu"))]

@@ -92,7 +92,9 @@ class Builder:
             with_files = {name.partition(".")[0] for name in references.paths_in(config["agent"])}
             for name in (with_files | {"pretrain"}) & config["agent"].keys() - {"critic"}:
                 changed[name] = config["agent"][name]
-            agent = agent_class.load(checkpoint, envs, **changed)
+            agent = agent_class.load(
+                checkpoint, envs, base=moved_base.place_of(checkpoint, config["model"]), **changed
+            )
             agent.policy.lm.model.config.name_or_path = config["model"]
             moved_base.rename_base(agent.policy.lm, config["model"])
             return agent
@@ -117,6 +119,7 @@ class Builder:
             if has_no_prompts(task):
                 count = options["n_episodes"] = config["validation"]["n_prompts"]
             rows = even_rows(math.ceil(count / distributed.size()), config["eval"]["batch_size"])
+            options["base"] = config["checkpoints"]["base"]
             return [*built, Validation(self.envs(task, rows), best_path=best_path, **options)]
         asked = [name for name, value in options.items() if value != parameters[name].default]
         require(

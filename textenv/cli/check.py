@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 from textenv.cli.parser import Parser, quiet_libraries
-from textenv.errors import CheckFailed, require
+from textenv.errors import CheckFailed, require_count, require_positive
 from textenv.evaluation.model_check import ModelCheck
 from textenv.evaluation.report import as_text_table
 from textenv.lm import memory
 from textenv.lm.adapters import LoRA
+from textenv.lm.model import LanguageModel
 from textenv.lm.network import Precision
+from textenv.lm.storage import Weights
 
+GIB = 2**30
+SIZES = ("micro_batch_size", "n_envs", "max_prompt_tokens", "max_new_tokens")
 VERDICTS = {True: "ok", False: "FAILED", None: ""}
 MEMORY_PARTS = (
     "Weights",
@@ -17,6 +21,7 @@ MEMORY_PARTS = (
     "Activations",
     "Logits",
     "Weights repacked for a CPU",
+    "Decoding: KV cache and cast weights",
 )
 
 
@@ -26,6 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     parser.option("tokenizer", str | None, None, "by default the model's own")
     parser.optional_group("lora", LoRA, "check and estimate with an adapter, as in --lora.rank 8.")
     parser.option("trainable_blocks", int | None, None, "and with only this many top blocks trained")
+    parser.option("weights", Weights, "fp32", "how frozen weights and the reference are held")
     parser.option("precision", Precision, "fp32", "of the arithmetic in the blocks")
     parser.option("activation_checkpointing", bool, False, "run each block again in the backward pass")
     parser.option(
@@ -33,12 +39,15 @@ def run(arguments: Sequence[str]) -> None:
     )
     parser.option("device", str, "auto", "'auto' takes a GPU if there is one")
     parser.option("micro_batch_size", int, 16, "episodes in a forward pass, for the estimate")
+    parser.option("n_envs", int, 32, "episodes that are decoded together, for the estimate")
     parser.option("max_prompt_tokens", int, 64, "for the estimate")
     parser.option("max_new_tokens", int, 64, "for the estimate")
+    parser.option("memory", float | None, None, "GiB that the run must fit in; by default the device's")
     options = parser.parse(arguments)
-    sizes = [options.pop(name) for name in ("micro_batch_size", "max_prompt_tokens", "max_new_tokens")]
-    require(min(sizes) >= 1, "micro_batch_size, max_prompt_tokens and max_new_tokens must be at least 1.")
-    episodes, prompt, completion = sizes
+    sizes = {name: options.pop(name) for name in SIZES}
+    require_count(**sizes)
+    limit = options.pop("memory")
+    require_positive(memory=limit)
 
     quiet_libraries()
     blocks = options["trainable_blocks"]
@@ -50,10 +59,35 @@ def run(arguments: Sequence[str]) -> None:
     print(as_text_table([[each.name, VERDICTS[each.passed], each.detail] for each in findings]))
 
     check.lm.train_only(blocks)
-    needed = memory.estimate(check.lm, episodes * (prompt + completion), episodes * completion)
-    parts = [*zip(MEMORY_PARTS, needed, strict=True), ("Total", sum(needed))]
-    batch = f"{episodes} episodes of {prompt} + {completion} tokens"
-    print(f"\nEstimated memory of an update on {batch}, libraries aside")
-    print(as_text_table([[label, f"{size / 2**30:6.2f} GiB"] for label, size in parts]))
+    room = memory.capacity(check.lm.device) if limit is None else limit * GIB
+    _show_memory(check.lm, room, *sizes.values())
     if failed := [each.name for each in findings if each.passed is False]:
         raise CheckFailed(f"Training this model would go wrong. Failed: {'; '.join(failed)}.")
+
+
+def _show_memory(
+    lm: LanguageModel, room: float | None, batch: int, rows: int, prompt: int, completion: int
+) -> None:
+    tokens = prompt + completion
+    needed = memory.estimate(lm, batch * tokens, batch * completion, rows * tokens)
+    parts = [*zip(MEMORY_PARTS, needed, strict=True), ("Total at the peak", needed.peak)]
+    print(f"\nEstimated memory for episodes of {prompt} + {completion} tokens, libraries aside")
+    print(f"{rows} are decoded together, and then {batch} at a time are in the update")
+    print(as_text_table([[label, _gib(size)] for label, size in parts]))
+    if savings := list(memory.savings(lm, batch, rows, prompt, completion)):
+        print("\nThe total with each of these options, and those above it")
+        print(as_text_table([[option, _gib(size)] for option, size in savings]))
+    if room is None:
+        return
+    fitting = [count for count, (_, size) in enumerate([("", needed.peak), *savings]) if size <= room]
+    advice = "That is too little even so. Lower n_envs or the token limits, or shard over several GPUs."
+    if fitting:
+        options = [option for option, _ in savings[: fitting[0]]]
+        if "--weights nf4" in options:
+            options = [option for option in options if option != "--weights bf16"]
+        advice = f"To fit in that, add: {' '.join(options)}" if options else "The run fits as it is."
+    print(f"\nThere are {_gib(room).strip()}. {advice}")
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:6.2f} GiB"

@@ -49,15 +49,17 @@ def run(arguments: Sequence[str]) -> None:
 
     quiet_libraries()
     name, device = config["model"], config["agent"]["device"]
+    weights = config["agent"]["weights"]
     with ExitStack() as opened:
         with opening.exported(name) if opening.is_checkpoint(name) else nullcontext(name) as start:
             builder = opened.enter_context(Builder(config | {"model": str(start)}))
             with nullcontext() if is_run else written_in_yaml():
                 evaluator = builder.evaluator()
-            models = [LanguageModel.for_reading(start, builder.tokenizer, device)]
+            models = [LanguageModel.for_reading(start, builder.tokenizer, device, weights)]
         if is_run:
             with opening.exported(saved) if saved else loadable(measured.model, name) as trained:
-                models.append(LanguageModel.for_reading(trained, builder.tokenizer, device))
+                held = opening.weights_for(trained, weights)
+                models.append(LanguageModel.for_reading(trained, builder.tokenizer, device, held))
         evaluator.task.check_fits(models[0].room_for_prompt(evaluator.task.rules.max_new_tokens))
         say(f"Evaluating on {len(evaluator.prompts)} prompts")
         with watched():

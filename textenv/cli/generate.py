@@ -21,6 +21,7 @@ from textenv.envs.entry_point import task_class
 from textenv.envs.task import Task
 from textenv.errors import InputError, require
 from textenv.lm.model import LanguageModel
+from textenv.lm.storage import Weights
 from textenv.rollouts.generation import generate
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import LocalSampler
@@ -45,6 +46,7 @@ def run(arguments: Sequence[str]) -> None:
     parser.option("seed", int | None, None, "the same seed gives the same text")
     parser.option("json", bool, False, "print each prompt and completion as a JSON object")
     parser.option("device", str, "auto", "'auto' takes a GPU if there is one")
+    parser.option("weights", Weights | None, None, "how the model is held; by default as in the run")
     options = parser.parse(arguments)
     has_one_source = bool(options["texts"]) != bool(options["prompts"])
     require(has_one_source, "Give either prompts to complete or --prompts FILE.")
@@ -52,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
     sampling = Sampling(**{name: options[name] for name in Sampling.__dataclass_fields__})
 
     quiet_libraries()
-    lm, config = _open(options["source"], options["device"])
+    lm, config = _open(options["source"], options["device"], options["weights"])
     env = config.get("env", {})
     limits = {name: env[name] for name in _LIMITS if name in env}
     limits |= {name: options[name] for name in _LIMITS if options.get(name) is not None}
@@ -76,21 +78,26 @@ def run(arguments: Sequence[str]) -> None:
         print(json.dumps(row) if options["json"] else _one_line(completion))
 
 
-def _open(source: str, device: str) -> tuple[LanguageModel, Config]:
+def _open(source: str, device: str, weights: Weights | None) -> tuple[LanguageModel, Config]:
     """The model, and what is known of the settings that it was trained with."""
+
+    def load(model: Path, settings: Config) -> LanguageModel:
+        held = weights or opening.weights_for(model, settings.get("weights", "fp32"))
+        return LanguageModel(model, device=device, weights=held)
+
     if opening.is_checkpoint(source):
         with opening.exported(source) as model:
-            lm = LanguageModel(model, device=device)
+            lm = load(model, opening.values_of(source)["settings"])
         around = opening.run_of(source)
         return lm, read_file(around.config) if around else opening.config_in(source)
     folder = RunFolder(Path(source))
     if not folder.config.is_file():
-        return LanguageModel(source, device=device), {}
+        return LanguageModel(source, device=device, weights=weights or "fp32"), {}
     config = read_file(folder.config)
     for caution in folder.cautions():
         say(f"warning: {caution}")
     with loadable(folder.trained_model(), config["model"]) as model:
-        return LanguageModel(model, device=device), config
+        return load(model, config.get("agent", config)), config
 
 
 def _was_on_chats(config: Config) -> bool:

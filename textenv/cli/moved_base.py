@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch import nn
-
 from textenv.cli.run_folder import RunFolder
 from textenv.lm.adapters import base_of
+from textenv.lm.network import Network
+from textenv.training import checkpoint
 
 
 @contextmanager
@@ -26,12 +26,19 @@ def loadable(export: Path, start: str) -> Iterator[Path]:
         yield copy
 
 
-def rename_base(network: nn.Module, start: str) -> None:
-    """For a network from a checkpoint, so that its next export names the right place."""
+def place_of(saved: Path, start: str) -> str | None:
+    """For a checkpoint that names its base: the folder that the run's starting model now points to, if any."""
+    return _base(start) if checkpoint.values_of(saved).get("base") and Path(_base(start)).is_dir() else None
+
+
+def rename_base(network: Network, start: str) -> None:
+    """For a network from a checkpoint, so that its next export and checkpoint name the right place."""
     for module in network.modules():
         for config in getattr(module, "peft_config", {}).values():
             if _is_gone(config.base_model_name_or_path):
                 config.base_model_name_or_path = _base(start)
+                if network.origin:
+                    network.origin.name = _base(start)
 
 
 def _is_gone(name: str | None) -> bool:

@@ -12,7 +12,9 @@ from textenv.cli.run_folder import RunFolder
 from textenv.config.options import options_of
 from textenv.envs.stack import EnvSource
 from textenv.errors import InputError, require
+from textenv.lm.adapters import base_of
 from textenv.lm.loading import ModelSource
+from textenv.lm.storage import Weights
 from textenv.rollouts.rollout import Rollout
 from textenv.training import checkpoint, state
 from textenv.training.options import TrainingOptions
@@ -64,6 +66,11 @@ def exported(path: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         reader.load(path, device="cpu").export(Path(scratch, "model"))  # type: ignore[attr-defined]
         yield Path(scratch, "model")
+
+
+def weights_for(export: Path, trained_with: Weights) -> Weights:
+    """A merged export of a run in NF4 holds the trained model already, and packing it again would change it."""
+    return "bf16" if trained_with == "nf4" and not base_of(str(export)) else trained_with
 
 
 def config_in(path: str) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from textenv.config.outline import Finder, loaded, outlined
 from textenv.registry import module_of
 
 Export = Literal["merged", "adapter"]
+ExportDtype = Literal["fp32", "bf16", "fp16", "base"]
+DTYPE_HELP = "of a whole model's weights; 'base' is the one that the starting model was stored in"
 EXPORT_HELP = "with LoRA, write the whole model or only the adapter"
 TRAINERS = {"sft": "SFT", "train-reward": "RewardTrainer"}
 _MODULES = {"train": "train", "eval": "evaluate", "sft": "sft", "train-reward": "train_reward"}
@@ -49,6 +51,7 @@ def parser_of(command: str, find: Finder = loaded) -> Parser:
         checkpoints = find("textenv.training.checkpoint", "CheckpointFolder")
         parser.options_from(checkpoints, "checkpoints.", {"folder": None})
         parser.set_defaults({"seed": 0, "checkpoints.every": 500})
+        parser.option("export_dtype", ExportDtype, "fp32", DTYPE_HELP)
     if command == "sft":
         parser.option("export", Export, "merged", EXPORT_HELP)
     return parser
@@ -75,6 +78,7 @@ def declare_groups(parser: Parser, env_id: str, agent_class: type, find: Finder 
     parser.set_defaults({"env.tokenizer": None, "env.split": "train"})
     parser.options_from(agent_class, "agent.", _AGENT_KINDS)
     parser.options_from(find("textenv.agents.callbacks", "Checkpoints"), "checkpoints.", {"folder": None})
+    parser.set_defaults({"checkpoints.base": None})
     parser.option(
         "validation.n_prompts",
         int,
@@ -84,7 +88,7 @@ def declare_groups(parser: Parser, env_id: str, agent_class: type, find: Finder 
     parser.options_from(
         find("textenv.agents.callbacks", "Validation"),
         "validation.",
-        dict.fromkeys(["env", "best_path", "n_episodes"]),
+        dict.fromkeys(["env", "best_path", "n_episodes", "base"]),
     )
     parser.option("validation.export_best", bool, False, "export and evaluate the best weights, not the last")
     parser.option(

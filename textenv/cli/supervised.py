@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from textenv import distributed
 from textenv.cli import config as configs
@@ -19,12 +20,13 @@ from textenv.config.options import options_of
 from textenv.core.estimates import Estimate
 from textenv.errors import require
 from textenv.evaluation.report import as_text_table
+from textenv.lm.export import dtype_of
 from textenv.supervised import SFT, RewardTrainer
 from textenv.training.checkpoint import CheckpointFolder
 
 TrainerClass = type[SFT | RewardTrainer]
 FORMAT_VERSION = 1
-CHANGEABLE = ("n_epochs", "export", "checkpoints", *MACHINE_OPTIONS)
+CHANGEABLE = ("n_epochs", "export", "export_dtype", "checkpoints", *MACHINE_OPTIONS)
 
 
 def run(command: str, trainer_class: TrainerClass, arguments: Sequence[str]) -> None:
@@ -50,8 +52,9 @@ def _train(command: str, trainer_class: TrainerClass, config: configs.Config, op
         made = names.built(config["data"])
         options["data"] = made() if callable(made) else made
     trainer = trainer_class(**options)
-    as_adapter = {"adapter": True} if config.get("export") == "adapter" else {}
+    as_adapter: dict[str, Any] = {"adapter": True} if config.get("export") == "adapter" else {}
     require(not as_adapter or trainer.network.has_adapter, "There is no adapter to export. Set lora.rank.")
+    dtype_of(config["export_dtype"], trainer.network.base_dtype, bool(as_adapter))
     say(trainer.data_summary)
 
     # A new reward model gives every text the same score, so there is nothing to measure yet.
@@ -70,7 +73,7 @@ def _train(command: str, trainer_class: TrainerClass, config: configs.Config, op
             checkpoints.add(trainer.steps, trainer.save)
 
     def export(path: Path) -> None:
-        trainer.export(path, **as_adapter)
+        trainer.export(path, dtype=config["export_dtype"], **as_adapter)
 
     def export_unfinished() -> None:
         """Never in place of a finished run's model, which its eval.json describes."""

@@ -23,6 +23,7 @@ from textenv.errors import require
 from textenv.evaluation import metrics, toxicity
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.win_rate import Contest
+from textenv.lm import placement
 from textenv.lm.loading import revision_of
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
@@ -147,7 +148,7 @@ class Evaluator:
         self._contest = Contest.taken_from(envs)
         generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
         sampler = LocalSampler(lm, sampling, self.task.rules.stop_ids, generator)
-        with closing(envs), not_learning(envs):
+        with closing(envs), not_learning(envs), placement.agent_on(lm.device):
             episodes = EpisodeRunner(envs).play_prompts(sampler, repeated)
         return batched(episodes, count)
 

@@ -17,6 +17,8 @@ from textenv.envs.task import Task
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
 from textenv.lm.adapters import base_model_of
+from textenv.lm.copies import light_copy
+from textenv.lm.cpu.matmul import onednn_works
 from textenv.lm.loading import (
     ModelSource,
     TokenizerSource,
@@ -27,7 +29,9 @@ from textenv.lm.loading import (
     tokenizer_for,
 )
 from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
 from textenv.lm.settings import plain_outputs
+from textenv.lm.storage import make_plain
 from textenv.training.demonstrations import end_of_turn
 from textenv.training.state import trained_weights
 
@@ -77,14 +81,36 @@ class ModelCheck:
         yield self._chat_template()
         fast = "fast" if self.lm.has_plain_head else "fallback: the model changes its logits after the head"
         yield Finding("Head", None, fast)
-        packing = "several episodes per row" if self.lm.can_pack else "one episode per row"
-        yield Finding("Packing", None, packing)
+        yield Finding("Packing", None, self._packing())
+        if self.lm.device.type == "cpu":
+            yield Finding("CPU layers", None, self._cpu_layers())
         if not self.lm.can_cache:
             yield Finding("Decoding", None, "slow, with no cache: the model cannot be padded on the left")
         try:
             yield from self._equalities()
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             yield Finding("A rollout and its update", False, f"{type(error).__name__}: {error}")
+
+    def _packing(self) -> str:
+        if self.lm.can_pack:
+            return "several episodes per row"
+        reason = (
+            "is an encoder-decoder"
+            if self.lm.is_encoder_decoder
+            else "does not obey the mask of a packed row"
+        )
+        return f"one episode per row: the model {reason}"
+
+    def _cpu_layers(self) -> str:
+        if self.lm.weights != "fp32":
+            return f"off: they keep a second copy of the weights in fp32, which would undo {self.lm.weights}"
+        if self.lm.precision != "fp32":
+            return f"off: they compute in fp32, and precision is {self.lm.precision}"
+        return (
+            "fast"
+            if onednn_works()
+            else "fast in the update; off in decoding, since this torch has no oneDNN"
+        )
 
     def _equalities(self) -> Iterator[Finding]:
         rollout = self.agent.collect_rollout()
@@ -112,7 +138,8 @@ class ModelCheck:
         agent = self.agent
 
         def read(model: nn.Module) -> np.ndarray:
-            plain = base_model_of(model).eval()
+            plain = light_copy(base_model_of(model)).eval()
+            make_plain(plain, torch.float32)
             return np.concatenate([self._plain_log_probs(plain, each) for each in episodes])
 
         def checkpoint(path: Path) -> nn.Module:
@@ -121,7 +148,9 @@ class ModelCheck:
 
         def exported(path: Path, adapter: bool = False) -> nn.Module:
             agent.export(path, adapter)
-            model = load_generator(path)
+            model = load_generator(path, self.lm.weights if adapter else "fp32")
+            if adapter:  # It is for the base before rounding.
+                model = LanguageModel(model, self.lm.tokenizer, "cpu", self.lm.weights).model
             stops.append(set(as_ids(getattr(model.generation_config, "eos_token_id", None))))
             return model
 
@@ -130,7 +159,10 @@ class ModelCheck:
         if agent.exports_adapter and self.lm.model.name_or_path:
             trips["Adapter export"] = lambda path: exported(path, adapter=True)
         if is_name(self._source):
-            yield self._equal("Start", read(self.lm.model) - read(load_generator(self._source)), "fp32")
+            moved = read(self.lm.model) - read(load_generator(self._source))
+            rounding = f"{self.lm.weights} moves log-probs by {np.abs(moved).mean():.1e} nats per token"
+            is_exact = self.lm.weights == "fp32"
+            yield self._equal("Start", moved, "fp32") if is_exact else Finding("Start", None, rounding)
         with self._nudged():
             trained = read(self.lm.model)
             for name, trip in trips.items():

@@ -24,14 +24,16 @@ def for_scoring(model: PreTrainedModel, device: str, weights: Weights) -> PreTra
     duplicate = light_copy(model).eval()
     if storage.dtype_to_load(weights) != torch.float32:
         plain = adapters.base_model_of(duplicate)
-        require(not getattr(plain, "is_quantized", False), "This model is quantized already. Leave `weights` out.")
+        require(
+            not getattr(plain, "is_quantized", False), "This model is quantized already. Leave `weights` out."
+        )
         if weights == "nf4":
             adapters.check_plain_updates(plain)
         stacks = [module for module in plain.modules() if isinstance(module, nn.ModuleList)]
         storage.hold(plain, weights, stacks, target, adapters.is_added)
         settings.buffers_in_fp32(plain)
         settings.use_torch_attention(plain)
-    return duplicate if is_placed else duplicate.to(target)  # type: ignore[arg-type]
+    return duplicate if is_placed else duplicate.to(target)
 
 
 class ClassifierPass:

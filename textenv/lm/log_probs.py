@@ -82,6 +82,7 @@ def log_ratios(
     """For each episode, log policy - log reference at each action. Their sum estimates its KL."""
     count = len(episodes)
     require(len(log_probs) == count, f"Got log-probs for {len(log_probs)} of {count} episodes.")
+    reference.follow_agent()
     ratios = []
     for given, theirs in zip(log_probs, episode_log_probs(reference, episodes, temperature), strict=True):
         ours = np.asarray(given, dtype=np.float64)

@@ -1,23 +1,33 @@
-"""Estimates the memory that training needs, from the model's own weights and one short pass."""
+"""Estimates the memory that training needs, from the model's own weights and a few short passes."""
 
-from typing import NamedTuple
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from textenv.core.transcript import Transcript
+from textenv.lm import casting, nf4
+from textenv.lm.adapters import is_added
 from textenv.lm.cpu.lean_layers import gradients_in_place
-from textenv.lm.cpu.matmul import is_large
+from textenv.lm.cpu.matmul import MIN_WEIGHTS
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 from textenv.lm.model import LanguageModel
+from textenv.lm.storage import Weights
 
 FLOAT = 4
+HALF = 2
+ADVISED_RANK = 16
 _PROBE = Transcript.of((1,) * 8, (1,) * 8)
 
 
 class Memory(NamedTuple):
-    """In bytes. `training` is the gradients, Adam's two averages and the reference's copy of what is trained.
+    """In bytes.
 
-    `repacked` is the second copy of frozen weights that makes decoding fast on a CPU.
+    :param training: the gradients, Adam's two averages and the reference's copy of what is trained
+    :param repacked: the second copy of frozen fp32 weights that makes decoding fast on a CPU
+    :param decoding: the KV cache, and the weights that are cast once for a rollout
     """
 
     weights: int
@@ -25,24 +35,156 @@ class Memory(NamedTuple):
     activations: int
     logits: int
     repacked: int
+    decoding: int
+
+    @property
+    def peak(self) -> int:
+        """Decoding is over before an update begins."""
+        return (
+            self.weights + self.training + self.repacked + max(self.activations + self.logits, self.decoding)
+        )
 
 
-def estimate(lm: LanguageModel, tokens: int, completion_tokens: int) -> Memory:
-    """For the weights that `lm` trains now, and a micro-batch of `tokens`, prompts included."""
-    weights = sum(weight.numel() for weight in lm.parameters())
-    trained = sum(weight.numel() for weight in lm.parameters() if weight.requires_grad)
-    layers = [layer for layer in lm.model.modules() if is_large(layer) and not layer.weight.requires_grad]
-    repacked = sum(layer.weight.numel() for layer in layers) if lm.precision == "fp32" else 0
+class _Weight(NamedTuple):
+    size: int
+    is_trained: bool
+    is_adapter: bool = False
+    # Of a linear layer in a block, and of the head.
+    is_linear: bool = False
+    is_head: bool = False
+
+
+def estimate(
+    lm: LanguageModel,
+    tokens: int,
+    completion_tokens: int,
+    rollout_tokens: int = 0,
+    *,
+    weights: Weights | None = None,
+    lora_rank: int | None = None,
+    checkpointed: bool = False,
+) -> Memory:
+    """For a micro-batch of `tokens`, prompts included. The keywords ask about other settings than `lm` has.
+
+    :param rollout_tokens: those of all the episodes that are decoded together
+    :param lora_rank: of a new adapter, which is then all that trains
+    """
+    held = weights or lm.weights
+    is_16_bit = held != "fp32" or lm.precision != "fp32"
+    parts = list(_weights(lm, lora_rank))
+    trained = [each for each in parts if each.is_trained]
+    stored = sum(_bytes(each, held) for each in parts)
+    reference = sum(_bytes(each._replace(is_trained=False), held) for each in trained)
+    training = 3 * FLOAT * sum(each.size for each in trained) + reference
+
+    checkpointed = checkpointed or lm.activation_checkpointing
+    activations = tokens * _kept_per_token(lm, is_16_bit, checkpointed)
+    if is_16_bit and not checkpointed:  # Autocast's copies of what is trained.
+        activations += HALF * sum(each.size for each in trained if each.is_linear)
     # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
-    logits = 3 * min(LOGITS_PER_CHUNK, completion_tokens * lm.vocab_size)
-    activations = tokens * _kept_per_token(lm)
-    return Memory(FLOAT * weights, 4 * FLOAT * trained, activations, FLOAT * logits, FLOAT * repacked)
+    logits = 3 * FLOAT * min(LOGITS_PER_CHUNK, completion_tokens * lm.vocab_size)
+
+    repacked = 0
+    decoding = rollout_tokens * _cached_per_token(lm) * (HALF if is_16_bit else FLOAT)
+    if is_16_bit:
+        decoding += sum(_cast_bytes(each, held) for each in parts)
+    elif lm.device.type == "cpu":
+        large = [each for each in parts if (each.is_linear or each.is_head) and each.size >= MIN_WEIGHTS]
+        repacked = FLOAT * sum(each.size for each in large if not each.is_trained)
+    return Memory(stored, training, activations, logits, repacked, decoding)
 
 
-def _kept_per_token(lm: LanguageModel) -> int:
+def savings(
+    lm: LanguageModel, batch: int, rows: int, prompt: int, completion: int
+) -> Iterator[tuple[str, int]]:
+    """Options that lower the peak, each on top of those before it. The first two leave the gradient as it is.
+
+    :param batch: episodes in a micro-batch
+    :param rows: episodes that are decoded together
+    """
+
+    def peak(batch: int = batch, **changes: Any) -> int:
+        tokens = prompt + completion
+        return estimate(lm, batch * tokens, batch * completion, rows * tokens, **changes).peak
+
+    steps: dict[str, dict[str, Any]] = {
+        "--activation_checkpointing true": {"checkpointed": True},
+        "--micro_batch_size 1": {"batch": 1},
+        "--weights bf16": {"weights": "bf16"} if lm.weights == "fp32" else {},
+        f"--lora.rank {ADVISED_RANK}": {} if lm.has_adapter else {"lora_rank": ADVISED_RANK},
+        "--weights nf4": {"weights": "nf4"},
+    }
+    taken: dict[str, Any] = {}
+    least = peak()
+    for option, change in steps.items():
+        is_possible = change.get("weights") != "nf4" or lm.has_adapter or "lora_rank" in taken
+        if is_possible and (needed := peak(**taken | change)) < least:
+            taken |= change
+            least = needed
+            yield option, needed
+
+
+def capacity(device: torch.device) -> int | None:
+    """All the memory that `device` has, where that can be asked."""
+    try:
+        if device.type == "cpu":
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return torch.accelerator.get_memory_info(device)[1]
+    except (AttributeError, ValueError, RuntimeError):
+        return None
+
+
+def _weights(lm: LanguageModel, lora_rank: int | None) -> Iterator[_Weight]:
+    inside = [layer for stack in lm.stacks for layer in stack.modules()]
+    linear = {
+        layer.weight: layer for layer in inside if casting.is_dense_linear(layer) or nf4.is_packed(layer)
+    }
+    for name, weight in lm.named_parameters():
+        layer: nn.Module | None = linear.get(weight)
+        shape = nf4.shape_of(layer) if layer is not None and nf4.is_packed(layer) else weight.shape
+        is_trained = weight.requires_grad and lora_rank is None
+        size = torch.Size(shape).numel()
+        yield _Weight(size, is_trained, is_added(name), layer is not None, weight is lm.head.weight)
+        if layer is not None and lora_rank:
+            yield _Weight(lora_rank * sum(shape), is_trained=True, is_adapter=True, is_linear=True)
+
+
+def _bytes(weight: _Weight, held: Weights) -> int:
+    if held == "fp32" or weight.is_trained or weight.is_adapter:
+        return FLOAT * weight.size
+    if held == "nf4" and weight.is_linear and weight.size % nf4.BLOCK == 0:
+        return weight.size // 2 + FLOAT * weight.size // nf4.BLOCK
+    return HALF * weight.size
+
+
+def _cast_bytes(weight: _Weight, held: Weights) -> int:
+    """Decoding wants the blocks in 16 bits, and the head in fp32."""
+    is_wide = _bytes(weight, held) == FLOAT * weight.size
+    if weight.is_head:
+        return 0 if is_wide else FLOAT * weight.size
+    return HALF * weight.size if weight.is_linear and is_wide else 0
+
+
+@torch.no_grad()
+def _cached_per_token(lm: LanguageModel) -> int:
+    """The numbers in the KV cache. A recurrent model has none."""
+    ids = torch.ones(1, 1, dtype=torch.long, device=lm.device)
+    decoder = {"decoder_input_ids": ids} if lm.is_encoder_decoder else {}
+    _, cache = lm.run({}, input_ids=ids, **decoder, use_cache=True)
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
+    held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    return sum(each.numel() for each in held if isinstance(each, torch.Tensor))
+
+
+def _kept_per_token(lm: LanguageModel, is_16_bit: bool, checkpointed: bool) -> int:
     """What autograd keeps for the backward pass. The difference of two lengths leaves out the weights."""
     longer = Transcript.of(2 * _PROBE.prompt, 2 * _PROBE.completion)
-    return (_kept(lm, longer) - _kept(lm, _PROBE)) // (len(longer.inputs) - len(_PROBE.inputs))
+    own = lm.precision, lm.activation_checkpointing
+    lm.run_with("bf16" if is_16_bit and lm.precision == "fp32" else lm.precision, checkpointed)
+    try:
+        return (_kept(lm, longer) - _kept(lm, _PROBE)) // (len(longer.inputs) - len(_PROBE.inputs))
+    finally:
+        lm.run_with(*own)
 
 
 @torch.enable_grad()

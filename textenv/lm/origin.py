@@ -22,6 +22,7 @@ from textenv.lm.loading import ModelSource
 
 # For each file of weights: its size, and when it was written.
 Stamps = dict[str, tuple[int, int]]
+_WHERE = "say where it is: base= in Python, or --model on the command line."
 
 
 @dataclass
@@ -81,9 +82,9 @@ class Origin:
         require(
             not found,
             f"{problem}. The weights in {' and '.join(found)} have changed since it was saved. "
-            "Put the original back, or say where it is with base=.",
+            f"Put the original back, or {_WHERE}",
         )
-        advice = "Put it back, or say where it is with base=."
+        advice = f"Put it back, or {_WHERE}"
         if named["revision"]:
             advice = f"Fetch it with: hf download {named['name']} --revision {named['revision']}"
         raise InputError(f"{problem}. There is no model at {' or '.join(dict.fromkeys(places))}. {advice}")

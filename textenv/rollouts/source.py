@@ -8,6 +8,7 @@ from textenv import distributed
 from textenv.envs.stack import AnyVectorEnv, is_batched
 from textenv.envs.state import env_state, load_env_state
 from textenv.errors import InputError, require
+from textenv.lm import placement
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.runner import EpisodeRunner
 from textenv.rollouts.trajectory import Trajectory
@@ -57,7 +58,7 @@ class RolloutSource:
         if distributed.size() > 1:
             options["share"] = distributed.rank(), distributed.size()
         trajectories: list[Trajectory] = []
-        with advice_on_memory("n_envs or max_new_tokens"):
+        with advice_on_memory("n_envs or max_new_tokens"), placement.agent_on(self.lm.device):
             while len(trajectories) < count:
                 trajectories += distributed.all_gather(self._play(options))
         if group_size and not is_batched(self.envs):  # Each row deals its own prompts, one after another.
