@@ -21,6 +21,8 @@ from textenv.lm import loading
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
 TUTORIAL = DOCS / "start/tutorial.md"
+# Its scripts have a test of their own.
+MIGRATION = DOCS / "start/migrating.md"
 PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS.glob("**/*.md")])
 # Pages after the index do not repeat its imports.
 PRELUDE = "import gymnasium as gym\nimport textenv\nfrom textenv.agents import PPO"
@@ -41,7 +43,7 @@ def each_of(pages):
 
 
 def pages_with(*languages):
-    return each_of([page for page in PAGES if blocks(page, *languages)])
+    return each_of([page for page in PAGES if blocks(page, *languages) and page != MIGRATION])
 
 
 def save_files(page):

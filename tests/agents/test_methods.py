@@ -11,6 +11,7 @@ from tiny import A, B, C, D
 from textenv import InputError
 from textenv.agents import GRPO, RLOO, Distill, losses
 from textenv.scorers import OverlongPenalty
+from textenv.tasks import exact
 from textenv.wrappers.vector import KLPenalty
 
 pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
@@ -268,3 +269,13 @@ def test_an_episode_with_a_capped_turn_is_left_out_though_it_goes_on():
     finished = [episode.completion.count(tiny.EOS) == 2 for episode in rollout.episodes]
     assert 0 < sum(finished) < 16
     assert agent._trained_tokens(rollout).any(1).tolist() == finished
+
+
+@pytest.mark.slow
+def test_a_student_becomes_its_teacher():
+    teacher = exact.make_model(seed=1)
+    target = exact.distribution(teacher)
+    options = {"learning_rate": 3e-3, "schedule": {"decay": "linear"}, "n_envs": 32, "seed": 0}
+    agent = Distill(exact.make_model(), "TextGen-Exact-v0", teacher=teacher, **options)
+    assert exact.distance(agent, target) > 0.3
+    assert exact.distance(agent.learn(total_rollouts=20), target) < 0.02
