@@ -1,9 +1,12 @@
 """What reward functions that were written for TRL rely on: None, `trainer_state` and loaded reward models."""
 
 import functools
+import json
 import math
+from pathlib import Path
 
 import gymnasium as gym
+import jobs
 import pytest
 import tiny
 import torch
@@ -13,6 +16,7 @@ from tiny import EOS, A, B
 from textenv import TrainingWarning, wrappers
 from textenv.agents import GRPO, PPO, Quark
 from textenv.agents.callbacks import Validation
+from textenv.cli import main
 from textenv.scorers import SKIPPED
 
 pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
@@ -65,6 +69,15 @@ def test_an_environments_reward_is_a_term():
     with gym.make("TextGen-Turns-v0", **options) as env:
         _, reward, terminated, _, info = tiny.play(env, [A, B])
     assert (reward, terminated, info["scores"]) == (3, True, {"environment": 3})
+
+
+@pytest.mark.slow
+def test_a_run_on_mixed_tasks_measures_each_term_where_it_applies(tmp_path):
+    scorers = {name: f"test_trl_conventions:{name}_task" for name in ("first", "second")}
+    job = jobs.write(tmp_path, total_timesteps=1, env={"scorer": scorers}, eval={"split": "all"})
+    assert main(["train", job, "--out", str(tmp_path / "run")]) == 0
+    after = json.loads(Path(tmp_path, "run/eval.json").read_text())["after"]
+    assert [after[name]["mean"] for name in ("scores/first", "scores/second", "score")] == [1, 2, 2]
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,8 @@ class Evaluator:
             return [[read(episode.info) for episode in group] for group in groups]
 
         scores = each(lambda info: info.get("scores", {}))
-        terms = {name: [[one[name] for one in group] for group in scores] for name in scores[0][0]}
+        names = dict.fromkeys(name for group in scores for one in group for name in one)
+        terms = {name: [[one.get(name, math.nan) for one in group] for group in scores] for name in names}
         found = {"score": ByPrompt.of(each(self._score))}
         if len(terms) > 1 or self._contest.relative_terms:
             found |= {f"scores/{name}": ByPrompt.of(values) for name, values in terms.items()}
