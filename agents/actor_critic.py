@@ -16,6 +16,7 @@ from textenv.envs.stack import EnvSource
 from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import passes
+from textenv.lm.sharding import loading_for
 from textenv.lm.transfers import download
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.trajectory import Trajectory
@@ -102,7 +103,8 @@ class ActorCritic(PolicyGradient):
         policy = self.policy
         head = ValueHead(policy.lm.head.weight.shape[1], normalizes=self.critic.model is None)
         if self.critic.model is not None:
-            policy.critic, head = load_critic(self.critic.model, policy.lm)
+            with loading_for(self.sharding, self.weights):
+                policy.critic, head = load_critic(self.critic.model, policy.lm)
             self._make_trainable(policy.critic, self._adapter_seed)
         elif self.critic.separate:
             policy.critic = policy.lm.trainable_copy()

@@ -30,6 +30,7 @@ from textenv.lm.adapters import is_adapter_weight
 from textenv.lm.export import ExportDtype, dtype_of
 from textenv.lm.loading import ModelSource, TokenizerSource, has_tokenizer
 from textenv.lm.model import LanguageModel
+from textenv.lm.sharding import loading_for
 from textenv.rollouts import generation
 from textenv.rollouts.envs import check_playable, make_envs, own_rows
 from textenv.rollouts.health import HealthCheck
@@ -98,7 +99,8 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
         if tokenizer is None and env is not None and not has_tokenizer(model):
             tokenizer = rules_of(make_envs(env, 1) if isinstance(env, str) else as_vector_env(env)).tokenizer
-        lm = LanguageModel(model, tokenizer, self.device, self.weights)
+        with loading_for(self.sharding, self.weights):
+            lm = LanguageModel(model, tokenizer, self.device, self.weights)
         if isinstance(env, str):
             env = make_envs(env, own_rows(n_envs), lm)
         self.policy = TextPolicy(lm, self.sampling)
@@ -276,7 +278,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         """
         require(not adapter or self.exports_adapter, self.NO_ADAPTER)
         chosen = dtype_of(dtype, self.policy.lm.base_dtype, adapter)
-        lm = self.policy.lm.unsharded("cpu")
+        lm = self.policy.lm
 
         def write_whole(folder: Path) -> None:
             lm.save_pretrained(folder, chosen)

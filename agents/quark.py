@@ -19,7 +19,8 @@ from textenv.errors import require, require_positive
 from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import in_chunks, log_ratios
 from textenv.lm.model import LanguageModel
-from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens
+from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens, token_matrices
+from textenv.lm.sharding import own_rows
 from textenv.lm.storage import keep_masters
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.source import rollout_size
@@ -133,8 +134,8 @@ class Quark(Agent):
             nll, kl, entropy = terms
             return (nll + self.kl_coef * kl - self.ent_coef * entropy) / lengths.sum()
 
-        rows = slice(self.policy.lm.vocab_size, self.policy.lm.vocab_size + self.n_quantiles)
-        embeddings = self._token_matrices[0].detach()[rows]
+        first = self.policy.lm.vocab_size
+        embeddings = own_rows(self._token_matrices[0], first, first + self.n_quantiles)
         before = embeddings.clone()
         self.optimize(len(episodes), loss)
         # Adam's step is linear in the rate, so stretching it gives these rows a rate of their own.
@@ -168,11 +169,14 @@ class Quark(Agent):
         super()._setup_model()
         lm.frozen_blocks = None  # The reward tokens learn through the frozen blocks.
         # Trainable before the reference is copied, so that it keeps its own.
-        for layer in (lm.model.get_input_embeddings(), lm.head):
-            layer.weight.requires_grad_()
-        keep_masters(lm.model)
+        with lm.editing_embeddings():
+            for matrix in token_matrices(lm):
+                matrix.requires_grad_()
+            keep_masters(lm.model)
         self.policy.reference()
-        self._token_matrices = add_reward_tokens(lm, self.n_quantiles, self._generator)
+        with lm.editing_embeddings():
+            add_reward_tokens(lm, self.n_quantiles, self._generator)
+        self._token_matrices = token_matrices(lm)
         if self.trainable_blocks is not None or lm.has_adapter:
             require(not self.adam.weight_decay, "adam.weight_decay would change Quark's frozen embeddings.")
             for matrix in self._token_matrices:
@@ -180,7 +184,7 @@ class Quark(Agent):
 
     def _keep_only_new_rows(self, matrix: torch.Tensor) -> None:
         assert matrix.grad is not None
-        matrix.grad[: self.policy.lm.vocab_size] = 0
+        own_rows(matrix.grad, 0, self.policy.lm.vocab_size).zero_()
 
     def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
         has_penalty = find(envs, KLPenaltyBase)

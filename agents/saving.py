@@ -30,6 +30,7 @@ from textenv.lm.adapters import is_kept_to_updates, keep_to_updates, with_saved_
 from textenv.lm.loading import load_generator, load_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.lm.origin import Origin
+from textenv.lm.sharding import loading_for
 from textenv.training import checkpoint, state
 from textenv.training.files import PathLike
 
@@ -72,11 +73,10 @@ def save(agent: "Agent", path: PathLike, base: bool | None) -> None:
     start.origin = policy.lm.origin  # `load` learns it only after the reference is made.
     values["base"] = _named_base(start, Path(path), base)
     values["base_dtype"] = str(policy.lm.base_dtype).removeprefix("torch.")
-    start = start.unsharded("cpu")
-    values["tied_weights"] = tying.tied_names(start.plain_model(merge=False, dtype=None))
+    values["tied_weights"] = tying.tied_names(start.outline().plain_model(merge=False, dtype=None))
     critic = None
     if policy.critic is not None and cast("ActorCritic", agent).critic.model is not None:
-        critic = policy.critic.unsharded("cpu")
+        critic = policy.critic
 
     def save_models(folder: Path) -> None:
         start.save_as_is(folder / "model", folder / "adapter", base=values["base"] is None)
@@ -111,7 +111,9 @@ def load(
             origin = Origin.find(values["base"], Path(path), base)
             origin.link_into(folder / "model")
         require(origin or base is None, f"{path} holds its starting model, so leave `base` out.")
-        model = load_generator(folder / "model", settings.get("weights", "fp32"))
+        weights = settings.get("weights", "fp32")
+        with loading_for(settings.get("sharding", "none"), weights):
+            model = load_generator(folder / "model", weights)
         if "tied_weights" in values:
             tying.tie_as(model, values["tied_weights"])
         # Only a label, for reports: nothing is loaded from it.

@@ -26,7 +26,7 @@ _LAST_WORDS = timedelta(seconds=60)
 _group: dist.ProcessGroup | None = None
 _alone = False
 _has_failed = False
-_services: dict[int, Callable[[], None]] = {}
+_services: dict[int, Callable[[], object]] = {}
 _numbers = itertools.count()
 
 
@@ -85,7 +85,7 @@ def own_share(items: Sequence[Item]) -> Sequence[Item]:
     return items[len(items) * rank() // size() : len(items) * (rank() + 1) // size()]
 
 
-def offer(service: Callable[[], None]) -> Callable[[], None]:
+def offer(service: Callable[[], object]) -> Callable[[], None]:
     """Registers what the others must do while one process does some work. All must offer in the same order.
 
     Returns a function to call before that work: it returns once the others are doing their part.

@@ -3,8 +3,6 @@
 import copy
 import json
 import os
-import pickle
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,13 +13,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from processes import assert_same_export, free_port, in_two_processes, keep, kept, weights
 from tiny import EOS
 
 from textenv import distributed, wrappers
 from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Quark
 from textenv.agents.callbacks import Validation
 from textenv.errors import PeerError
-from textenv.lm.sharding import is_sharded, local, unsharded
+from textenv.lm.sharding import is_sharded, local
 from textenv.supervised import SFT, RewardTrainer
 
 pytestmark = pytest.mark.slow
@@ -68,43 +67,13 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def in_two_processes(function, *arguments, **environment):
-    """The exit status of each."""
-    place = {
-        "WORLD_SIZE": 2,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": free_port(),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    place |= {"CUDA_VISIBLE_DEVICES": "", **environment}
-    return list(map(jobs.status, [jobs.start(function, *arguments, RANK=rank, **place) for rank in (0, 1)]))
-
-
-def keep(name, value):
-    Path(f"{name}.{distributed.rank()}").write_bytes(pickle.dumps(value))
-
-
-def kept(name):
-    return [pickle.loads(Path(f"{name}.{rank}").read_bytes()) for rank in (0, 1)]
-
-
-def weights(module):
-    return torch.cat([unsharded(weight).detach().flatten() for weight in module.parameters()])
-
-
 def envs(rows):
     return wrappers.vector.NormalizeScore(tiny.envs(rows, prompts=PROMPTS, scorer=tiny.id_sum))
 
 
 def agent_of(case, rows, **options):
     algorithm, family, own = CASES[case]
-    return tiny.agent(envs(rows), tiny.model(family), algorithm, **STEADY, **own, **options)
+    return tiny.agent(envs(rows), f"start-{family}", algorithm, **STEADY, **own, **options)
 
 
 def trainers(**options):
@@ -116,8 +85,8 @@ def trainers(**options):
         "device": "cpu",
     }
     return {
-        "sft": SFT(tiny.model("t5"), PAIRS, **options),
-        "reward": RewardTrainer(tiny.model(), PAIRS, lm_coef=0.5, **options),
+        "sft": SFT("start-t5", PAIRS, **options),
+        "reward": RewardTrainer("start-gpt2", PAIRS, lm_coef=0.5, **options),
     }
 
 
@@ -129,11 +98,8 @@ def train_everything(sharding):
             rollouts.append(agent.collect_rollout())
             agent.train(rollouts[-1])
         networks = [*agent.policy.networks, agent.policy.reference()]
-        held = [
-            sum(local(weight).numel() for weight in each.blocks.parameters())
-            / sum(weight.numel() for weight in each.blocks.parameters())
-            for each in networks
-        ]
+        matrices = [weight for each in networks for weight in each.parameters() if weight.dim() > 1]
+        held = np.array([local(weight).numel() / weight.numel() for weight in matrices])
         moments = [state["exp_avg"] for state in agent.optimizer.state.values()]
         keep(
             case,
@@ -157,14 +123,16 @@ def train_everything(sharding):
 
 @pytest.mark.parametrize("sharding", ["none", "full"])
 def test_two_processes_make_the_update_that_one_makes_on_the_same_batch(sharding):
+    for family in {family for _, family, _ in CASES.values()}:
+        tiny.saved(f"start-{family}", tiny.model(family))
     assert in_two_processes(train_everything, sharding) == [0, 0]
     for case, (algorithm, _, _) in CASES.items():
         (rollouts, found, held, moments_are_sharded, env_state), other = kept(case)
         assert torch.equal(found, other[1]) and env_state == other[4], case
         assert env_state["NormalizeScore/1"]["count"] == 16
-        assert held == [1 if sharding == "none" else 0.5] * len(held) and moments_are_sharded == (
-            sharding == "full"
-        )
+        assert (held + other[2]).tolist() == pytest.approx([2 if sharding == "none" else 1] * len(held))
+        assert sharding == "none" or held.max() < 0.6
+        assert moments_are_sharded == (sharding == "full")
         alone = agent_of(case, 8)
         assert [each.prompt for each in alone.collect_rollout().episodes] == [
             each.prompt for each in rollouts[0].episodes
@@ -177,11 +145,16 @@ def test_two_processes_make_the_update_that_one_makes_on_the_same_batch(sharding
             alone.train(rollout)
         assert (found - start).abs().max() > 1e-3
         torch.testing.assert_close(found, weights(alone.policy), atol=2e-5, rtol=0, msg=case)
-        assert torch.equal(weights(algorithm.load(case, device="cpu").policy), found)
+        loaded = algorithm.load(case, device="cpu")
+        assert torch.equal(weights(loaded.policy), found)
+        loaded.export(f"{case}-alone")
+        assert_same_export(f"{case}-model", f"{case}-alone")
     for name, trainer in trainers().items():
         found, measured = kept(name)[0]
         torch.testing.assert_close(found, weights(trainer.learn().network), atol=2e-5, rtol=0)
         assert measured["loss"] == pytest.approx(trainer.evaluate()["loss"], abs=1e-4)
+        trainer.export(f"{name}-alone")
+        assert_same_export(f"{name}-model", f"{name}-alone", atol=2e-5)
 
 
 class OnlyStops(gym.vector.VectorWrapper):

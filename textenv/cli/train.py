@@ -81,12 +81,14 @@ def _train(builder: Builder, opened: Run) -> None:
     measured = {"tokens": tokens, "trained_tokens": agent.num_timesteps, "run": opened.record}
     with folder.replacing_model(lambda path: agent.export(path, config["export"] == "adapter")) as files:
         agent.optimizer.state.clear()
-        before, after = before.unsharded(), agent.policy.lm.unsharded()
+        if distributed.rank() == 0:
+            say(f"Evaluating on {len(evaluator.prompts)} prompts")
+            with distributed.single_process():
+                result = evaluator.compare(before, agent.policy.lm) | {"state": measured}
+        if agent.policy.lm.shards:
+            distributed.barrier()  # Here the others lend their shards to the first.
         if distributed.rank() > 0:
             return
-        say(f"Evaluating on {len(evaluator.prompts)} prompts")
-        with distributed.single_process():
-            result = evaluator.compare(before, after) | {"state": measured}
         result["warnings"] += opened.record["changes"]
         files |= evaluation_files(title_of(config), result, folder.progress())
     show(result)

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from textenv.errors import InputError, require, require_choice, require_count, require_positive, unknown
-from textenv.lm import nf4, storage, tying
+from textenv.lm import deferred, nf4, storage, tying
 from textenv.lm.copies import full_copy, light_copy
 
 if TYPE_CHECKING:  # It is optional.
@@ -182,7 +182,11 @@ def with_saved_adapter(
     config = saved_config(source)
     config.inference_mode = True
     skips = base_is_changed and changes_base(config)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    if deferred.is_deferred(model):
+        held = [key for key, shape in saved_shapes(source).items() if deferred.is_deferrable(key, shape)]
+        if (changes_base(config) and not skips) or not all("lora_" in key for key in held):
+            deferred.load(model)  # This adapter reads or writes its base's blocks.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), deferred.zeros(model):
         torch.default_generator.manual_seed(0)
         # peft only warns, and goes on with an adapter that does nothing.
         warnings.filterwarnings("error", ".*Found (missing adapter keys|unexpected adapter keys.*lora_)")
@@ -311,6 +315,7 @@ def without_adapter(
     adapted: "PeftModel", merge: bool, dtype: torch.dtype | None = torch.float32
 ) -> PreTrainedModel:
     """A transformers model, with what was narrow in `dtype`, or with None, still narrow. `adapted` stays as it is."""
+    deferred.load(adapted)
     # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
     duplicate = full_copy(adapted, "cpu") if merge else light_copy(adapted)
     vars(duplicate.get_base_model()).pop(_WRAPPER, None)

@@ -17,7 +17,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from typing_extensions import TypeIs
 
 from textenv.errors import InputError, require
-from textenv.lm import adapters, untrusted
+from textenv.lm import adapters, deferred, untrusted
 from textenv.lm.copies import Model, light_copy
 from textenv.lm.storage import Weights, dtype_to_load
 
@@ -309,7 +309,8 @@ def _base_of(adapter: Name) -> Iterator[Name]:
     elif not Path(name := _located(adapter)).is_dir():
         yield adapters.saved_config(name).base_model_name_or_path
     else:
-        with tempfile.TemporaryDirectory() as view:
+        # The view is gone before a sharded run would read its blocks.
+        with tempfile.TemporaryDirectory() as view, deferred.deferring(False):
             for file in Path(name).resolve().iterdir():
                 if file.name != "adapter_config.json":
                     Path(view, file.name).symlink_to(file)
@@ -339,6 +340,7 @@ def _load_whole(
     :param scores: the model is to give scores, so a value head in its files must not be dropped
     """
     dtype = dtype_to_load(weights)
+    load = deferred.loader(load)
     model, loaded = _from_pretrained(load, source, dtype=dtype, output_loading_info=True, **options)
     if scores:
         _check_no_foreign_head(source, loaded["unexpected_keys"])

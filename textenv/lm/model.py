@@ -180,7 +180,7 @@ class LanguageModel(Network):
         self, hidden: torch.Tensor, size: int | None = None, layers: Forwards | None = None
     ) -> torch.Tensor:
         """[tokens, width] to [tokens, size], by default the tokenizer's size: a head may have spare rows."""
-        with forwards_replaced(layers or lean_layers(self.head)):
+        with forwards_replaced(layers or lean_layers(self.head)), self.gathered():
             logits = self.head(hidden) if self.has_plain_head else self._own_logits(hidden)
         size = size or self.vocab_size
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()

@@ -3,9 +3,9 @@
 import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal, Self, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, cast, get_args
 
 import torch
 from torch import nn
@@ -14,15 +14,18 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from textenv import distributed
 from textenv.errors import InputError, require, require_choice
-from textenv.lm import adapter_export, adapters, casting, export, settings, storage
+from textenv.lm import adapter_export, adapters, casting, deferred, export, settings, sharded_export, storage
 from textenv.lm.adapters import LoRA
 from textenv.lm.copies import light_copy
 from textenv.lm.cpu.lean_layers import lean_layers
 from textenv.lm.loading import Tokenizer, pick_device
 from textenv.lm.origin import Origin
 from textenv.lm.patching import Forwards, forwards_replaced
-from textenv.lm.sharding import Sharding, Shards
+from textenv.lm.sharding import Sharding, Shards, fetched, is_sharded, on_meta
 from textenv.lm.storage import Weights
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -57,7 +60,8 @@ class Network(nn.Module):
         )
         settings.buffers_in_fp32(self.model)
         settings.use_torch_attention(self.model)
-        nn.Module.to(self.model, device)
+        with deferred.left_out(self.model):
+            nn.Module.to(self.model, device)
         self.output_options = settings.plain_outputs(self.model)
         self.tokenizer = tokenizer
         self.precision: Precision = "fp32"
@@ -90,6 +94,10 @@ class Network(nn.Module):
         return bool(self._adapted)
 
     @property
+    def adapted(self) -> "PeftModel":
+        return self._adapted[0]
+
+    @property
     def adapter_name(self) -> str | None:
         return self._adapted[0].active_adapter if self._adapted else None
 
@@ -115,7 +123,8 @@ class Network(nn.Module):
         if self._adapted:
             adapters.check_trainable(self._adapted[0], lora)
         else:
-            self._adapted = [adapters.with_new_adapter(self.model, lora, self._top(top_blocks), seed)]
+            with deferred.zeros(self.model, self.device):
+                self._adapted = [adapters.with_new_adapter(self.model, lora, self._top(top_blocks), seed)]
             self.eval()
 
     def train_only(self, top_blocks: int | None) -> None:
@@ -147,20 +156,32 @@ class Network(nn.Module):
         if distributed.size() == 1:
             require(sharding == "none", "sharding needs several processes. Start them with torchrun.")
             return
-        require(sharding == "none" or self.weights != "nf4", "Weights in nf4 cannot be sharded. Use 'bf16'.")
-        own_sum = sum(weight.detach().abs().sum().item() for weight in self.parameters())
+        own_sum = sum(
+            weight.detach().abs().sum().item() for weight in self.parameters() if not weight.is_meta
+        )
         sums = distributed.all_gather([own_sum])
         agree = max(sums) <= min(sums) * (1 + 1e-5)
         require(agree, "The processes hold different weights. Load one model in all.")
         if sharding != "none":
-            self.shards = Shards(self.stacks, self.model.config, self.device, sharding)
+            self.shards = Shards(self.model, self.stacks, self.device, sharding, self.compute_dtype)
 
     def unsharded(self, device: torch.device | str | None = None) -> Self:
-        """This network with no shards, for one process to use or save. Every process must call it."""
+        """This network with no shards. One process may ask for it while the others wait at a barrier."""
         if self.shards is None:
             return self
-        unsharded = {id(weight): weight for weight in self.parameters()}
-        return self._copy(unsharded | self.shards.unsharded_blocks(device or self.device))
+        return self._copy(self.shards.plain_parts(lambda weight: fetched(weight, device or self.device)))
+
+    def outline(self) -> Self:
+        """As `unsharded`, but of the weights that are sharded it holds only an adapter's. The rest are on `meta`."""
+        return self if self.shards is None else self._copy(self._outline_parts(self.shards, "cpu"))
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """For using the embeddings and the head, which are whole meanwhile."""
+        return self.shards.gathered() if self.shards else nullcontext()
+
+    def editing_embeddings(self) -> AbstractContextManager[None]:
+        """For changing the embeddings and the head. Every process must make the same change."""
+        return self.shards.editing_outside() if self.shards else nullcontext()
 
     @contextmanager
     def running(self, layers: Forwards) -> Iterator[None]:
@@ -173,7 +194,7 @@ class Network(nn.Module):
             # Torch's own function: the switch in transformers works only in train mode, where dropout is on.
             for block in self._top(None):
                 forwards[block] = functools.partial(_checkpointed, block.forward, layers)
-        with forwards_replaced(forwards), self.autocast():
+        with self.gathered(), forwards_replaced(forwards), self.autocast():
             yield
 
     def autocast(self) -> torch.autocast:
@@ -185,7 +206,12 @@ class Network(nn.Module):
         """For comparing a fast path with the plain one: in full fp32, where a small fault stands out."""
         precision, self.precision = self.precision, "fp32"
         try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), settings.without_tf32():
+            with (
+                torch.no_grad(),
+                torch.autocast(self.device.type, enabled=False),
+                settings.without_tf32(),
+                deferred.noise(self.model, self.device),
+            ):
                 yield
         finally:
             self.precision = precision
@@ -204,13 +230,18 @@ class Network(nn.Module):
         :param as_reference: nothing is ever copied into it, so it needs no fp32 masters and no update that is zero
         """
         shared = {id(item): item for item in (self._unchanging() if share else [])}
-        blocks = self.shards.unsharded_blocks(self.device) if self.shards else {}
-        duplicate = self._copy(shared | blocks).requires_grad_(False)
+        outline = self._outline_parts(self.shards, self.device) if self.shards else {}
+        duplicate = self._copy(outline | shared).requires_grad_(False)
         if as_reference:
             storage.keep_masters(duplicate.model)
             adapters.skip_zero_updates(duplicate.model)
         if self.shards:
-            duplicate.shards = Shards(duplicate.stacks, duplicate.model.config, self.device, self.shards.kind)
+            values = {
+                name: weight.detach() if id(weight) in shared else weight.detach().clone()
+                for name, weight in self.model.named_parameters(remove_duplicate=False)
+            }
+            place = self.device, self.shards.kind, self.compute_dtype
+            duplicate.shards = Shards(duplicate.model, duplicate.stacks, *place, values)
         return duplicate
 
     def trainable_copy(self) -> Self:
@@ -250,15 +281,17 @@ class Network(nn.Module):
 
     def save_pretrained(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Exports a plain model."""
-        export.write_model(self.plain_model(dtype=dtype), folder, self.generation_config(), dtype)
+        with sharded_export.blocks_last(self, folder, dtype) as network:
+            export.write_model(network.plain_model(dtype=dtype), folder, self.generation_config(), dtype)
         self.tokenizer.save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
         require(self._adapted, "This model has no adapter to export. Train with `lora`, or export it whole.")
-        # Comparing the base with its files takes two copies in fp32, which a narrow model may have no room for.
-        is_known = self.weights != "fp32" and self.origin and self.origin.is_matched
-        write = adapter_export.write_adapter if is_known else adapter_export.export_adapter
-        write(self._adapted[0], folder)
+        # Comparing the base with its files takes two copies in fp32, which a large model may have no room for.
+        if (self.weights != "fp32" or self.shards) and self.origin and self.origin.is_matched:
+            adapter_export.write_adapter(self.outline().adapted, folder)
+        else:
+            adapter_export.export_adapter(self.unsharded("cpu").adapted, folder)
         export.write_generation_config(self.generation_config(), folder)
         self.tokenizer.save_pretrained(folder)
 
@@ -279,17 +312,26 @@ class Network(nn.Module):
         :param base: whether to write the model's weights
         """
         if base:
-            model = self.plain_model(merge=False, dtype=torch.bfloat16)
-            export.write_model(model, folder, self.model.generation_config)
+            with sharded_export.blocks_last(self, folder, dtype=None) as network:
+                model = network.plain_model(merge=False, dtype=torch.bfloat16)
+                export.write_model(model, folder, self.model.generation_config)
         else:
             export.write_outline(self.model, folder)
         self.tokenizer.save_pretrained(folder)
         if self._adapted and adapter_folder:
-            adapter_export.write_adapter(self._adapted[0], adapter_folder)
+            adapter_export.write_adapter(self.outline().adapted, adapter_folder)
 
     def _copy(self, replaced: Mapping[int, object]) -> Self:
         shards = {id(self.shards): None} if self.shards else {}
         return copy.deepcopy(self, {id(self.tokenizer): self.tokenizer, **shards, **replaced})
+
+    def _outline_parts(self, shards: Shards, device: torch.device | str) -> dict[int, object]:
+        added = {weight for name, weight in self.named_parameters() if adapters.is_added(name)}
+
+        def value_of(weight: nn.Parameter) -> nn.Parameter:
+            return on_meta(weight) if is_sharded(weight) and weight not in added else fetched(weight, device)
+
+        return shards.plain_parts(value_of)
 
     def _unchanging(self) -> list[object]:
         return [weight for weight in self.parameters() if not weight.requires_grad]

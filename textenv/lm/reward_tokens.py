@@ -37,9 +37,14 @@ def prefix_of(config: PreTrainedConfig) -> Ids:
     return tuple(getattr(config, "reward_token_ids", ())[:1])
 
 
+def token_matrices(lm: "LanguageModel") -> list[nn.Parameter]:
+    """Those with a row for each token: the embedding's, and the head's unless it is the same."""
+    return list(dict.fromkeys(layer.get_parameter("weight") for layer in (lm.embeddings, lm.head)))
+
+
 @torch.no_grad()
-def add_reward_tokens(lm: "LanguageModel", count: int, generator: torch.Generator) -> list[nn.Parameter]:
-    """Draws each coordinate like that of the other tokens. Returns the matrices that got new rows."""
+def add_reward_tokens(lm: "LanguageModel", count: int, generator: torch.Generator) -> None:
+    """Draws each coordinate like that of the other tokens."""
     require(not lm.prefix, "This model already has reward tokens. Go on from its checkpoint instead.")
     known = lm.vocab_size
     require(
@@ -49,12 +54,10 @@ def add_reward_tokens(lm: "LanguageModel", count: int, generator: torch.Generato
     if lm.head.weight.shape[0] < known + count:
         with torch.random.fork_rng(devices=[]):
             lm.model.resize_token_embeddings(known + count, mean_resizing=False)
-    matrices = list(dict.fromkeys(layer.get_parameter("weight") for layer in (lm.embeddings, lm.head)))
-    for matrix in matrices:
+    for matrix in token_matrices(lm):
         noise = torch.randn(count, matrix.shape[1], generator=generator, device=matrix.device)
         matrix[known : known + count] = matrix[:known].mean(0) + matrix[:known].std(0) * noise
     lm.model.config.reward_token_ids = list(range(known, known + count))
-    return matrices
 
 
 def describe_reward_tokens(lm: "LanguageModel", folder: Path) -> None:

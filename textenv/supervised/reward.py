@@ -20,6 +20,7 @@ from textenv.lm.loading import ModelSource, TokenizerSource, load_config
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.reward_heads import is_decoder_only
 from textenv.lm.reward_networks import ClassifierReward, DecoderReward
+from textenv.lm.sharded_export import blocks_last
 from textenv.lm.storage import kept_in_fp32
 from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
@@ -78,9 +79,8 @@ class RewardTrainer(Trainer[EncodedPair]):
         :param dtype: of its weights. "base" is the one that the starting model was stored in.
         """
         chosen = dtype_of(dtype, self.network.base_dtype)
-        network = self.network.unsharded("cpu")
 
-        def fill(folder: Path) -> None:
+        def write(network: DecoderReward | ClassifierReward, folder: Path) -> None:
             classifier = light_copy(network.as_classifier(chosen))
             round_to(classifier, chosen, kept_in_fp32(classifier))
             tokenizer = copy.deepcopy(self.network.tokenizer)
@@ -94,6 +94,10 @@ class RewardTrainer(Trainer[EncodedPair]):
                 tokenizer.pad_token_id = pad_id
             classifier.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
+
+        def fill(folder: Path) -> None:
+            with blocks_last(self.network, folder, chosen) as network:
+                write(network, folder)
 
         write_folder(path, fill)
 

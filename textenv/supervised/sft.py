@@ -60,7 +60,7 @@ class SFT(Trainer[Transcript]):
         :param dtype: of a whole model's weights. "base" is the one that the starting model was stored in.
         """
         chosen = dtype_of(dtype, self.network.base_dtype, adapter)
-        lm = self.network.unsharded("cpu")
+        lm = self.network
         write_folder(path, lm.save_adapter if adapter else lambda folder: lm.save_pretrained(folder, chosen))
 
     def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:

@@ -20,6 +20,7 @@ from textenv.data.splits import split_labels
 from textenv.errors import require, require_count
 from textenv.lm.loading import TokenizerSource
 from textenv.lm.network import Network
+from textenv.lm.sharding import loading_for
 from textenv.training import checkpoint
 from textenv.training.files import PathLike
 from textenv.training.learner import Learner, LossTerm
@@ -68,7 +69,8 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
         self.batch_size = batch_size
         self.random = np.random.default_rng(distributed.broadcast(np.random.SeedSequence(self.seed)))
         self.logger: Logger | None = None
-        self._load(tokenizer, self._new_seed())
+        with loading_for(self.sharding, self.weights):
+            self._load(tokenizer, self._new_seed())
         self._make_trainable(self.network, self._new_seed() if self.lora else 0)
         self.learner = Learner(self.network, self)
         # The place in the data: the random state that the passes were shuffled from, and the minibatches done.

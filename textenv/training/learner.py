@@ -1,5 +1,6 @@
 """One optimiser step, the same whatever the micro-batches, the precision or the number of processes."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,13 +10,12 @@ import torch
 from torch import nn
 
 from textenv import distributed
-from textenv.lm.cpu.lean_layers import gradients_in_place
 from textenv.lm.sharding import is_sharded, laid_out_like, local
 from textenv.training import state
+from textenv.training.gradients import Accumulator, Pass, loss_and_norm
 from textenv.training.options import TrainingOptions
 
 FIRST_LOSS_SCALE = 2.0**16
-STEPS_TO_DOUBLE_SCALE = 2000
 
 
 class LossTerm(NamedTuple):
@@ -43,47 +43,54 @@ class Learner:
         self.module = module
         self.options = options
         self.updates = 0
-        # Small gradients vanish in fp16, so the loss is scaled up for the backward pass.
-        self._scales_loss = options.precision == "fp16"
-        self.loss_scale = FIRST_LOSS_SCALE if self._scales_loss else 1.0
-        self._steps_at_scale = 0
+        self._scale_from(FIRST_LOSS_SCALE)
+        self._accumulator = Accumulator(options.device)
         # True during a pass that only keeps sharded processes in step. Nothing in it counts.
         self.is_padding_pass = False
         groups = groups or [{"params": state.trained_weights(module).values()}]
         # Kept with the options, where users find it as `agent.optimizer`, and may replace it.
         options.optimizer = options.adam.optimizer(groups)
 
+    @property
+    def loss_scale(self) -> float:
+        """Small gradients vanish in fp16, so the loss is multiplied by this for the backward pass."""
+        return self._scaler.get_scale()
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self._scale_from(scale)
+
     def step(self, terms: Sequence[LossTerm], progress_remaining: float) -> Update | None:
         """None if fp16 overflowed: the step is then left out, and the loss scale falls."""
         optimizer = self.options.optimizer
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         sharded = any(map(is_sharded, weights))
+        passes = [each for term in terms for each in self._passes(term, sharded)]
         self._set_learning_rates(progress_remaining)
         optimizer.zero_grad()
         distributed.barrier()
         with advice_on_memory("micro_batch_size or max_new_tokens, or set activation_checkpointing or lora"):
-            loss = sum(distributed.all_gather([self._backward(term, sharded) for term in terms]))
-            _add_up_gradients(weights)
+            losses = self._accumulator.backward(passes, weights, self._scaler)
+            self.is_padding_pass = False
             gradients = [weight.grad for weight in weights if weight.grad is not None]
-            norm = _norm(gradients) / self.loss_scale
-            if math.isfinite(loss) and not norm.isfinite() and self.loss_scale > 1:
-                self._rescale(0.5)
-                return None
-            if not math.isfinite(loss + norm.item()):
+            loss, scaled_norm = loss_and_norm(losses, gradients)
+            scale = self.loss_scale
+            norm = scaled_norm / scale
+            if not math.isfinite(loss) or (not norm.isfinite() and scale <= 1):
                 raise FloatingPointError(
                     f"The loss is {loss} and its gradient's norm {norm.item()}, so the step was not taken. "
                     "Lower learning_rate, or scale the reward down."
                 )
-            factor = (self.options.max_grad_norm / (norm + 1e-6)).clamp(max=1).item() / self.loss_scale
+            self._update_scale(scaled_norm)
+            if not norm.isfinite():
+                return None
+            factor = (self.options.max_grad_norm / (norm + 1e-6)).clamp(max=1).item() / scale
             if factor != 1:
                 for gradient in gradients:
                     local(gradient).mul_(factor)
             optimizer.step()
         optimizer.zero_grad()
         self.updates += 1
-        self._steps_at_scale += 1
-        if self._scales_loss and self._steps_at_scale >= STEPS_TO_DOUBLE_SCALE:
-            self._rescale(2)
         return Update(loss, norm.item())
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
@@ -91,7 +98,8 @@ class Learner:
         tensors = state.under("weights", weights)
         for name, weight in weights.items():
             tensors |= state.under(f"optimizer/{name}", self.options.optimizer.state.get(weight, {}))
-        scale = [self.loss_scale, self._steps_at_scale] if self._scales_loss else None
+        scaling = self._scaler.state_dict()
+        scale = [scaling["scale"], scaling["_growth_tracker"]] if scaling else None
         return {"updates": self.updates, "loss_scale": scale}, tensors
 
     def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
@@ -101,8 +109,8 @@ class Learner:
             name, _, key = label.rpartition("/")
             self.options.optimizer.state[weights[name]][key] = laid_out_like(weights[name], tensor)
         self.updates = values["updates"]
-        if self._scales_loss and values.get("loss_scale"):
-            self.loss_scale, self._steps_at_scale = values["loss_scale"]
+        if values.get("loss_scale"):
+            self._scale_from(*values["loss_scale"])
 
     def _set_learning_rates(self, remaining: float) -> None:
         common = self.options.learning_rate
@@ -113,50 +121,32 @@ class Learner:
             factor = 0.0 if steps < 0 else self.options.schedule.factor(steps, remaining)
             group["lr"] = group.get("fixed_rate", rate * factor)
 
-    def _rescale(self, factor: float) -> None:
-        self.loss_scale *= factor
-        self._steps_at_scale = 0
+    def _scale_from(self, scale: float, steps_at_scale: int = 0) -> None:
+        # On the CPU, so that reading the scale is no wait for the device.
+        self._scaler = torch.amp.GradScaler("cpu", enabled=self.options.precision == "fp16")
+        scaling = self._scaler.state_dict() | {"scale": float(scale), "_growth_tracker": steps_at_scale}
+        self._scaler.load_state_dict(scaling)
+        self._scaler.scale(torch.zeros((), device="cpu"))
 
-    def _backward(self, term: LossTerm, sharded: bool) -> float:
+    def _update_scale(self, scaled_norm: torch.Tensor) -> None:
+        """The scaler is shown the norm as the only gradient. That overflows if any process's shard does."""
+        if self._scaler.is_enabled():
+            holder = torch.zeros_like(scaled_norm)
+            holder.grad = scaled_norm.clone()
+            self._scaler.unscale_(torch.optim.SGD([holder]))
+            self._scaler.update()
+
+    def _passes(self, term: LossTerm, sharded: bool) -> Iterator[Pass]:
+        """This process's micro-batches. Sharded processes all run as many as the one with the most."""
         own = distributed.own_share(range(term.texts))
-        size = self.options.micro_batch_size or term.texts
+        size = self.options.micro_batch_size or max(term.texts, 1)
         largest_share = math.ceil(term.texts / distributed.size())
-        total = 0.0
         for start in range(0, largest_share if sharded else len(own), size):
-            rows = list(own[start : start + size])
-            self.is_padding_pass = not rows
-            with gradients_in_place() as graph:
-                part = term.loss(rows or [0]) * bool(rows)
-                graph.backward(part * self.loss_scale)
-            total += part.item()
-        self.is_padding_pass = False
-        return total
+            yield functools.partial(self._loss, term, list(own[start : start + size]))
 
-
-def _add_up_gradients(weights: Sequence[torch.Tensor]) -> None:
-    if distributed.size() == 1:
-        return
-    with_gradient = [index for index, weight in enumerate(weights) if weight.grad is not None]
-    used = set(distributed.all_gather(with_gradient))
-    sums = []
-    for weight in (weights[index] for index in sorted(used)):
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        if is_sharded(weight):
-            local(weight.grad).mul_(distributed.size())  # `fully_shard` has taken the mean.
-        else:
-            sums.append(torch.distributed.all_reduce(weight.grad, async_op=True))
-    for work in sums:
-        work.wait()
-
-
-def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    # Row by row: in one fp32 sum, the norm of a whole embedding table comes out 0.3% short on a CPU.
-    rows = [each.norm(dim=-1) for each in gradients if not is_sharded(each)]
-    replicated = torch.nn.utils.get_total_norm(rows).cpu()
-    if not (shards := [local(each) for each in gradients if is_sharded(each)]):
-        return replicated
-    shard_norms = distributed.all_gather([torch.nn.utils.get_total_norm(shards).cpu()])
-    return torch.stack([replicated, *shard_norms]).norm()
+    def _loss(self, term: LossTerm, rows: list[int]) -> torch.Tensor:
+        self.is_padding_pass = not rows
+        return term.loss(rows or [0]) * bool(rows)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import nn
 from textenv.config.options import options_of
 from textenv.data import Demonstration
 from textenv.errors import require
-from textenv.lm.sharding import laid_out_like
+from textenv.lm.sharding import laid_out_like, release_gathered
 from textenv.training.tensor_files import LazyTensors
 
 Tensors = dict[str, torch.Tensor]
@@ -44,6 +44,7 @@ def copy_into(weights: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Ten
     require(weights.keys() == saved.keys(), "These settings train other weights than the checkpoint holds.")
     for name, weight in weights.items():
         weight.copy_(laid_out_like(weight, saved[name]))
+    release_gathered()
 
 
 def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
