@@ -65,8 +65,8 @@ class TrainingOptions:
     :param precision: of the arithmetic in the blocks, and of the KV cache. It is never finer than `weights`:
         with "bf16" or "nf4" there, "fp32" stands for "bf16". Heads and log-probs stay in fp32.
     :param activation_checkpointing: run each block again in the backward pass, to save memory
-    :param sharding: under torchrun, "full" spreads the blocks over the processes, and "offload" also keeps
-        the shards on the CPU. With "none", each process has the whole model.
+    :param sharding: under torchrun, "full" spreads the weights over the processes, and "offload" also keeps
+        the blocks' shards on the CPU. With "none", each process has the whole model.
     :param max_grad_norm: the gradient is scaled down to this norm
     :param seed: the same seed gives the same run
     :param device: "auto" takes a GPU if there is one
