@@ -77,7 +77,7 @@ class Distill(PolicyGradient):
                 "A checkpoint does not hold a teacher that was a loaded model. Pass it to load()."
             )
         teacher = LanguageModel.for_reading(
-            source, None if has_tokenizer(source) else student.tokenizer, self.device
+            source, None if has_tokenizer(source) else student.tokenizer, self.device, self.weights
         )
         require(
             teacher.tokenizer.get_vocab() == student.tokenizer.get_vocab(),

@@ -219,6 +219,13 @@ def test_distillation_goes_on_from_a_checkpoint_and_opens_without_its_teacher(tm
         without.learn(1)
 
 
+def test_the_teacher_is_held_as_frozen_weights_are():
+    teacher = tiny.model("llama", seed=1)
+    agent = student_of(teacher, weights="bf16", trainable_blocks=1).learn(1)
+    assert agent._teacher.blocks[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    assert teacher.dtype == torch.float32
+
+
 def test_a_teacher_that_cannot_teach_is_refused_before_any_rollout(tmp_path):
     other_words = tiny.saved(tmp_path, tiny.model(), [*tiny.WORDS[:-1], "z"])
     cases = {
