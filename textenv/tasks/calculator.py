@@ -41,7 +41,7 @@ def sums() -> list[dict[str, Any]]:
 
 
 def warm_start(count: int = 32) -> list[dict[str, Any]]:
-    """Rows for supervised training that show a call on one-digit sums, and nothing of what follows it.
+    """Rows for supervised training that show the form of a call and of an answer, on one-digit sums.
 
     :param count: how many rows
     """
@@ -52,8 +52,13 @@ def warm_start(count: int = 32) -> list[dict[str, Any]]:
     for _ in range(count):
         a, b = draw.randint(1, 9), draw.randint(1, 9)
         call = {"type": "function", "function": {"name": "add", "arguments": {"a": a, "b": b}}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        rows.append({"messages": [{"role": "user", "content": _question(a, b)}, calling], "tools": tools})
+        messages = [
+            {"role": "user", "content": _question(a, b)},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": "add", "content": str(a + b)},
+            {"role": "assistant", "content": f"It is {a + b}."},
+        ]
+        rows.append({"messages": messages, "tools": tools})
     return rows
 
 
