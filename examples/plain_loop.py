@@ -1,4 +1,4 @@
-"""REINFORCE with a KL penalty, in torch and transformers alone. The env needs no framework."""
+"""REINFORCE with a KL penalty, in torch and transformers alone. The env needs no framework, with turns too."""
 
 import copy
 
@@ -17,6 +17,13 @@ def log_probs(model: PreTrainedModel, observation: dict[str, np.ndarray]) -> tor
     return model(input_ids=ids, attention_mask=mask, position_ids=positions).logits.log_softmax(-1)
 
 
+def next_log_probs(model: PreTrainedModel, observation: dict[str, np.ndarray]) -> torch.Tensor:
+    """After each row's last token: [rows, vocabulary]."""
+    mask = observation["attention_mask"]
+    last = mask[:, mask.any(0)].cumsum(1).argmax(1)
+    return log_probs(model, observation)[range(len(last)), last]
+
+
 def train(
     model: PreTrainedModel, envs: gym.vector.VectorEnv, iterations: int, rate: float, kl_coef: float
 ) -> list[float]:
@@ -28,15 +35,19 @@ def train(
         # In lockstep every row ends on the same step, and the scorer is called once.
         observation, _ = envs.reset(seed=iteration, options={"lockstep": True})
         prompt_mask, ended = observation["attention_mask"], False
+        scores = np.zeros(envs.num_envs)
         while not ended:
             with torch.no_grad():
-                actions = torch.multinomial(log_probs(model, observation)[:, -1].exp(), 1)[:, 0]
-            observation, scores, terminated, _, _ = envs.step(actions.numpy())
-            ended = terminated.all()
+                actions = torch.multinomial(next_log_probs(model, observation).exp(), 1)[:, 0]
+            observation, rewards, terminated, truncated, _ = envs.step(actions.numpy())
+            scores += rewards
+            ended = (terminated | truncated).all()
 
         used = observation["attention_mask"].any(0)
         tokens = torch.as_tensor(observation["input_ids"][:, used])[:, 1:, None]
-        generated = torch.as_tensor((observation["attention_mask"] - prompt_mask)[:, used])[:, 1:]
+        # An env of turns writes tokens too, and marks the model's own.
+        is_action = observation.get("is_action", observation["attention_mask"] - prompt_mask)
+        generated = torch.as_tensor(is_action[:, used])[:, 1:]
         ours = (log_probs(model, observation)[:, :-1].gather(2, tokens)[..., 0] * generated).sum(1)
         with torch.no_grad():
             theirs = (log_probs(reference, observation)[:, :-1].gather(2, tokens)[..., 0] * generated).sum(1)

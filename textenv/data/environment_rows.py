@@ -1,6 +1,6 @@
 """Rows for an environment's `reset`. They need no prompt, since the environment may write it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from textenv.data import guessing
@@ -13,7 +13,7 @@ from textenv.errors import require
 
 def load_rows(source: PromptSource, column: str | None = None) -> list[Prompt]:
     """Each has all its columns in `fields`. A row with no prompt has an empty list of messages."""
-    source = list(source) if hasattr(source, "__next__") else source
+    source = list(source) if isinstance(source, Iterator) else source
     rows = list(read_rows(source, KNOWN_COLUMNS if column is None else [column]))
     require(rows, f"{source_name(source)} has no rows.")
     records = {origin: dict(row) for origin, row in rows if isinstance(row, Mapping)}

@@ -80,7 +80,8 @@ class TurnBatch(EpisodeBatch):
     ) -> list[EpisodeInfo]:
         prompts, seeds = self._rows_and_seeds(len(rows), random, options)
         with self._closing_on_error():
-            opened = [self._session(row).open(*pair) for row, *pair in zip(rows, prompts, seeds, strict=True)]
+            dealt = zip(rows, prompts, seeds, strict=True)
+            opened = [self._session(row).open(prompt, seed) for row, prompt, seed in dealt]
             for row, prompt, seed, opening in zip(rows, prompts, seeds, opened, strict=True):
                 self._begin(row, prompt, seed, opening)
         return [
