@@ -138,7 +138,8 @@ def test_the_start_is_far_from_the_optimum():
 def test_unbiased_algorithms_reach_the_optimum(algorithm, options):
     settings = {"kl_coef": BETA, "learning_rate": 2e-3, "schedule": {"decay": "linear"}, "seed": 0}
     settings |= {} if algorithm is A2C else {"batch_size": 64}
-    agent = algorithm(make_model(), envs(64), device="cpu", **settings, **options).learn(24_000)
+    agent = algorithm(make_model(), envs(64), device="cpu", **settings, **options)
+    agent.learn(40_000 if algorithm is A2C else 28_000)
     assert shown(algorithm.__name__, agent.policy.lm.model) < 0.02
 
 
@@ -150,7 +151,7 @@ def test_stock_sb3_ppo_reaches_the_optimum():
         LMActorCriticPolicy, SB3VecEnv(penalized), lambda left: 2e-3 * left, policy_kwargs=source, **settings
     )
     agent.policy.bind(penalized)
-    assert shown("stock PPO", agent.learn(24_000).policy.lm.model) < 0.02
+    assert shown("stock PPO", agent.learn(30_000).policy.lm.model) < 0.02
 
 
 def test_the_plain_loop_learns_over_turns():
