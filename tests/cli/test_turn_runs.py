@@ -1,8 +1,10 @@
 """`textenv train` and `textenv eval` on an env of turns."""
 
 import json
+import shutil
 from pathlib import Path
 
+import jobs
 import pytest
 import turn_project
 from turn_project import events, lines
@@ -11,6 +13,7 @@ from textenv.cli import config as configs
 from textenv.cli import main
 from textenv.cli.building import Builder
 from textenv.cli.options import parser_of
+from textenv.cli.record import Record, differences
 from textenv.envs.turn_batch import SEEDS
 
 pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
@@ -124,3 +127,78 @@ def test_a_dict_of_factories_is_routed_by_the_rows(project):
 def test_bad_settings_are_named(project, capsys, flags, message):
     assert main(["train", "job.yaml", "--out=run", *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_environments_failure_is_named_and_the_last_good_weights_are_saved(project, capsys):
+    turn_project.break_game(once_there_is="run/checkpoints/best.zip")
+    flags = ["--checkpoints.every=null", "--validation.n_prompts=1", "--validation.every=1"]
+    assert main(["train", "job.yaml", "--out=run", *flags]) == 2
+    shown = capsys.readouterr().err
+    assert "error: The environment Game raised in step KeyError: 'the board'" in shown
+    assert 'game.py", line' in shown and "at turn 1" in shown and "Traceback" not in shown
+    tokens = lines("run/progress.jsonl")[0]["time/total_timesteps"]
+    assert [path.name for path in Path("run/checkpoints").glob("step_*")] == [f"step_{tokens:09}.zip"]
+    assert len(events("closed")) == len(events("made"))
+
+
+@pytest.mark.slow
+def test_a_failed_run_resumes_exactly_after_a_move_and_notices_an_edit(project, monkeypatch, capsys):
+    wrappers = "--wrappers=[textenv.wrappers.vector.NormalizeScore]"
+    flags = ["--total_rollouts=3", "--agent.lora.rank=2", "--checkpoints.every=1", "--eval.kl_samples=0"]
+    flags += [wrappers, "--validation.n_prompts=2", "--validation.every=1", "--export=adapter"]
+    assert main(["train", "job.yaml", "--out=whole", *flags]) == 0
+    turn_project.break_game(once_there_is="run/checkpoints/best.zip")
+    assert main(["train", "job.yaml", "--out=run", *flags]) == 2
+
+    Path("broken").unlink()
+    moved = project.with_name("moved")
+    monkeypatch.chdir(project.parent)
+    shutil.move(project, moved)
+    (moved / "game.py").write_text(turn_project.GAME + "# Mended.\n")
+    assert main(["train", "moved/run", "--resume"]) == 0
+    assert f"The code in {moved / 'game.py'} has changed" in capsys.readouterr().err
+    whole, resumed = (moved / run / "model/adapter_model.safetensors" for run in ("whole", "run"))
+    assert whole.read_bytes() == resumed.read_bytes()
+    assert result("moved/run")["after"] == result("moved/whole")["after"]
+    assert main(["generate", "moved/run"]) == 0
+    assert "user: Go" in capsys.readouterr().out
+
+
+def test_a_command_names_all_its_code_before_running_any(project, capsys):
+    Path("first.py").write_text("raise SystemExit")
+    server = "{class_path: textenv.turns.mcp_tools, init_args: {server: python server.py}}"
+    flags = [
+        "--env.scorer=first.py:score",
+        f"--env.tools=[tools.py:add, {server}]",
+        "--env.environment_factory={one: one.py:One, two: {class_path: two.Two}}",
+    ]
+    for command in ("eval", "generate"):
+        with pytest.raises(SystemExit):
+            main([command, "job.yaml", *flags])
+        shown = capsys.readouterr().err
+        for name in ("game.py:Game", "tools.py:add", "one.py:One", "two.Two", "python server.py"):
+            assert name in shown
+
+
+def test_the_files_of_tools_factories_and_servers_are_the_runs_code(project):
+    for name in ("tools", "one", "server"):
+        Path(f"{name}.py").touch()
+    server = "{class_path: textenv.turns.mcp_tools, init_args: {server: python server.py -v}}"
+    flags = [f"--env.tools=[tools.py:add, {server}]", "--env.environment_factory={one: one.py:One}"]
+    config = configs.parse(parser_of("eval"), "job.yaml", flags)
+    assert config["env"]["tools"][1]["init_args"]["server"] == ["python", str(project / "server.py"), "-v"]
+    old = Record.of(config, project / "run")
+    for name in ("tools", "one", "server"):
+        Path(f"{name}.py").write_text("# Edited.")
+    found = differences(old, Record.of(config, project / "run"))
+    assert sorted(found.notes) == [
+        f"The code in {project / name}.py has changed" for name in ("one", "server", "tools")
+    ]
+    assert not found.inputs + found.settings
+
+
+@pytest.mark.slow
+def test_sigterm_during_evaluation_closes_the_environments(project):
+    assert jobs.status(jobs.start(jobs.command, "eval", "job.yaml", SIGTERM_AT_SEED=SEEDS + 2)) == 143
+    assert len(events("closed")) == len(events("made")) > 0

@@ -23,7 +23,9 @@ eval:
 """
 GAME = '''
 import json
+import os
 import random
+import signal
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -44,11 +46,13 @@ class Game:
 
     def reset(self, *, seed=None, options=None):
         note("reset", seed, options)
+        if seed == int(os.environ.get("SIGTERM_AT_SEED", -1)):
+            os.kill(os.getpid(), signal.SIGTERM)
         self.left = 1 + seed % 4
         return f"Go {seed % 97}", {}
 
     def step(self, text):
-        if (HERE / "broken").exists():
+        if (HERE / "broken").exists() and (HERE / (HERE / "broken").read_text()).exists():
             raise KeyError("the board")
         self.left -= 1
         return self.word, sum(text.encode()) % 7 / 7, self.left == 0, False, {}
@@ -61,6 +65,31 @@ class Unseeded(Game):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return f"Go {random.SystemRandom().random()}", {}
+
+
+class Hidden(Game):
+    """Only its replies show that its secret is not drawn from the seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.secret = random.SystemRandom().random()
+        return super().reset(seed=seed)
+
+    def step(self, text):
+        return str(self.secret) if text.isdigit() else "?", *super().step(text)[1:]
+
+
+class Shared(Game):
+    def reset(self, *, seed=None, options=None):
+        random.seed(seed)
+        return super().reset(seed=seed)
+
+    def step(self, text):
+        return str(random.random()), *super().step(text)[1:]
+
+
+class Constant(Game):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=3)
 
 
 def make(word):
@@ -126,6 +155,10 @@ def make(folder):
     (folder / "events.jsonl").touch()
     (folder / "job.yaml").write_text(CONFIG)
     return folder
+
+
+def break_game(once_there_is="."):
+    Path("broken").write_text(once_there_is)
 
 
 def events(kind):

@@ -20,9 +20,9 @@ COMMANDS = {
     "sft": ("sft", "fine-tune a model on demonstrations"),
     "train-reward": ("train_reward", "train a reward model on preference pairs"),
     "eval": ("evaluate", "measure a run, or a model, on held-out prompts"),
-    "generate": ("generate", "complete prompts with a run's model, or any other"),
+    "generate": ("generate", "complete prompts, or play conversations, with a run's model or any other"),
     "compare": ("compare", "set runs side by side, with the spread over seeds"),
-    "check": ("check", "test whether a model is handled right, and estimate its memory"),
+    "check": ("check", "test whether a model, an environment and tools are handled right"),
     "prompts": ("prompts", "print a file's prompts as they are read"),
     "list": ("listing", "show the recipes, env ids and algorithms"),
 }

@@ -60,6 +60,11 @@ def answer_early(command: str, arguments: Sequence[str]) -> None:
 def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Config:
     """Adds the options of a run to `parser`, and reads them."""
     require(source, f"Name a recipe, a YAML file or a run folder first: {parser.prog} toxicity ...")
+    return parse_flags(parser, source, arguments)
+
+
+def parse_flags(parser: Parser, source: str | None, arguments: Sequence[str]) -> Config:
+    """As `parse` does, but the flags alone will do."""
     algo = flag_value(arguments, "algo")
     declare_top_options(parser)
     settings, arguments = read(_recipe_for(source, arguments), "train", arguments, parser.option_names)
@@ -80,15 +85,56 @@ def parse(parser: Parser, source: str | None, arguments: Sequence[str]) -> Confi
     return config
 
 
+def parse_for_playing(command: str, source: str | None, flags: Sequence[str], used: Sequence[str]) -> Config:
+    """For a command that takes a run's settings but does not train. Flags may set only those under `used`."""
+    parser = Parser(f"textenv {command}", None)
+    config = parse_flags(parser, source, flags)
+    for name in flag_names(flags):
+        block = name.partition(".")[0]
+        require(block in used or block not in config, f"--{name} has no effect on `textenv {command}`.")
+    return config
+
+
+def split_flags(arguments: Sequence[str], own: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The arguments of a command's `own` options, and its other flags with their values."""
+    sides: tuple[list[str], list[str]] = [], []
+    takes_value = False
+    for index, word in enumerate(arguments):
+        if word == "--":
+            return sides[0] + list(arguments[index:]), sides[1]
+        flag, equals, _ = word.partition("=")
+        is_other = flag[2:].partition(".")[0] not in own if word.startswith("--") else takes_value
+        sides[is_other].append(word)
+        takes_value = is_other and word.startswith("--") and not equals
+    return sides
+
+
 def name_code(settings: Config, arguments: Sequence[str], *algorithms: str) -> None:
     """Says which Python code outside textenv the settings and flags name. Call it before any is imported."""
     for name, text in flag_values(arguments):
         if {*name.split(".")} & {*references.CODE_OPTIONS, "data", "task_model"}:
             settings = assigned(settings, name.split("."), read_flag(name, text))
     parts = [settings, *({"algo": each} for each in algorithms)]
+    if commands := references.commands_in(settings):
+        say("\n  ".join(["These settings start a tool server:", *commands]))
     paths = dict.fromkeys(path for part in parts for path in references.code_in(part).values())
     if paths:
         say("\n  ".join(["These settings run Python code from outside textenv:", *paths]))
+
+
+def is_config(source: str) -> bool:
+    """Whether it names a recipe, a file or a run, as opposed to a model."""
+    path = Path(source)
+    is_file = path.is_file() and path.suffix.lower() in (".yaml", ".yml")
+    return is_file or (path / "config.yaml").is_file() or (source in RECIPES and not path.exists())
+
+
+def env_id_of(source: str, arguments: Sequence[str]) -> str:
+    """Nothing that the settings name is imported."""
+    path = RECIPES.get(source, Path(source))
+    with warnings.catch_warnings(action="ignore"):  # The command reads the file again, and warns then.
+        settings, _, _ = _load(path / "config.yaml" if path.is_dir() else path, arguments)
+    return _env_id(settings, arguments)
 
 
 def with_defaults(saved: Config) -> Config:

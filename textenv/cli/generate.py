@@ -1,32 +1,41 @@
-"""textenv generate RUN|CHECKPOINT|MODEL [PROMPT ...]: prints one completion per line, escaping control codes."""
+"""textenv generate RUN|CHECKPOINT|MODEL [PROMPT ...]: prints one completion per line, escaping control codes.
+
+For a run, a recipe or a YAML file whose env has turns, it plays whole conversations, and takes --env.* flags too.
+"""
 
 import json
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from textenv.cli import opening
+from textenv.cli import config as configs
+from textenv.cli import conversations, opening
 from textenv.cli.config import Config, read_file
 from textenv.cli.moved_base import loadable
-from textenv.cli.parser import Parser, flag_names, quiet_libraries
+from textenv.cli.parser import Parser, flag_names, quiet_libraries, wants_help
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import say
+from textenv.cli.watchdog import watched
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.token_mask import TokenMask
 from textenv.data import load_prompts
 from textenv.data.demonstrations import load_demonstrations
 from textenv.envs.entry_point import task_class
 from textenv.envs.task import Task
-from textenv.errors import InputError, require
+from textenv.envs.turns_task import TurnsTask
+from textenv.errors import InputError, require, require_count
 from textenv.lm.model import LanguageModel
 from textenv.lm.storage import Weights
+from textenv.rollouts.demonstrations import check_new_file
 from textenv.rollouts.generation import generate
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import LocalSampler
 
 _LIMITS = ("max_new_tokens", "stop_tokens", "stop_strings", "keep_special_tokens")
+_OF_TURNS = ("episodes", "min_score", "out", "model")
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -47,11 +56,26 @@ def run(arguments: Sequence[str]) -> None:
     parser.option("json", bool, False, "print each prompt and completion as a JSON object")
     parser.option("device", str, "auto", "'auto' takes a GPU if there is one")
     parser.option("weights", Weights | None, None, "how the model is held; by default as in the run")
+    parser.option("episodes", int | None, None, "with turns: how many to play; by default 1, or 1 per prompt")
+    parser.option("min_score", float | None, None, "with turns: keep only episodes with at least this score")
+    parser.option("out", str | None, None, "with turns: write them to this .jsonl file, for `textenv sft`")
+    parser.option("model", str | None, None, "with turns: the model that plays, in place of the source's")
+    source, _ = configs.split_source(arguments)
+    if source and not wants_help(arguments) and (settings := _settings_of_turns(source, arguments)):
+        own, flags = configs.split_flags(arguments, parser.option_names)
+        _play(settings, parser.parse(own), flags, "chat" in flag_names(own))
+        return
     options = parser.parse(arguments)
+    require(
+        not _settings_of_turns(options["source"], arguments),
+        f"Name the source before any flag: textenv generate {options['source']} ...",
+    )
+    for name in _OF_TURNS:
+        require(options[name] is None, f"--{name} is for a run, a recipe or a file whose env has turns.")
     has_one_source = bool(options["texts"]) != bool(options["prompts"])
     require(has_one_source, "Give either prompts to complete or --prompts FILE.")
     prompts = load_prompts(options["prompts"] or options["texts"], options["prompt_column"])
-    sampling = Sampling(**{name: options[name] for name in Sampling.__dataclass_fields__})
+    sampling = _sampling(options)
 
     quiet_libraries()
     lm, config = _open(options["source"], options["device"], options["weights"])
@@ -76,6 +100,56 @@ def run(arguments: Sequence[str]) -> None:
     for prompt, completion in zip(prompts, completions, strict=True):
         row = {"prompt": prompt.content, "completion": completion}
         print(json.dumps(row) if options["json"] else _one_line(completion))
+
+
+def _sampling(options: Config) -> Sampling:
+    return Sampling(**{name: options[name] for name in Sampling.__dataclass_fields__})
+
+
+def _settings_of_turns(source: str, arguments: Sequence[str]) -> str | None:
+    """The recipe, file or run that `source` is or lies in, if its env has turns."""
+    if opening.is_checkpoint(source) and (around := opening.run_of(source)):
+        source = str(around.path)
+    has_turns = configs.is_config(source) and issubclass(
+        task_class(configs.env_id_of(source, arguments)), TurnsTask
+    )
+    return source if has_turns else None
+
+
+def _play(settings: str, options: Config, flags: Sequence[str], has_chat_flag: bool) -> None:
+    require(not has_chat_flag, "Turns are always a chat. Leave out --chat.")
+    require(not (options["texts"] and options["prompts"]), "Give either prompts or --prompts FILE, not both.")
+    require(
+        not (options["out"] and options["json"]), "--out writes a file and prints nothing. Leave out --json."
+    )
+    require(
+        not options["texts"] or options["min_score"] is None,
+        "Typed prompts are not scored, so --min_score needs them in a file: --prompts FILE.",
+    )
+    require_count(episodes=options["episodes"])
+    if options["out"]:
+        check_new_file(options["out"])
+    sampling = _sampling(options)
+    config = configs.parse_for_playing("generate", settings, flags, ("env", "wrappers"))
+    env = config["env"]
+    env |= {name: options[name] for name in (*_LIMITS, "prompt_column") if options.get(name) is not None}
+    if options["chat_template_kwargs"]:
+        env["chat_template_kwargs"] = (env["chat_template_kwargs"] or {}) | options["chat_template_kwargs"]
+    if options["prompts"]:
+        config["prompts"] = options["prompts"]
+        env["split"] = env["split"] if "env.split" in flag_names(flags) else "all"
+
+    quiet_libraries()
+    is_trained = opening.is_checkpoint(options["source"]) or RunFolder(Path(settings)).config.is_file()
+    model = options["model"] or (options["source"] if is_trained else config["model"])
+    weights = options["weights"] or (None if is_trained or options["model"] else config["agent"]["weights"])
+    lm, _ = _open(model, options["device"], weights)
+    # The starting model of a run may be gone, and is not needed.
+    env["tokenizer"] = env["tokenizer"] or lm.tokenizer
+    config["model"] = lm.model
+    seed = secrets.randbits(63) if options["seed"] is None else options["seed"]
+    with watched():
+        conversations.play(config, lm, options, sampling, seed % 2**64)
 
 
 def _open(source: str, device: str, weights: Weights | None) -> tuple[LanguageModel, Config]:

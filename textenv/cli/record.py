@@ -69,6 +69,8 @@ def differences(old: Record, new: Record, changeable: Sequence[str] = ()) -> Dif
             edited = [references.source_of(code[name])] if is_edited else []
             files = [*edited, *_edited_imports(old, new, name)]
             found.notes += [f"The code in {file} has changed" for file in files]
+        elif is_edited and references.is_script(name, now):
+            found.notes.append(f"The code in {now} has changed")
         elif is_edited and name in _COPIED and "algo" in new.config:
             found.notes.append(f"The starting model in {now} has changed")
         elif is_edited:
@@ -107,8 +109,8 @@ def _edited_imports(old: Record, new: Record, name: str) -> Iterator[str]:
 
 
 def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """By the dotted names of `references`, which count the items of a list of scorers, wrappers or callbacks."""
-    if isinstance(value, list) and name.rpartition(".")[2] in references.CODE_OPTIONS:
+    """By the dotted names of `references`, which count the items of a list of code, or a command."""
+    if isinstance(value, list) and name.rpartition(".")[2] in (*references.CODE_OPTIONS, "server"):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         yield name, value

@@ -6,6 +6,7 @@ import glob
 import hashlib
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -34,6 +35,9 @@ _PATH_OPTIONS = (
 )
 _TURN_OPTIONS = ("environment", "environment_factory", "tools")
 CODE_OPTIONS = ("algo", "class_path", "scorer", "wrappers", "callbacks", *_TURN_OPTIONS)
+# A word of the command that starts a tool server.
+_SERVER_WORD = re.compile(r"env\.tools(\.\d+)?\.init_args\.server(\.\d+)?")
+_SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh")
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):\w+")
 # Of a larger file in a folder, such as a model's weights, only this many evenly spaced blocks are read.
 _BLOCKS, _BLOCK_SIZE = 1024, 2**16
@@ -97,6 +101,20 @@ def code_in(config: Any) -> dict[str, str]:
     return found
 
 
+def commands_in(config: Any) -> list[str]:
+    """Those that start a tool server."""
+    commands: dict[str, list[str]] = {}
+    for name, _, text in _texts(config):
+        if _SERVER_WORD.fullmatch(name) and not text.strip().startswith(("http://", "https://")):
+            commands.setdefault(name.rstrip(".0123456789"), []).append(text)
+    return [" ".join(words) for words in commands.values()]
+
+
+def is_script(name: str, text: object) -> bool:
+    """Whether this is a file of code in a command that starts a tool server."""
+    return bool(_SERVER_WORD.fullmatch(name)) and str(text).endswith(_SCRIPTS) and "://" not in str(text)
+
+
 def digests_of(config: Any) -> dict[str, str]:
     """Of each file and folder, by dotted name. `NAME:module` is a module of the user's that NAME's code imports."""
     paths = {name: Path(path) for name, path in paths_in(config).items() if name != "env.cache"}
@@ -145,7 +163,11 @@ def _changed(value: Any, change: Change, name: str = "", option: str = "") -> An
             key: _changed(item, change, f"{prefix}{key}", option if is_named else key)
             for key, item in value.items()
         }
-    if isinstance(value, list) and _holds_code(name, option):
+    if isinstance(value, str) and option == "server" and name.endswith(option):
+        with suppress(ValueError):  # The server's adapter will say what is wrong.
+            words = shlex.split(value)
+            value = words if any(is_script(name, word) for word in words) else value
+    if isinstance(value, list) and (_holds_code(name, option) or _SERVER_WORD.fullmatch(name)):
         return [_changed(item, change, f"{prefix}{index}", option) for index, item in enumerate(value)]
     return change(name, option, value) if isinstance(value, str) else value
 
@@ -172,7 +194,7 @@ def _path_in(name: str, option: str, text: str) -> tuple[str, str]:
     if ".py:" in text:
         path, _, symbol = text.rpartition(":")
         return path, f":{symbol}"
-    return text if option in _PATH_OPTIONS or name == "env.cache" else "", ""
+    return text if option in _PATH_OPTIONS or name == "env.cache" or is_script(name, text) else "", ""
 
 
 def _module_file(module: str, folders: Sequence[str]) -> Path | None:

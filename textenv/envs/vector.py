@@ -54,6 +54,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
+        self.closed = False  # Or Gymnasium would skip the `close` of the environments that this makes.
         if seed is not None:
             self._episodes.order = PromptOrder()
         options = options or {}
