@@ -160,6 +160,11 @@ class Validation(BaseCallback):
 
     def _init_callback(self) -> None:
         check_playable(self.envs, self.model.policy.lm)
+        has_score = scorers_in(self.envs) or getattr(tasks_of(self.envs)[0], "has_environment", False)
+        require(
+            has_score or self.model.learns_from_reward,
+            "Validation has no score to choose a checkpoint by. Give its env a scorer, or turn it off.",
+        )
 
     def _on_step(self) -> bool:
         if self.model.n_rollouts % self.every:

@@ -10,6 +10,7 @@ from tiny import A, B, C, D
 
 from textenv import InputError
 from textenv.agents import GRPO, RLOO, Distill, losses
+from textenv.agents.callbacks import Validation
 from textenv.scorers import OverlongPenalty
 from textenv.tasks import exact
 from textenv.wrappers.vector import KLPenalty
@@ -250,6 +251,7 @@ def test_a_teacher_that_cannot_teach_is_refused_before_any_rollout(tmp_path):
         (lambda: student_of("teacher", kl_coef=0.1), "no option 'kl_coef'"),
         (lambda: student_of("teacher", divergence="kl"), "Unknown divergence"),
         (lambda: student_of("teacher", KLPenalty(tiny.envs())), "would do nothing"),
+        (lambda: student_of(tiny.model()).learn(1, Validation(tiny.envs(scorer=None))), "no score to choose"),
         (lambda: Distill(model := tiny.model(), tiny.envs(), teacher=model), "is being trained"),
     ],
 )
