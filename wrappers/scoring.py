@@ -1,5 +1,6 @@
 """Adds scorers to an env."""
 
+import math
 from collections.abc import Sequence
 
 from textenv.envs.info import EpisodeInfo, is_skipped
@@ -29,11 +30,14 @@ class ScoreBase(FinalRewardBase):
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         finished = [step for step in endings if "sample" in step.info]
-        samples = [step.info["sample"] for step in finished]
-        has_terms = [bool(step.info.get("scores")) for step in finished]
-        return settle_some(
-            endings, finished, lambda: map(self._add, finished, self.scorers(samples, has_terms))
-        )
+        # An episode whose environment failed may have no text at all.
+        scored = [step for step in finished if "error" not in step.info]
+        samples = [step.info["sample"] for step in scored]
+        has_terms = [bool(step.info.get("scores")) for step in scored]
+        found = iter(self.scorers(samples, has_terms) if scored else ())
+        unscored = dict.fromkeys(self.scorers.weights, math.nan)
+        terms = [unscored if "error" in step.info else next(found) for step in finished]
+        return settle_some(endings, finished, lambda: map(self._add, finished, terms))
 
     def _add(self, step: FinalStep, terms: dict[str, float]) -> FinalReward:
         total = self.scorers.total(terms)

@@ -13,10 +13,12 @@ import pytest
 import tiny
 import torch
 from games import say, says, scripted
+from gymnasium.error import ResetNeeded
 
 from textenv import EnvironmentFailure, InputError, TrainingWarning
 from textenv.agents import GRPO
 from textenv.turns import Tool
+from textenv.wrappers.vector import Score
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,8 @@ def test_a_failure_names_the_environment_the_turn_and_the_line(step, told):
         say(env, "2")
     for part in (told, "environment Scripted", "at turn 2, on the text '2'", 'games.py", line'):
         assert part in str(caught.value)
+    with pytest.raises(ResetNeeded):
+        env.step(games.END)
 
 
 @pytest.mark.slow
@@ -110,6 +114,7 @@ def test_a_failure_stops_before_the_update_and_closes_every_row():
 def test_skipped_episodes_are_counted_and_teach_nothing():
     closed = []
     envs = games.envs(24, environment=flaky(closed), on_error="skip", scorer=tiny.one)
+    envs = Score(envs, lambda completions: [len(each[-1]["content"]) for each in completions])
     agent = tiny.agent(envs, games.model(), GRPO, tokenizer=games.tokenizer(), group_size=2)
     with pytest.warns(TrainingWarning, match="An episode is skipped. The environment Flaky raised"):
         rollout = agent.collect_rollout()

@@ -57,15 +57,13 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
         [token] = self._episodes.read_actions(action)
         if self._episodes.act(0, token):
             return self._episodes.observe(0), 0.0, False, False, {}
-        self._running = False  # Also if the reply fails.
         if rewards := self._episodes.take_replies():
-            self._running = True
             return self._episodes.observe(0), rewards[0], False, False, {}
+        self._running = False
         reward, terminated, info = self._episodes.finish()[0]
         return self._episodes.observe(0), reward, terminated, not terminated, dict(info)
 
     def close(self) -> None:
-        self._running = False
         self._episodes.close()
 
     def render(self) -> Any:

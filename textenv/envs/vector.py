@@ -84,7 +84,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         terminated, truncated = np.zeros((2, self.num_envs), dtype=bool)
         info = self._start(restarting, {}, {})
         if not (self._lockstep and active.any()):
-            for row, reward in self._take_replies().items():
+            for row, reward in self._episodes.take_replies().items():
                 rewards[row], active[row] = reward, True
         if self._episodes.held and not (self._lockstep and active.any()):
             self._ended[self._episodes.held] = True
@@ -103,7 +103,6 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         return self._episodes.observe(), rewards, terminated, truncated, info
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._begun[:] = False
         self._episodes.close()
 
     def render(self) -> Any:
@@ -117,10 +116,3 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
             self._begun[row], self._ended[row] = True, False
             info = self._add_info(info, dict(first_info), row)
         return info
-
-    def _take_replies(self) -> dict[int, float]:
-        try:
-            return self._episodes.take_replies()
-        except BaseException:  # The environments are closed, so no episode can go on.
-            self._begun[:] = False
-            raise
