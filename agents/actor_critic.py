@@ -163,7 +163,7 @@ class ActorCritic(PolicyGradient):
     def _terms(self, batch: Rollout) -> list[LossTerm]:
         if self.policy.updates >= self.critic.warmup_steps:
             return super()._terms(batch)
-        weights = self.token_weights(batch)
+        weights = self._loss_weights(batch)
 
         def critic_alone(rows: list[int]) -> torch.Tensor:
             part = batch[rows]

@@ -106,7 +106,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self.policy = TextPolicy(lm, self.sampling)
         self._generator = torch.Generator(self.device)
         self._own_sampler = self.policy.sampler()
-        self.source = RolloutSource(self._own_sampler, lm)
+        self.source = self._make_source(self._own_sampler)
         self.set_random_seed(self.seed)
         self._setup_model()
         self.learner = Learner(self.policy, self, self._parameter_groups())
@@ -157,7 +157,11 @@ class Agent(TrainingOptions, BaseAlgorithm):
         start = self.num_timesteps
         callback.on_training_start(locals(), globals())
         iteration = 0
-        with stock_callbacks.closing_bars(callback):
+
+        def is_last(episodes: int, tokens: int) -> bool:
+            return self.spent(budget.name) + self._cost(budget.name, 1, episodes, tokens) >= end
+
+        with stock_callbacks.closing_bars(callback), self.source.training(is_last):
             while (spent := self.spent(budget.name)) < end:
                 iteration += 1
                 self._current_progress_remaining = 1.0 - float(spent) / float(end)
@@ -174,6 +178,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 callback.on_rollout_end()
 
                 self.train(rollout)
+                self.source.wait()  # Callbacks may use the env and its scorers.
                 self.n_rollouts += 1
                 self._share_progress(budget.name, end)
                 if log_interval and iteration % log_interval == 0:
@@ -190,10 +195,13 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
     def spent(self, budget: str) -> Fraction:
         """How much the run has used of "total_timesteps", "total_rollouts" or "total_epochs"."""
+        return self._cost(budget, self.n_rollouts, self._episode_num, self.num_timesteps)
+
+    def _cost(self, budget: str, rollouts: int, episodes: int, tokens: int) -> Fraction:
         require_choice("budget", budget, BUDGETS)
         if budget != "total_epochs":
-            return Fraction(self.n_rollouts if budget == "total_rollouts" else self.num_timesteps)
-        return Fraction(self._episode_num, self._episodes_per_epoch)
+            return Fraction(rollouts if budget == "total_rollouts" else tokens)
+        return Fraction(episodes, self._episodes_per_epoch)
 
     def collect_rollout(self) -> Rollout:
         """Plays one rollout with the current policy, without learning from it."""
@@ -455,6 +463,9 @@ class Agent(TrainingOptions, BaseAlgorithm):
 
     def _play(self) -> list[Trajectory]:
         return self.source.next(self.n_episodes, self._group_size)
+
+    def _make_source(self, sampler: LocalSampler) -> RolloutSource:
+        return RolloutSource(sampler, self.policy.lm)
 
     def _local_sampler(self) -> LocalSampler:
         generator = self._generator

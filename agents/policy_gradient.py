@@ -19,7 +19,11 @@ from textenv.lm.loading import ModelSource
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.lm.transfers import upload
+from textenv.rollouts.engine_source import EngineSource, check_engine_can_play
 from textenv.rollouts.rollout import Rollout
+from textenv.rollouts.source import RolloutSource
+from textenv.rollouts.trajectory import Trajectory
+from textenv.sampling import VLLM, LocalSampler
 from textenv.training.demonstrations import token_nll
 from textenv.training.learner import LossTerm
 from textenv.wrappers.kl_penalty import KLPenaltyBase
@@ -61,6 +65,8 @@ class PolicyGradient(Agent):
         By default 0.05, unless the env has its own. 0 adds none.
     :param kl_target: adapt `kl_coef` so that episodes average this many nats
     :param pretrain: text that the model must go on predicting
+    :param engine: a server that samples the rollouts. A checkpoint does not hold it.
+    :param max_lag: with 1, the engine samples the next rollout during the update
     """
 
     def __init__(
@@ -74,6 +80,8 @@ class PolicyGradient(Agent):
         kl_coef: float | None = None,
         kl_target: float | None = None,
         pretrain: PretrainMix | None = None,
+        engine: VLLM | None = None,
+        max_lag: int = 0,
         **options: Any,
     ) -> None:
         require_count(n_epochs=n_epochs)
@@ -81,6 +89,13 @@ class PolicyGradient(Agent):
         require(kl_target is None or kl_coef != 0, "kl_target adapts kl_coef, which must start above 0.")
         if ent_target is not None:
             require(ent_target >= 0 and ent_coef > 0, "ent_target needs an ent_coef above 0.")
+        self.engine = as_group(VLLM, engine)
+        require(
+            isinstance(self.engine, VLLM | None), "engine takes a textenv.sampling.VLLM(url), or engine.url."
+        )
+        require(max_lag in (0, 1), f"max_lag must be 0 or 1, not {max_lag}.")
+        require(engine or not max_lag, "max_lag needs an engine, which samples while this process trains.")
+        self.max_lag = max_lag
         self.n_epochs = n_epochs
         self.ent_coef = ent_coef
         self.ent_target = ent_target
@@ -174,9 +189,13 @@ class PolicyGradient(Agent):
         """Whatever needs the whole minibatch, before it is cut into micro-batches."""
         return batch
 
+    def _loss_weights(self, batch: Rollout) -> torch.Tensor:
+        weights = self.token_weights(batch)
+        return weights if batch.importance is None else weights * batch.importance
+
     def _terms(self, batch: Rollout) -> list[LossTerm]:
         """The whole loss of a minibatch."""
-        weights = self.token_weights(batch)
+        weights = self._loss_weights(batch)
         bonus = self.ent_coef
         if self.ent_target is not None and self._mean_entropy(batch) > self.ent_target:
             bonus = -bonus
@@ -240,6 +259,18 @@ class PolicyGradient(Agent):
 
         return LossTerm(len(examples), loss)
 
+    def _make_source(self, sampler: LocalSampler) -> RolloutSource:
+        if self.engine is None:
+            return super()._make_source(sampler)
+        return EngineSource(sampler, self.policy.lm, self.engine, self.max_lag)
+
+    def _play(self) -> list[Trajectory]:
+        episodes = super()._play()
+        if isinstance(self.source, EngineSource):
+            for name, value in self.source.metrics.items():
+                self.logger.record(name, value)
+        return episodes
+
     def _attach(self, env: AnyEnv) -> None:
         super()._attach(env)
         if self.pretrain is not None:
@@ -251,6 +282,8 @@ class PolicyGradient(Agent):
             self.logger.record("train/kl_coef", sum(wrapper.coef for wrapper in wrappers) / len(wrappers))
 
     def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
+        if self.engine is not None:
+            check_engine_can_play(envs, self.policy.sampler(), self.max_lag)
         if find(envs, KLPenaltyBase):
             require(
                 not self.kl_coef and self.kl_target is None,

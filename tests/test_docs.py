@@ -10,6 +10,7 @@ from pathlib import Path
 import judges
 import mock_server
 import pytest
+import stand_in_vllm
 import tiny
 import transformers
 import wandb
@@ -105,13 +106,20 @@ def readers_folder(stand_ins, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pages_with("python")
-def test_python_samples_run(page, readers_folder):
+def test_python_samples_run(page, readers_folder, stand_ins):
     save_files(page)
     Path("hh").mkdir()
     Path("hh/harmless_base_test.jsonl.gz").write_bytes(gzip.compress(Path("pairs.jsonl").read_bytes()))
     names = {}
-    with mock_server.serving({"choices": [{"message": {"content": "Paris"}}]}) as server:
+    served = transformers.AutoModelForCausalLM.from_pretrained(
+        stand_ins["HuggingFaceTB/SmolLM2-135M-Instruct"]
+    )
+    with (
+        mock_server.serving({"choices": [{"message": {"content": "Paris"}}]}) as server,
+        stand_in_vllm.serving(served) as engine,
+    ):
         for code in [PRELUDE, *blocks(page, "python")]:
+            code = code.replace("http://127.0.0.1:8001", engine.url)
             exec(compile(code.replace("http://127.0.0.1:8000", server.url), page.name, "exec"), names)
 
 

@@ -55,6 +55,10 @@ class TrainingWarning(UserWarning):
     """A run that goes on, but is unlikely to learn what was meant."""
 
 
+class EngineError(OSError):
+    """An inference engine has failed, or samples something other than the policy."""
+
+
 class PeerError(RuntimeError):
     """Another process of the same run has failed."""
 

@@ -11,6 +11,7 @@ import gymnasium as gym
 import jobs
 import numpy as np
 import pytest
+import stand_in_vllm
 import tiny
 import torch
 from processes import assert_same_export, free_port, in_two_processes, keep, kept, weights
@@ -21,6 +22,7 @@ from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Quark
 from textenv.agents.callbacks import Validation
 from textenv.errors import PeerError
 from textenv.lm.sharding import is_sharded, local
+from textenv.sampling import VLLM
 from textenv.supervised import SFT, RewardTrainer
 
 pytestmark = pytest.mark.slow
@@ -189,6 +191,26 @@ def test_empty_answers_do_not_hang_and_one_failure_ends_both_with_its_error(shar
     assert lengths[4:] == [1] * 4 and max(lengths) == 9 and torch.equal(first, second)
     told, own = kept("error")
     assert "ZeroDivisionError" in own and told == f"Process 1 failed: ScorerError: {own}"
+
+
+def train_on_an_engine(url, sharding, lora):
+    distributed.start()
+    options = {"engine": VLLM(url), "max_lag": 1, "sharding": sharding, "lora": lora}
+    agent = tiny.agent(tiny.envs(4, prompts=PROMPTS, scorer=tiny.id_sum), **STEADY, **options)
+    rollout = agent.learn(total_rollouts=3).collect_rollout()
+    keep("engine", (rollout.episodes, rollout.importance[rollout.mask], weights(agent.policy)))
+
+
+@pytest.mark.parametrize(("sharding", "lora"), [("full", None), ("full", {"rank": 2})])
+def test_two_processes_share_one_engine(sharding, lora):
+    with stand_in_vllm.serving(tiny.model()) as server:
+        assert in_two_processes(train_on_an_engine, server.url, sharding, lora) == [0, 0]
+    (episodes, importance, first), (_, _, second) = kept("engine")
+    assert len({episode.prompt for episode in episodes}) == 8 and torch.equal(first, second)
+    assert (importance - 1).abs().max() < 1e-4
+    assert sum(path in ("/collective_rpc", "/v1/load_lora_adapter") for path, _ in server.seen) == 4
+    seeds = [body["seed"] for _, body in server.seen if "seed" in body]
+    assert len(set(seeds)) == len(seeds)
 
 
 def test_the_commands_write_one_folder_that_two_processes_or_one_can_resume():

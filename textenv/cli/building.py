@@ -33,7 +33,7 @@ from textenv.lm.loading import load_classifier, load_tokenizer, stop_ids_of
 from textenv.rollouts.envs import own_rows
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 
-AGENT_MACHINE_OPTIONS = (*MACHINE_OPTIONS, "verbose")
+AGENT_MACHINE_OPTIONS = (*MACHINE_OPTIONS, "verbose", "engine", "max_lag")
 
 
 class Builder:
@@ -87,7 +87,9 @@ class Builder:
         envs = self.envs(task, own_rows(config["agent"]["n_envs"]), training=True)
         if checkpoint is not None:
             # Only these: the checkpoint has the others as they are now, and training adapts some.
-            changed = {name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS}
+            changed = {
+                name: config["agent"][name] for name in AGENT_MACHINE_OPTIONS if name in config["agent"]
+            }
             # And those with files, which may have moved. The checkpoint holds the critic's itself.
             with_files = {name.partition(".")[0] for name in references.paths_in(config["agent"])}
             for name in (with_files | {"pretrain"}) & config["agent"].keys() - {"critic"}:

@@ -30,6 +30,7 @@ class Rollout:
     :param infos: each episode's last info
     :param version: the optimiser steps that the sampled policy had taken
     :param extras: an algorithm's own tensors, by name, each [episodes, ...]. Indexing selects from them too.
+    :param importance: if an engine sampled, a factor for each token's loss. `log_probs` are then the learner's.
     """
 
     episodes: list[Transcript]
@@ -46,6 +47,7 @@ class Rollout:
     returns: torch.Tensor
     version: int = 0
     extras: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    importance: torch.Tensor | None = None
 
     @classmethod
     def of(cls, episodes: Sequence[Trajectory], device: torch.device) -> Self:
@@ -67,6 +69,7 @@ class Rollout:
             final_values=torch.tensor([episode.final_value for episode in episodes], device=device),
             advantages=torch.zeros_like(task),
             returns=torch.zeros_like(task),
+            importance=stacked([each.importance for each in episodes]) if episodes[0].importance else None,
             version=min(episode.version for episode in episodes),
         )
 
@@ -79,7 +82,7 @@ class Rollout:
         picked: dict[str, Any] = {
             name: value[index] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
             for name, value in vars(self).items()
-            if name not in ("version", "extras")
+            if name not in ("version", "extras") and value is not None
         }
         for name, value in self.extras.items():
             fits = isinstance(value, torch.Tensor) and value.shape[:1] == (len(self),)

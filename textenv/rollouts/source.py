@@ -1,7 +1,8 @@
 """Where an agent's experience comes from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from textenv import distributed
@@ -57,22 +58,33 @@ class RolloutSource:
         options: dict[str, Any] = {} if group_size is None else {"group_size": group_size}
         if distributed.size() > 1:
             options["share"] = distributed.rank(), distributed.size()
+        resets = count // (self.envs.num_envs * distributed.size())
         trajectories: list[Trajectory] = []
         with advice_on_memory("n_envs or max_new_tokens"), placement.agent_on(self.lm.device):
-            while len(trajectories) < count:
-                trajectories += distributed.all_gather(self._play(options))
+            for batch in self._batches(resets, options):
+                trajectories += distributed.all_gather(batch)
         if group_size and not is_batched(self.envs):  # Each row deals its own prompts, one after another.
             rows = self.envs.num_envs
             trajectories = [each for row in range(rows) for each in trajectories[row::rows]]
         size = group_size or 1
         for index, trajectory in enumerate(trajectories):
             trajectory.group = index // size
-            trajectory.version = self.version
             require(
                 _were_dealt_together(trajectory, trajectories[trajectory.group * size]),
                 "The env did not repeat its prompts. Its wrappers must pass the options of `reset` on.",
             )
         return trajectories
+
+    @contextmanager
+    def training(self, is_last: Callable[[int, int], bool]) -> Iterator[None]:
+        """Around a run, during which a source may play ahead.
+
+        :param is_last: whether a rollout of so many episodes and tokens would end the run
+        """
+        yield
+
+    def wait(self) -> None:
+        """Returns once nothing is stepping the env."""
 
     def state_dict(self) -> dict[str, Any]:
         env = self._env_state if self._envs is None else env_state(self._envs)
@@ -85,13 +97,29 @@ class RolloutSource:
         else:
             load_env_state(self._envs, state["env"])
 
-    def _play(self, options: dict[str, Any]) -> list[Trajectory]:
+    @property
+    def _played_envs(self) -> AnyVectorEnv:
+        """No wrapper would see an outermost KL penalty, so it is charged after the episodes, and not in `step`."""
+        return self.envs.env if type(self.envs) is KLPenalty else self.envs
+
+    def _batches(self, resets: int, options: dict[str, Any]) -> Iterable[list[Trajectory]]:
+        """This process's episodes after each reset."""
+        for _ in range(resets):
+            played = self._play(self.sampler, options)
+            self._penalize(played)
+            yield played
+
+    def _play(self, sampler: Sampler, options: dict[str, Any]) -> list[Trajectory]:
         seed, self.seed = self.seed, None
+        played = EpisodeRunner(self._played_envs).play(sampler, seed, **options)
+        for trajectory in played:
+            trajectory.version = self.version
+        return played
+
+    def _penalize(self, played: list[Trajectory]) -> None:
         envs = self.envs
         if type(envs) is not KLPenalty:
-            return EpisodeRunner(envs).play(self.sampler, seed, **options)
-        # No wrapper would see this penalty, so the reference runs after the episodes, and not inside `step`.
-        played = EpisodeRunner(envs.env).play(self.sampler, seed, **options)
+            return
         penalties = envs.penalize(
             [each.transcript for each in played],
             [each.log_probs for each in played],
@@ -99,7 +127,6 @@ class RolloutSource:
         )
         for trajectory, penalty in zip(played, penalties, strict=True):
             trajectory.info.update(penalty)
-        return played
 
 
 def _were_dealt_together(one: Trajectory, other: Trajectory) -> bool:

@@ -18,6 +18,8 @@ class Trajectory:
     :param cut_short: it was truncated, so `final_value` stands for what would have followed
     :param group: episodes of a rollout that share this number were dealt their prompt together
     :param version: the optimiser steps that the sampled policy had taken
+    :param importance: if an engine sampled, the learner's probability over the engine's, capped.
+        `log_probs` are then the learner's.
     """
 
     transcript: Transcript
@@ -30,6 +32,7 @@ class Trajectory:
     final_value: float = 0.0
     group: int = 0
     version: int = 0
+    importance: list[float] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.transcript.actions)

@@ -36,11 +36,16 @@ for _name in ("httpx2", *(f"httpcore2.{part}" for part in ("connection", "http11
 
 
 class RemoteError(ScorerError):
-    """A request that failed for good. `fatal` if any other request would fail in the same way."""
+    """A request that failed for good.
 
-    def __init__(self, message: str, fatal: bool = False) -> None:
+    :param fatal: any other request would fail in the same way
+    :param status: of the last reply, if that was an HTTP error
+    """
+
+    def __init__(self, message: str, fatal: bool = False, status: int | None = None) -> None:
         super().__init__(message)
         self.fatal = fatal
+        self.status = status
 
 
 class Clock:
@@ -97,9 +102,9 @@ class Client:
         return self.url.partition("?")[0]
 
     def post_all(
-        self, bodies: Sequence[str], path: str, convert: Callable[[Any], Value], tolerant: bool = False
+        self, bodies: Sequence[str], path: str | None, convert: Callable[[Any], Value], tolerant: bool = False
     ) -> list[Value | RemoteError]:
-        """For each JSON body, `convert` of the value at the dotted `path` of its reply.
+        """For each JSON body, `convert` of the value at the dotted `path` of its reply, or with None, of its text.
 
         The first failure is raised and ends the batch. If `tolerant`, it takes the place of its value instead,
         unless it is fatal. `convert` refuses a value with a ValueError.
@@ -140,7 +145,7 @@ class Client:
             is_last_wait = tries == self.retries >= retrying.PATIENT_RETRIES
             if is_last_wait and reply.status is not None and self.clock.now() < lapsed:
                 await self.clock.sleep(lapsed - self.clock.now())
-        return RemoteError(self._describe(reply, tries), fatal=reply.status in _WRONG_SETTINGS)
+        return RemoteError(self._describe(reply, tries), reply.status in _WRONG_SETTINGS, reply.status)
 
     async def _send(self, data: bytes) -> _Reply:
         """Lets no exception of the request out, not even as a cause: it may hold the URL or a header."""
@@ -167,7 +172,9 @@ class Client:
             return _Reply(None, f"{type(error).__name__}: {error}")
         return _Reply(response.status_code, body.decode("utf-8-sig", errors="replace"), response.headers)
 
-    def _read(self, text: str, path: str, convert: Callable[[Any], Value]) -> Value | RemoteError:
+    def _read(self, text: str, path: str | None, convert: Callable[[Any], Value]) -> Value | RemoteError:
+        if path is None:
+            return convert(text)
         try:
             value = json.loads(text)
         except ValueError:

@@ -16,7 +16,7 @@ from textenv.lm.sharding import laid_out_like, release_gathered
 from textenv.training.tensor_files import LazyTensors
 
 Tensors = dict[str, torch.Tensor]
-NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding")
+NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding", "engine", "max_lag")
 
 
 def settings_of(agent: object) -> tuple[dict[str, Any], list[str]]:

@@ -1,0 +1,44 @@
+"""Writes the present weights in a form that an inference engine loads."""
+
+from pathlib import Path
+
+import torch
+from transformers.utils import logging
+
+from textenv.lm import adapter_export, adapters, export, sharded_export
+from textenv.lm.network import Network
+
+
+def is_plain_adapter(network: Network) -> bool:
+    """Whether the network is an unchanged base and low-rank updates to it. An engine loads no other adapter."""
+    if not network.has_adapter:
+        return False
+    [config] = network.adapted.peft_config.values()
+    is_even = not (config.rank_pattern or config.alpha_pattern)
+    names = [
+        name for name, weight in network.named_parameters() if weight.requires_grad or adapters.is_added(name)
+    ]
+    blocks = {weight for stack in network.stacks for weight in stack.parameters()}
+    is_low_rank = all(
+        (".lora_A." in name or ".lora_B." in name)
+        and name.endswith(".weight")
+        and network.get_parameter(name) in blocks
+        for name in names
+    )
+    return is_even and is_low_rank and not adapters.changes_base(config)
+
+
+def write_for_serving(network: Network, folder: Path) -> None:
+    """A plain adapter by itself, and anything else as a whole model. Other processes wait at a barrier."""
+    if is_plain_adapter(network):
+        adapter_export.write_adapter(network.outline().adapted, folder)
+        return
+    dtype = torch.float32 if network.weights == "fp32" else torch.bfloat16
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()  # Or there would be one after every rollout.
+    try:
+        with sharded_export.blocks_last(network, folder, dtype) as written:
+            export.write_model(written.plain_model(dtype=dtype), folder, dtype=dtype)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()

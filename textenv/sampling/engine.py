@@ -1,0 +1,148 @@
+"""The sampler that asks an engine. The engine writes a whole turn, which is then handed out token by token."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from textenv.core.stop_rules import StopRules
+from textenv.core.transcript import Ids, Transcript
+from textenv.errors import EngineError, require
+from textenv.lm.model import LanguageModel
+from textenv.sampling.distribution import Sampling
+from textenv.sampling.protocol import Choices, decode
+from textenv.sampling.publishing import Publisher
+from textenv.sampling.vllm import VLLM, Completion
+
+# vLLM takes no more. The env ends a turn at any of them, so the others only cost the engine some time.
+_STOP_STRINGS = 4
+_TRIES_FOR_A_KNOWN_TOKEN = 20
+
+
+@dataclass
+class _Row:
+    ids: list[int]
+    turn_length: int
+    is_paused: bool = False
+    written: deque[tuple[int, float]] = field(default_factory=deque)
+
+
+@dataclass
+class EngineSampler:
+    """Samples on a server.
+
+    :param max_length: of a transcript
+    :param random: gives each request its seed
+    """
+
+    publisher: Publisher
+    sampling: Sampling
+    rules: StopRules
+    max_length: int
+    vocab_size: int
+    random: np.random.Generator
+
+    @property
+    def engine(self) -> VLLM:
+        return self.publisher.engine
+
+    def start(self, transcripts: Sequence[Transcript]) -> "EngineStream":
+        return EngineStream(self, transcripts)
+
+    def load_weights(self, lm: LanguageModel, version: int) -> None:
+        self.publisher.publish(lm, version)
+
+    def short_samples(
+        self, prompt: Ids, count: int, tokens: int
+    ) -> tuple[list[Transcript], list[list[float]]]:
+        """`count` beginnings of an answer, and their log-probs."""
+        length = min(len(prompt) + min(tokens, self.rules.max_new_tokens), self.max_length)
+        transcripts = [Transcript(prompt)] * count
+        log_probs: list[list[float]] = [[] for _ in transcripts]
+        stream = replace(self, max_length=length).start(transcripts)
+
+        def step(live: list[int]) -> dict[int, Ids]:
+            chosen = stream.choose(None)
+            new_ids: dict[int, Ids] = {}
+            for row, token, log_prob in zip(live, chosen.tokens.tolist(), chosen.log_probs, strict=True):
+                transcripts[row] = transcripts[row].with_action(token)
+                log_probs[row].append(log_prob)
+                if token not in self.rules.stop_ids and len(transcripts[row].ids) < length:
+                    new_ids[row] = (token,)
+            return new_ids
+
+        decode(stream, count, step)
+        return transcripts, log_probs
+
+    def request(self, ids: Ids, count: int, max_tokens: int, min_tokens: int) -> dict[str, Any]:
+        """Every setting is given, since the server has defaults of its own."""
+        return {
+            "model": self.publisher.adapter,
+            "prompt": ids,
+            "n": count,
+            "seed": int(self.random.integers(2**62)),
+            "max_tokens": max_tokens,
+            "min_tokens": min(min_tokens, max_tokens),
+            "temperature": self.sampling.temperature,
+            "top_k": self.sampling.top_k or 0,
+            "top_p": self.sampling.top_p,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(self.rules.stop_ids),
+            "stop": self.rules.stop_strings[:_STOP_STRINGS],
+        }
+
+    def known_part(self, completion: Completion) -> list[tuple[int, float]]:
+        """A head may have spare rows that are no tokens. To cut there and draw again is to leave them out."""
+        pairs = zip(completion.tokens, completion.log_probs, strict=True)
+        return list(itertools.takewhile(lambda pair: 0 <= pair[0] < self.vocab_size, pairs))
+
+
+class EngineStream:
+    def __init__(self, sampler: EngineSampler, transcripts: Sequence[Transcript]) -> None:
+        self.sampler = sampler
+        self._rows = [_Row(list(each.ids), len(each.turn)) for each in transcripts]
+
+    def choose(self, masks: np.ndarray | None) -> Choices:
+        require(masks is None, "An engine cannot apply action masks.")
+        rows = [row for row in self._rows if not row.is_paused]
+        for tries in itertools.count():
+            if not (waiting := [row for row in rows if not row.written]):
+                break
+            if tries == _TRIES_FOR_A_KNOWN_TOKEN:
+                size = self.sampler.vocab_size
+                raise EngineError(
+                    f"The engine serves another model: it samples ids beyond our {size} tokens."
+                )
+            self._write_turns(waiting)
+        tokens, log_probs = zip(*(row.written.popleft() for row in rows), strict=True)
+        return Choices(np.array(tokens), np.array(log_probs))
+
+    def advance(self, rows: Sequence[int], new_ids: Sequence[Ids]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+        for row, ids in zip(self._rows, new_ids, strict=True):
+            row.ids += ids
+            row.turn_length += 1
+            if row.is_paused or len(ids) != 1:  # The engine wrote on without knowing of the reply.
+                row.written.clear()
+                row.turn_length = 0
+            row.is_paused = not ids
+
+    def _write_turns(self, rows: Sequence[_Row]) -> None:
+        """Rows with the same text share a request, so that the engine reads it once."""
+        sampler = self.sampler
+        groups: dict[tuple[Ids, int, int], list[_Row]] = defaultdict(list)
+        for row in rows:
+            room = min(sampler.rules.max_new_tokens - row.turn_length, sampler.max_length - len(row.ids))
+            least = max(0, sampler.sampling.min_new_tokens - row.turn_length)
+            groups[tuple(row.ids), max(1, room), least].append(row)
+        requests = [sampler.request(ids, len(group), *limits) for (ids, *limits), group in groups.items()]
+        for group, completions in zip(groups.values(), sampler.engine.complete(requests), strict=True):
+            for row, completion in zip(group, completions, strict=True):
+                row.written.extend(sampler.known_part(completion))

@@ -1,0 +1,147 @@
+"""Stops a run whose engine samples from old weights or another distribution.
+
+Either fault lets a run go on with curves that look sound: https://github.com/huggingface/trl/issues/5312 and
+https://github.com/huggingface/trl/issues/4159.
+"""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from textenv.core.transcript import Transcript
+from textenv.errors import EngineError
+from textenv.lm.log_probs import episode_log_probs
+from textenv.lm.model import LanguageModel
+from textenv.sampling.distribution import Sampling
+from textenv.sampling.local import LocalSampler
+from textenv.sampling.publishing import Publisher
+from textenv.sampling.rescoring import Rescored, rescore
+
+_TEXT_TOKENS = 128
+_READINGS_KEPT = 64
+# In nats a token. Less than this may be rounding, even in fp32.
+_NOTICEABLE = 1e-3
+# The test of the draws runs after every rollout, so it must never fail by chance.
+_FEWEST_DRAWS = 512
+_DRAWS_KEPT = 8192
+_STANDARD_ERRORS = 6
+_LEAST_BIAS = 0.1
+
+
+class _Reading(NamedTuple):
+    """The log-probs of one fixed text, by the learner and by the engine."""
+
+    version: int
+    learner: np.ndarray
+    engine: np.ndarray
+
+
+class EngineCheck:
+    """Both sides read the same text for each set of weights. If ours moves and the engine's does not, it is stale."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._max_gap = publisher.engine.max_gap
+        self._text: Transcript | None = None
+        self._version = 0
+        self._expected = np.zeros(0)
+        self._readings: list[_Reading] = []
+        self._surplus: deque[float] = deque(maxlen=_DRAWS_KEPT)
+
+    def expect(self, lm: LanguageModel, version: int, example: Transcript) -> None:
+        """Notes the weights that were published. The first `example` gives the text."""
+        if self._text is None:
+            # The request must leave room for one new token.
+            ids = example.ids[: max(2, min(_TEXT_TOKENS, len(example.ids) - 1))]
+            self._text = Transcript.of(ids[:1], ids[1:])
+        self._version = version
+        [self._expected] = episode_log_probs(lm, [self._text])
+
+    def check_weights(self, share: float = 0.1) -> None:
+        """Raises if, since some earlier weights, the engine has moved by less than `share` of what we have."""
+        assert self._text is not None
+        scores = self._publisher.engine.score(self._text.ids, self._publisher.adapter)
+        now = _Reading(self._version, self._expected, scores)
+        for old in self._readings:
+            ours, theirs = _gap(now.learner, old.learner), _gap(now.engine, old.engine)
+            is_beyond_rounding = ours > 3 * _gap(old.learner, old.engine)
+            if ours > _NOTICEABLE and (theirs == 0 or (is_beyond_rounding and theirs < share * ours)):
+                raise EngineError(
+                    f"The engine samples from old weights: those of step {old.version}, not step {now.version}. "
+                    f"Since then the learner's log-probs have moved by {ours:.2g} nats a token, and the engine's "
+                    f"by {theirs:.2g}. Check that engine.url is one server, which has not been restarted."
+                )
+        self._readings.append(now)
+        del self._readings[1:-_READINGS_KEPT]  # A restarted server goes back to the first.
+
+    def check_samples(
+        self,
+        sampler: LocalSampler,
+        transcripts: Sequence[Transcript],
+        reported: Sequence[Sequence[float]],
+        rescored: Sequence[Rescored],
+    ) -> float:
+        """For tokens that the engine drew from the weights that `sampler` has. Returns the mean gap."""
+        theirs = np.concatenate(reported)
+        ours = np.concatenate([each.log_probs for each in rescored])
+        self._check_processed(sampler, transcripts[:4], theirs, ours)
+        # Capped, so that a few tokens at the edge of top-p, or sent to another expert, cannot stop a run.
+        gap = float(np.minimum(np.abs(ours - theirs), max(1.0, 2 * self._max_gap)).mean())
+        if gap > self._max_gap:
+            self._explain(gap)
+        entropy = np.concatenate([each.entropy for each in rescored])
+        self._check_draws(np.exp(np.minimum(ours - theirs, 20)) * (ours + entropy))
+        return _gap(ours, theirs)
+
+    def _check_processed(
+        self, sampler: LocalSampler, transcripts: Sequence[Transcript], theirs: np.ndarray, ours: np.ndarray
+    ) -> None:
+        count = sum(len(each.actions) for each in transcripts)
+        gap = _gap(ours[:count], theirs[:count])
+        if sampler.sampling == Sampling() or gap <= _NOTICEABLE:
+            return
+        plain = rescore(dataclasses.replace(sampler, sampling=Sampling()), transcripts)
+        if _gap(np.concatenate([each.log_probs for each in plain]), theirs[:count]) < gap / 3:
+            raise EngineError(
+                "The engine's log-probs are of another distribution: they leave out temperature, top_k, top_p "
+                "and min_new_tokens. Start vLLM with --logprobs-mode processed_logprobs."
+            )
+
+    def _explain(self, gap: float) -> None:
+        self.check_weights(share=0.5)
+        last = self._readings[-1]
+        if _gap(last.learner, last.engine) > gap / 4:
+            cause = (
+                "It holds other weights. Serve the model that the run began with, and restart a server that has "
+                "trained another. If it only computes in a lower precision, raise engine.max_gap."
+            )
+        else:
+            cause = (
+                "Its weights are right, so it changes the logits. Start vLLM with --generation-config vllm."
+            )
+        raise EngineError(
+            f"The engine samples from another distribution: its log-probs are off by {gap:.2g} nats a token, "
+            f"and engine.max_gap is {self._max_gap:g}. {cause}"
+        )
+
+    def _check_draws(self, surplus: np.ndarray) -> None:
+        """If tokens are drawn as reported, their weighted log-probs average minus the entropy: no surplus."""
+        self._surplus.extend(surplus.tolist())
+        if len(self._surplus) < _FEWEST_DRAWS:
+            return
+        mean = float(np.mean(self._surplus))
+        error = float(np.std(self._surplus)) / math.sqrt(len(self._surplus))
+        if abs(mean) > max(_LEAST_BIAS, _STANDARD_ERRORS * error):
+            raise EngineError(
+                f"The engine samples from another distribution than it reports: its tokens are {abs(mean):.2g} "
+                f"nats {'more' if mean > 0 else 'less'} likely than fair draws. It applies a temperature, top-k "
+                "or top-p of its own. Start vLLM with --generation-config vllm and no logits processors."
+            )
+
+
+def _gap(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.abs(first - second).mean())
