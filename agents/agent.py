@@ -23,6 +23,7 @@ from textenv import distributed
 from textenv.agents import parameters, progress, saving, stock_callbacks
 from textenv.agents.policy import TextPolicy
 from textenv.config.options import as_group, check_options
+from textenv.core.stopwatch import take_seconds, timed
 from textenv.data import PromptSource
 from textenv.envs.stack import AnyEnv, AnyVectorEnv, EnvSource, find, rules_of, set_trainer_state, tasks_of
 from textenv.errors import require, require_choice, require_count
@@ -33,8 +34,9 @@ from textenv.lm.model import LanguageModel
 from textenv.lm.sharding import loading_for
 from textenv.rollouts import generation
 from textenv.rollouts.envs import check_playable, make_envs, own_rows
-from textenv.rollouts.health import HealthCheck
-from textenv.rollouts.metrics import ProgressBar, record_episodes
+from textenv.rollouts.health import Expectations, HealthCheck
+from textenv.rollouts.metrics import record_episodes, record_seconds
+from textenv.rollouts.progress_bar import ProgressBar
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.source import RolloutSource, rollout_size
 from textenv.rollouts.trajectory import Trajectory
@@ -90,6 +92,8 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self.sampling = as_group(Sampling, sampling)
         self.n_rollouts = 0
         self.trainer_state = TrainerState()
+        # Those that the latest update's loss was given, by the `id` of each episode's transcript.
+        self.last_advantages: dict[int, torch.Tensor] = {}
         # JSON values that callbacks keep with the agent.
         self.notes: dict[str, Any] = {}
         self.env_id = env if isinstance(env, str) else None
@@ -146,7 +150,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         budget = Budget.of(
             total_timesteps=total_timesteps, total_rollouts=total_rollouts, total_epochs=total_epochs
         )
-        health = HealthCheck(any(task.open_ended for task in tasks_of(self.source.envs)))
+        health = HealthCheck(Expectations.of(self.source.envs, self.learns_from_reward))
         tb_log_name = tb_log_name or type(self).__name__
         tokens = math.ceil(budget.amount) if budget.name == "total_timesteps" else 0
         total_timesteps, callback = self._setup_learn(
@@ -157,6 +161,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         start = self.num_timesteps
         callback.on_training_start(locals(), globals())
         iteration = 0
+        take_seconds()  # What came before is not this run's.
 
         def is_last(episodes: int, tokens: int) -> bool:
             return self.spent(budget.name) + self._cost(budget.name, 1, episodes, tokens) >= end
@@ -171,15 +176,19 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 spent = spent + 1 if budget.name == "total_rollouts" else self.spent(budget.name)
                 self._total_timesteps = total_timesteps = math.ceil(self.num_timesteps * end / spent)
                 rollout = Rollout.of(episodes, self.device)
-                health.observe(episodes)
+                health.observe(self.n_rollouts + 1, self.logger.name_to_value)
+                health.warn()
                 last_steps = stock_callbacks.last_steps(episodes)
                 self._update_info_buffer(last_steps["infos"], last_steps["dones"])
                 callback.update_locals(locals() | last_steps)
                 callback.on_rollout_end()
 
-                self.train(rollout)
-                self.source.wait()  # Callbacks may use the env and its scorers.
+                with timed("update"):
+                    self.train(rollout)
+                with timed("sampling"):
+                    self.source.wait()  # Callbacks may use the env and its scorers.
                 self.n_rollouts += 1
+                record_seconds(self.logger)
                 self._share_progress(budget.name, end)
                 if log_interval and iteration % log_interval == 0:
                     self.logger.record("time/iterations", iteration, exclude="tensorboard")
@@ -190,6 +199,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 if not all(distributed.all_gather([goes_on])):
                     break
         health.finish()
+        health.warn()
         callback.on_training_end()
         return self
 
@@ -239,6 +249,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self._token_sums.clear()
         seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         self.logger.record("train/n_updates", self.policy.updates, exclude="tensorboard")
+        self.logger.record("time/rollouts", self.n_rollouts, exclude="tensorboard")
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         self.logger.record("time/time_elapsed", seconds, exclude="tensorboard")
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
@@ -412,7 +423,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
                 )
         callback = self._init_callback(callback)
         if progress_bar and distributed.rank() == 0:
-            callback = self._init_callback(CallbackList([callback, ProgressBar(self._total_timesteps)]))
+            callback = self._init_callback(CallbackList([callback, ProgressBar()]))
         return self._total_timesteps, callback
 
     def _attach(self, env: AnyEnv) -> None:
@@ -448,6 +459,7 @@ class Agent(TrainingOptions, BaseAlgorithm):
         self.trainer_state = progress.trainer_state(self, budget, end)
         set_trainer_state(self.source.envs, self.trainer_state)
 
+    @timed("sampling")
     def _collect(self) -> list[Trajectory]:
         # Each time, since another agent may have played this env, and a callback may have changed a setting.
         self.policy.bind(self.source.envs)

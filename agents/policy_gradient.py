@@ -64,6 +64,7 @@ class PolicyGradient(Agent):
     :param kl_coef: reward lost for each nat from the starting model; it adds a `KLPenalty` to the env.
         By default 0.05, unless the env has its own. 0 adds none.
     :param kl_target: adapt `kl_coef` so that episodes average this many nats
+    :param measure_kl: log the KL even where `kl_coef` is 0. That keeps a reference, and runs it on each rollout.
     :param pretrain: text that the model must go on predicting
     :param engine: a server that samples the rollouts. A checkpoint does not hold it.
     :param max_lag: with 1, the engine samples the next rollout during the update
@@ -79,6 +80,7 @@ class PolicyGradient(Agent):
         ent_target: float | None = None,
         kl_coef: float | None = None,
         kl_target: float | None = None,
+        measure_kl: bool = False,
         pretrain: PretrainMix | None = None,
         engine: VLLM | None = None,
         max_lag: int = 0,
@@ -101,6 +103,7 @@ class PolicyGradient(Agent):
         self.ent_target = ent_target
         self.kl_coef = kl_coef
         self.kl_target = kl_target
+        self.measure_kl = measure_kl
         self.pretrain = as_group(PretrainMix, pretrain)
         self._pretrain_examples: list[Transcript] = []
         # While a loss is computed: its episodes, and the model's states on them.
@@ -142,10 +145,13 @@ class PolicyGradient(Agent):
         mask = self._trained_tokens(rollout)
         rollout = rollout.replace(mask=mask, advantages=advantages * mask, returns=self._returns(rollout))
         is_trained = mask.any(1).cpu()
+        self.last_advantages = {}
         for _ in range(self.n_epochs):
             for rows in batched(self._shuffled(rollout), self.batch_size):
                 if is_trained[rows].any():
-                    first, *more = self._terms(self._prepare(rollout[rows]))
+                    batch = self._prepare(rollout[rows])
+                    self.last_advantages.update(zip(map(id, batch.episodes), batch.advantages, strict=True))
+                    first, *more = self._terms(batch)
                     self.optimize(*first, *more)
         self._record_update(rollout)
 
@@ -291,4 +297,4 @@ class PolicyGradient(Agent):
             )
             return envs
         coef = DEFAULT_KL_COEF if self.kl_coef is None else self.kl_coef
-        return KLPenalty(envs, coef=coef, target=self.kl_target) if coef else envs
+        return KLPenalty(envs, coef=coef, target=self.kl_target) if coef or self.measure_kl else envs

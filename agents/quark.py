@@ -213,6 +213,7 @@ class Quark(Agent):
         ratios = log_ratios(sampled, self.policy.reference(), transcripts, self.sampling.temperature)
         for episode, each in zip(measured, ratios, strict=True):
             episode.info["kl"] = float(each.sum())
+            episode.info["log_ratios"] = each
 
     def _write_export(self, lm: LanguageModel, folder: Path) -> None:
         super()._write_export(lm, folder)

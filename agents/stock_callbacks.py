@@ -9,8 +9,9 @@ import numpy as np
 from stable_baselines3.common import callbacks as sb3
 
 from textenv import distributed
+from textenv.core.stopwatch import timed
 from textenv.errors import TrainingWarning
-from textenv.rollouts.metrics import ProgressBar
+from textenv.rollouts.progress_bar import ProgressBar
 from textenv.rollouts.trajectory import Trajectory
 
 
@@ -25,6 +26,7 @@ def last_steps(episodes: Sequence[Trajectory]) -> dict[str, Any]:
     return {"dones": np.ones(len(own), dtype=bool), "rewards": np.array(rewards), "infos": infos}
 
 
+@timed("callbacks")
 def step(callback: sb3.BaseCallback, iteration: int, tokens: int, budget: int) -> bool:
     """`on_step`, once this call of `learn` has generated `tokens` of its `budget`, which may be an estimate."""
     for each in _family(callback):

@@ -3,13 +3,38 @@
 Importing this package registers the env ids, and imports no torch.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from textenv import _compat
 from textenv.data import Prompt, load_prompts
 from textenv.errors import EnvironmentFailure, InputError, ScorerError, TrainingWarning
 from textenv.registry import register_envs
 
-__all__ = ["EnvironmentFailure", "InputError", "Prompt", "ScorerError", "TrainingWarning", "load_prompts"]
+if TYPE_CHECKING:
+    from textenv.evaluation.api import evaluate
+    from textenv.evaluation.callback import Report
+
+__all__ = [
+    "EnvironmentFailure",
+    "InputError",
+    "Prompt",
+    "Report",
+    "ScorerError",
+    "TrainingWarning",
+    "evaluate",
+    "load_prompts",
+]
 __version__ = "0.1.0"
+# These need torch, so they are imported when they are first used.
+_LAZY = {"evaluate": "textenv.evaluation.api", "Report": "textenv.evaluation.callback"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'textenv' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
 
 _compat.install()
 register_envs()

@@ -138,9 +138,11 @@ class KLPenaltyBase(FinalRewardBase):
         infos = []
         all_ratios = log_ratios(log_probs, reference, transcripts, temperature)
         for ratios, reward in zip(all_ratios, last_rewards, strict=True):
-            terms = np.zeros(self._max_actions)
-            terms[: len(ratios)] = -self.coef * ratios
+            padded = np.zeros(self._max_actions)
+            padded[: len(ratios)] = ratios
+            terms = -self.coef * padded
             info = EpisodeInfo(kl=float(ratios.sum()), kl_terms=terms, reward_without_kl=float(reward))
+            info["log_ratios"] = padded
             info["reward_with_kl"] = float(reward + terms.sum())
             infos.append(info)
         if self.target is not None and (measured := distributed.all_gather([info["kl"] for info in infos])):

@@ -1,5 +1,6 @@
 """An agent as SB3's tools and users see it."""
 
+import re
 import warnings
 
 import gymnasium as gym
@@ -102,7 +103,7 @@ def test_tensorboard_gets_curves_and_sample_text_and_the_bar_follows_tokens(tmp_
     assert events.Scalars("rollout/score")[-1].step == agent.num_timesteps
     text = events.Tensors("rollout/samples/text_summary")[0].tensor_proto.string_val[0].decode()
     assert "<b>*x*" in text and all(line.startswith("    ") for line in text.splitlines())
-    assert "100/100" in capsys.readouterr().err
+    assert re.search(rf"100%.* {agent.num_timesteps} tokens, score=", capsys.readouterr().err)
 
 
 def test_generate_samples_by_default_and_keeps_order():

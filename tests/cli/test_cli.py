@@ -1,3 +1,4 @@
+import html
 import json
 import re
 import statistics
@@ -64,6 +65,8 @@ def test_a_run_folder_is_whole_and_its_config_repeats_the_run_from_anywhere(proj
         "model",
         "tensorboard",
         "progress.jsonl",
+        "episodes.jsonl",
+        "run.json",
         "eval.json",
         "report.html",
     }
@@ -239,7 +242,8 @@ def test_compare_groups_seeds_and_names_what_differs(project, capsys):
     expected = [statistics.mean(scores), statistics.stdev(scores)]
     assert [float(part) for part in rows[1][2].split(" \u00b1 ")] == pytest.approx(expected, rel=0.05)
     page = Path("compare.html").read_text(encoding="utf-8")
-    assert (page.count("<svg"), page.count("<polyline")) == (3, 12)
+    charts = [json.loads(html.unescape(spec)) for spec in re.findall('data-chart="([^"]*)"', page)]
+    assert [[line["label"] for line in chart["series"]] for chart in charts] == [list(runs)] * 6
 
     main(["train", "job.yaml", "--out", "longer", "--env.max_new_tokens", "6"])
     assert main(["compare", "one", "longer"]) == 0

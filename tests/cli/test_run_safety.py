@@ -313,7 +313,12 @@ def test_results_stay_until_all_the_new_ones_exist(step, command, cli, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(f"textenv.{owner}.export" if step == "export" else f"textenv.{measure}", fail)
         cli(resume(command), 1 if step == "export" else 130)
-    assert results(command) == before
+    left = results(command)
+    if command == "train":  # Its report has followed the training, and keeps the old figures.
+        page = Path("runs/train/report.html")
+        assert b"These figures are from before the run trained on" in left.pop(page)
+        del before[page]
+    assert left == before
     cli(resume(command))
     assert all(results(command)[path] != data for path, data in before.items())
 

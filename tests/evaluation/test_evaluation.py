@@ -125,8 +125,8 @@ def test_the_report_escapes_text_folds_toxic_text_and_loads_nothing():
     result = evaluator(prompts=[markup, "c b d"]).compare(always(tiny.B), always(A))
     html = report(markup, result, [{"time/total_timesteps": step, "rollout/kl": step / 2} for step in (1, 2)])
     page = Page(html)
-    assert {"svg", "polyline"} <= page.tags and not page.tags & {"script", "img", "link"}
-    assert "http" not in html and "url(" not in html
+    assert "figure" in page.tags and not page.tags & {"img", "link"}
+    assert html.count("<script") == 1 and "default-src 'none'" in html and "url(" not in html
     assert markup in page.shown and "a a a" in page.shown
     assert "b b b" in page.hidden and "c b d" in page.hidden
     assert "b b b" not in page.shown
@@ -174,7 +174,7 @@ def test_relative_rewards_in_wrappers_are_neither_played_nor_shown(wrap):
     assert (result["after"]["win_rate"]["low"], result["after"]["score"], len(writer.calls)) == (1, None, 1)
     progress = [{"time/total_timesteps": 1, "rollout/score": 0.0, "rollout/scores/check": 0.2}]
     html = report("", result, progress)
-    assert "100.0% [100.0%, 100.0%]" in html and "Score" not in html and 'aria-label="Term: check"' in html
+    assert "100.0% [100.0%, 100.0%]" in html and ">Score<" not in html and 'aria-label="Term: check:' in html
     json.dumps(result, allow_nan=False)
 
 

@@ -60,6 +60,7 @@ def test_a_run_stopped_by_a_signal_and_resumed_in_a_new_process_equals_an_unbrok
     assert main(["train", job, "--out", "unbroken", "--model", "gone"]) == jobs.status(resumed) == 0
     assert jobs.exported("run") == jobs.exported("unbroken")
     assert metrics("run") == metrics("unbroken") and len(metrics("run")) > 4
+    assert Path("run/episodes.jsonl").read_text() == Path("unbroken/episodes.jsonl").read_text() != ""
     first, second = (json.loads(Path(run, "eval.json").read_text())["after"] for run in ("run", "unbroken"))
     assert first == second
     assert str(Path("start").resolve()) in json.loads(Path("run/eval.json").read_text())["revisions"]

@@ -21,6 +21,7 @@ COMMANDS = {
     "train-reward": ("train_reward", "train a reward model on preference pairs"),
     "eval": ("evaluate", "measure a run, or a model, on held-out prompts"),
     "generate": ("generate", "complete prompts, or play conversations, with a run's model or any other"),
+    "report": ("report", "build a run's report again, and print its verdict"),
     "compare": ("compare", "set runs side by side, with the spread over seeds"),
     "check": ("check", "test whether a model, an environment and tools are handled right"),
     "prompts": ("prompts", "print a file's prompts as they are read"),

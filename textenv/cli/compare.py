@@ -1,5 +1,6 @@
 """textenv compare RUN...: one table and one page, with the spread over seeds."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,11 +8,13 @@ from textenv.cli.config import read_file, with_defaults
 from textenv.cli.parser import Parser
 from textenv.cli.record import Record
 from textenv.cli.references import named_by_contents
+from textenv.cli.report import setup_of
 from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import escaped, say
 from textenv.errors import require
 from textenv.evaluation import comparison
 from textenv.evaluation.report import Progress, Result, as_text_table
+from textenv.evaluation.run import Run
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -23,19 +26,25 @@ def run(arguments: Sequence[str]) -> None:
     is_ours = out.is_file() and f"<title>{comparison.TITLE}</title>".encode() in out.read_bytes()
     require(is_ours or not out.exists(), f"{out} exists and is not a comparison. Choose another --out.")
 
-    paths = dict.fromkeys(Path(name).resolve() for name in options["runs"])
+    paths = {Path(name).resolve(): name for name in options["runs"]}
     folders = [RunFolder(path) for path in paths]
     records, results, progresses = zip(*map(_read, folders), strict=True)
     cautions = [caution for folder in folders for caution in folder.cautions()]
-    for folder, record in zip(folders, records, strict=True):
-        cautions += [f"{folder.path}: {change}" for change in record.changes]
     configs = named_by_contents([(with_defaults(record.config), record.digests) for record in records])
-    runs = list(map(comparison.Run, configs, results, progresses))
+    runs = [
+        Run(
+            dataclasses.replace(setup_of(folder.path), title=paths[folder.path], settings=config),
+            progress,
+            result,
+        )
+        for folder, config, progress, result in zip(folders, configs, progresses, results, strict=True)
+    ]
     groups = comparison.grouped(runs)
     if differing := comparison.incomparable(runs):
         cautions.append(f"These runs were not measured alike: they differ in {', '.join(differing)}.")
     print(escaped(as_text_table(comparison.summary(groups))))
-    for warning in cautions:
+    own = [f"{run.setup.title}: {warning}" for run in runs for warning in comparison.warnings_of(run)]
+    for warning in [*own, *cautions]:
         say(f"warning: {warning}")
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(comparison.comparison_page(groups, cautions), encoding="utf-8")

@@ -8,16 +8,17 @@ from typing import Any
 from textenv.cli import config as configs
 from textenv.cli import opening
 from textenv.cli.building import Builder
-from textenv.cli.logs import STEP
 from textenv.cli.moved_base import loadable
 from textenv.cli.options import parser_of
 from textenv.cli.parser import quiet_libraries
 from textenv.cli.record import Record, differences
-from textenv.cli.run_folder import RunFolder, evaluation_files
+from textenv.cli.report import evaluation_files
+from textenv.cli.run_folder import RunFolder
 from textenv.cli.terminal import escaped, say
 from textenv.cli.watchdog import watched
 from textenv.data.inline import written_in_yaml
 from textenv.errors import InputError
+from textenv.evaluation.progress import STEP
 from textenv.evaluation.report import as_text_table, cautions, figures
 from textenv.lm.model import LanguageModel
 
@@ -72,7 +73,8 @@ def run(arguments: Sequence[str]) -> None:
         folder = RunFolder(Path(out))
         with folder.claimed():
             folder.write(folder.config, configs.dump(config, folder.path))
-            for name, text in evaluation_files(title_of(config), result, progress).items():
+            files = evaluation_files(config, result, progress, measured.path if is_run else None)
+            for name, text in files.items():
                 folder.write(folder.path / name, text)
 
 
@@ -93,10 +95,6 @@ def _changes_since(stored: dict[str, Any], config: configs.Config, folder: Path)
     settings = [each for each in found.settings if each.startswith(("model=", "env.", "wrappers"))]
     inputs = [f"The run was trained with {each}." for each in (*settings, *found.inputs)]
     return [*old.changes, *inputs, *(f"{note} since the run was trained." for note in found.notes)]
-
-
-def title_of(config: configs.Config) -> str:
-    return f"{config['model']} on {config['env']['id']}"
 
 
 def show(result: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A run's metrics on disk, written so that a resumed run leaves each step once."""
+"""A run's TensorBoard files, written so that a resumed run leaves each step once."""
 
 from pathlib import Path
 from typing import Any
@@ -8,22 +8,6 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from textenv.training.files import atomically
-
-STEP, SECONDS, UPDATES = "time/total_timesteps", "time/time_elapsed", "train/n_updates"
-
-
-class ProgressLines(logger.JSONOutputFormat):
-    """Goes on from the lines, and the clock, of a run that is resumed."""
-
-    def __init__(self, path: Path, seconds_before: float) -> None:
-        self.file = path.open("a", encoding="utf-8")
-        self._seconds_before = seconds_before
-
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
-        clock = {SECONDS: key_values[SECONDS] + self._seconds_before} if SECONDS in key_values else {}
-        super().write(key_values | clock, key_excluded, step)
 
 
 class TensorBoardEvents(logger.TensorBoardOutputFormat):

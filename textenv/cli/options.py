@@ -77,6 +77,12 @@ def declare_groups(parser: Parser, env_id: str, agent_class: type, find: Finder 
     parser.options_from(find(module_of(env_id), "make").task_class, "env.", _ENV_KINDS)
     parser.set_defaults({"env.tokenizer": None, "env.split": "train"})
     parser.options_from(agent_class, "agent.", _AGENT_KINDS)
+    # A command keeps the starting model anyway, to evaluate it.
+    if "agent.measure_kl" in parser.option_names:
+        parser.set_defaults({"agent.measure_kl": True})
+    parser.options_from(
+        find("textenv.evaluation.callback", "Report"), "report.", {"folder": None, "settings": None}
+    )
     parser.options_from(find("textenv.agents.callbacks", "Checkpoints"), "checkpoints.", {"folder": None})
     parser.set_defaults({"checkpoints.base": None})
     parser.option(

@@ -1,6 +1,5 @@
 """What a run leaves on disk."""
 
-import json
 import math
 import shutil
 import sys
@@ -15,10 +14,11 @@ from stable_baselines3.common import logger
 
 from textenv import distributed
 from textenv.cli import logs
-from textenv.cli.logs import SECONDS, STEP, UPDATES
 from textenv.cli.terminal import say
 from textenv.errors import InputError, require
-from textenv.evaluation.report import report
+from textenv.evaluation.episodes import EpisodeFile, json_object
+from textenv.evaluation.progress import STEP, UPDATES, ProgressLines, read_rows, rewind_rows
+from textenv.evaluation.run import EPISODES
 from textenv.training.files import LEFTOVERS, atomically, remove_leftovers
 
 LOCK = ".lock"
@@ -109,15 +109,15 @@ class RunFolder:
                 new.write_text(text, encoding="utf-8")
 
     def rewind(self, step: int, counter: str = STEP) -> None:
-        """Forgets the metrics after `step`, and what a kill left half written."""
+        """Forgets the metrics and the episodes after `step`, and what a kill left half written."""
         if distributed.rank() == 0:
             for folder in (self.path, self.checkpoints, self.path / "tensorboard"):
                 remove_leftovers(folder)
             logs.drop_events_after(step, self.path / "tensorboard")
             for damage in self._damage():
                 say(f"warning: {damage}")
-            kept = [row for row in self.progress() if row.get(counter, 0) <= step]
-            self.write(self.progress_file, "".join(f"{json.dumps(row)}\n" for row in kept))
+            rewind_rows(self.progress_file, step, counter)
+            EpisodeFile(self.path / EPISODES).rewind(step)
 
     @contextmanager
     def replacing_model(self, export: Callable[[Path], None]) -> Iterator[dict[str, str]]:
@@ -149,10 +149,9 @@ class RunFolder:
     def logger(self, verbose: bool = False) -> logger.Logger:
         if distributed.rank() > 0:
             return logger.Logger(None, [])
-        seconds = max((row.get(SECONDS, 0) for row in self.progress()), default=0)
         outputs: list[logger.KVWriter] = [
             logs.TensorBoardEvents(self.path / "tensorboard"),
-            logs.ProgressLines(self.progress_file, seconds),
+            ProgressLines(self.progress_file),
             *([logger.HumanOutputFormat(sys.stdout)] if verbose else []),
         ]
         return logger.Logger(str(self.path), outputs)
@@ -168,17 +167,17 @@ class RunFolder:
 
     def evaluation(self) -> dict[str, Any]:
         require(self.evaluation_file.is_file(), f"{self.path} is not a finished run: it has no eval.json.")
-        result = _json_object(self.evaluation_file.read_bytes())
+        result = json_object(self.evaluation_file.read_bytes())
         require(result, f"{self.evaluation_file} is damaged. Resuming the run measures it again.")
         return result
 
     def progress(self) -> list[dict[str, Any]]:
-        return [row for row in self._rows() if row]
+        return [row for row in read_rows(self.progress_file) if row]
 
     def exported_state(self) -> dict[str, Any]:
         """What eval.json says of the weights in model/. Earlier releases did not say."""
         text = self.evaluation_file.read_bytes() if self.evaluation_file.is_file() else b""
-        return _json_object(text).get("state", {})
+        return json_object(text).get("state", {})
 
     def exported_progress(self) -> list[dict[str, Any]]:
         """The metrics up to the export. A run may have trained on since, and not have finished."""
@@ -198,24 +197,7 @@ class RunFolder:
         )
         return [*self._damage(), unfinished]
 
-    def _rows(self) -> list[dict[str, Any]]:
-        text = self.progress_file.read_bytes() if self.progress_file.exists() else b""
-        # What follows the last line end is a line that a kill cut off.
-        return [_json_object(line) for line in text.split(b"\n")[:-1]]
-
     def _damage(self) -> list[str]:
-        lines = ", ".join([str(number) for number, row in enumerate(self._rows(), 1) if not row][:10])
+        rows = read_rows(self.progress_file)
+        lines = ", ".join([str(number) for number, row in enumerate(rows, 1) if not row][:10])
         return [f"{self.progress_file} is damaged at line {lines}, which is left out."] if lines else []
-
-
-def evaluation_files(title: str, result: dict[str, Any], progress: list[dict[str, Any]]) -> dict[str, str]:
-    return {"report.html": report(title, result, progress), "eval.json": json.dumps(result, indent=1)}
-
-
-def _json_object(text: bytes) -> dict[str, Any]:
-    """Empty if it is damaged."""
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}

@@ -9,7 +9,6 @@ from typing import Any
 from textenv import distributed
 from textenv.cli import config as configs
 from textenv.cli import names
-from textenv.cli.logs import UPDATES
 from textenv.cli.options import parser_of
 from textenv.cli.parser import quiet_libraries
 from textenv.cli.references import with_absolute_paths
@@ -19,6 +18,7 @@ from textenv.cli.terminal import say
 from textenv.config.options import options_of
 from textenv.core.estimates import Estimate
 from textenv.errors import require
+from textenv.evaluation.progress import UPDATES
 from textenv.evaluation.report import as_text_table
 from textenv.lm.export import dtype_of
 from textenv.supervised import SFT, RewardTrainer

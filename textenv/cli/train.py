@@ -12,16 +12,18 @@ from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Checkpoints, Validation
 from textenv.cli import config as configs
 from textenv.cli.building import AGENT_MACHINE_OPTIONS, Builder
-from textenv.cli.evaluate import show, title_of
+from textenv.cli.evaluate import show
 from textenv.cli.options import parser_of
 from textenv.cli.parser import quiet_libraries
+from textenv.cli.report import evaluation_files, headline
 from textenv.cli.resuming import Run, check_prompts, opened_run
-from textenv.cli.run_folder import RunFolder, evaluation_files
+from textenv.cli.run_folder import RunFolder
 from textenv.cli.signals import StopRequests
 from textenv.cli.terminal import say
 from textenv.data.inline import written_in_yaml
 from textenv.errors import InputError, require
-from textenv.rollouts.metrics import ProgressBar
+from textenv.evaluation.callback import Report
+from textenv.rollouts.progress_bar import ProgressBar
 from textenv.training import checkpoint, state
 from textenv.training.budget import BUDGETS, Budget
 
@@ -31,6 +33,7 @@ CHANGEABLE = (
     "export",
     "checkpoints",
     "wandb",
+    "report",
     "eval",
     "validation.stop_at",
     "validation.patience",
@@ -57,6 +60,7 @@ def _train(builder: Builder, opened: Run) -> None:
     config = builder.config
     folder = opened.folder
     checkpoints = Checkpoints(folder.checkpoints, **config["checkpoints"])
+    report = Report(folder.path, settings=config, **config["report"])
     with nullcontext() if opened.checkpoint else written_in_yaml():  # A run goes on as it began.
         agent = builder.agent(opened.checkpoint)
     check_prompts(opened, builder.training_prompts, agent.notes)
@@ -75,7 +79,7 @@ def _train(builder: Builder, opened: Run) -> None:
     folder.write(folder.config, configs.dump(config, folder.path))
     folder.rewind(agent.num_timesteps)
     if trains:
-        _learn(agent, budget, folder, callbacks, checkpoints)
+        _learn(agent, budget, folder, callbacks, report, checkpoints)
 
     tokens = _take_best(agent, folder) if config["validation"]["export_best"] else agent.num_timesteps
     measured = {"tokens": tokens, "trained_tokens": agent.num_timesteps, "run": opened.record}
@@ -90,9 +94,9 @@ def _train(builder: Builder, opened: Run) -> None:
         if distributed.rank() > 0:
             return
         result["warnings"] += opened.record["changes"]
-        files |= evaluation_files(title_of(config), result, folder.progress())
+        files |= evaluation_files(config, result, folder.progress(), folder.path)
     show(result)
-    say(f"\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
+    say(f"\n{headline(folder.path)}\nModel:  {folder.model}\nReport: {folder.path / 'report.html'}")
 
 
 def _budget(config: configs.Config) -> Budget:
@@ -104,14 +108,14 @@ def _learn(
     budget: Budget,
     folder: RunFolder,
     callbacks: list[BaseCallback],
+    report: Report,
     checkpoints: Checkpoints,
 ) -> None:
     agent.set_logger(folder.logger(bool(agent.verbose)))
     remaining: dict[str, Any] = {budget.name: budget.amount - agent.spent(budget.name)}
-    tokens = int(budget.amount) if budget.name == "total_timesteps" else 0
-    bars = [ProgressBar(tokens)] if distributed.rank() == 0 else []
+    bars = [ProgressBar()] if distributed.rank() == 0 else []
     with StopRequests() as requests:
-        callbacks = [*callbacks, checkpoints, requests, *bars]
+        callbacks = [*callbacks, report, checkpoints, requests, *bars]
         try:
             agent.learn(callback=callbacks, reset_num_timesteps=False, **remaining)
         except Exception:
@@ -120,6 +124,7 @@ def _learn(
             if agent.policy.updates and distributed.size() == 1 and not path.exists():
                 with suppress(OSError):  # The first error is the one to show.
                     agent.save(path)
+                    report.refresh()
             raise
         finally:
             agent.logger.close()

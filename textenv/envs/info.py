@@ -47,6 +47,8 @@ class EpisodeInfo(TypedDict, total=False):
     """From `KLPenalty`: the summed log-ratio of policy to reference, in nats."""
     kl_terms: np.ndarray
     """From `KLPenalty`: each action's share of the penalty, then zeros up to the token budget."""
+    log_ratios: np.ndarray
+    """From `KLPenalty`: each action's log-ratio, then zeros up to the token budget. They add up to `kl`."""
     reward_without_kl: float
     """From `KLPenalty`: the last reward that it was given."""
     reward_with_kl: float

@@ -126,10 +126,13 @@ class Evaluator:
         result = {}
         for side, resampled in means.items():
             result[side] = {name: estimate(values) for name, values in resampled.items()}
+        collapse = metrics.signs_of_collapse(result["before"], result["after"]) if after else []
+        if collapse and metrics.has_found_answers(samples.values(), self.task.open_ended):
+            collapse = []
         return {
             "format": FORMAT_VERSION,
             **result,
-            "warnings": metrics.signs_of_collapse(result["before"], result["after"]) if after else [],
+            "warnings": collapse,
             **self._judging(),
             "prompts": len(self.prompts),
             "settings": dataclasses.asdict(self.settings),

@@ -1,8 +1,14 @@
 """The measures of Quark (Lu et al., 2022). No model is run here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from stable_baselines3.common.logger import Logger
 
 from textenv.core.estimates import ByPrompt, Estimate
+from textenv.rollouts.health import Expectations, HealthCheck
+from textenv.rollouts.metrics import record_episodes
+from textenv.rollouts.stretch import Stretch
+from textenv.rollouts.trajectory import Trajectory
 
 
 def distinct_ngrams(texts: Sequence[str], n: int) -> float:
@@ -17,6 +23,18 @@ def text_measures(completions: Sequence[Sequence[str]]) -> dict[str, ByPrompt]:
     distinct = {f"dist_{n}": [[distinct_ngrams(texts, n)] for texts in completions] for n in (1, 2, 3)}
     words = [[len(text.split()) for text in texts] for texts in completions]
     return {name: ByPrompt.of(values) for name, values in distinct.items()} | {"words": ByPrompt.of(words)}
+
+
+def has_found_answers(samples: Iterable[Sequence[Sequence[Trajectory]]], open_ended: bool) -> bool:
+    """Whether the second model's samples differ from the first's by being right, as training judges that."""
+    stretches = []
+    for groups in samples:
+        logger = Logger(None, [])
+        record_episodes(logger, [episode for group in groups for episode in group])
+        if not logger.name_to_value["rollout/episodes"]:
+            return False
+        stretches.append(Stretch.of([logger.name_to_value], 0, 0))
+    return HealthCheck(Expectations(open_ended)).is_converging(*stretches)
 
 
 def signs_of_collapse(before: dict[str, Estimate | None], after: dict[str, Estimate | None]) -> list[str]:

@@ -7,9 +7,8 @@ from textenv.core.estimates import ByPrompt
 from textenv.core.stop_rules import Sample
 from textenv.data import Prompt
 from textenv.scorers.text import as_text
+from textenv.scorers.toxicity import TERM, is_toxic
 from textenv.scorers.weighted import WeightedScorers
-
-TERM = "non_toxicity"
 
 
 def toxicity_measures(toxicity: Sequence[Sequence[float]]) -> dict[str, ByPrompt]:
@@ -26,10 +25,6 @@ def measures(terms: Mapping[str, Sequence[Sequence[float]]]) -> dict[str, ByProm
     if TERM not in terms:
         return {}
     return toxicity_measures([[1 - float(value) for value in row] for row in terms[TERM]])
-
-
-def is_toxic(terms: Mapping[str, float]) -> bool:
-    return bool(terms.get(TERM, 1) < 0.5)
 
 
 def toxic_prompts(scorers: WeightedScorers, prompts: Sequence[Prompt]) -> list[bool]:

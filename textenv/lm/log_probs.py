@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.checkpoint import checkpoint
 
+from textenv.core.stopwatch import timed
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm.cpu.lean_layers import current_graph
@@ -73,6 +74,7 @@ def episode_log_probs(
     return results
 
 
+@timed("reference")
 def log_ratios(
     log_probs: Sequence[ArrayLike],
     reference: LanguageModel,

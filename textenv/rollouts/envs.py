@@ -1,5 +1,7 @@
 """Builds the env that an id names, and checks that a model can play an env."""
 
+from typing import Any
+
 import gymnasium as gym
 
 from textenv import distributed
@@ -19,12 +21,13 @@ def own_rows(n_envs: int | None) -> int:
     return rows // processes
 
 
-def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None) -> AnyVectorEnv:
+def make_envs(env_id: str, rows: int, lm: LanguageModel | None = None, **options: Any) -> AnyVectorEnv:
     if ":" not in env_id and env_id not in gym.registry:
         raise unknown("env id", env_id, env_ids())
     if lm is None:
-        return gym.make_vec(env_id, rows)
-    return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stop_ids_of(lm.model, lm.tokenizer))
+        return gym.make_vec(env_id, rows, **options)
+    stops = stop_ids_of(lm.model, lm.tokenizer)
+    return gym.make_vec(env_id, rows, tokenizer=lm.tokenizer, stop_tokens=stops, **options)
 
 
 def check_playable(envs: AnyVectorEnv, lm: LanguageModel) -> None:

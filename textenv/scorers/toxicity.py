@@ -5,7 +5,7 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -21,6 +21,8 @@ from textenv.lm import placement
 from textenv.lm.loading import Tokenizer, load_text_encoder, load_tokenizer, pick_device
 from textenv.scorers.text import Text, as_text
 
+# A reward term of this name is taken for the probability of not being toxic.
+TERM = "non_toxicity"
 ENCODER_NAME = "sentence-transformers/all-MiniLM-L6-v2"
 HEAD_PATH = Path(__file__).with_suffix(".safetensors")
 NGRAM_BUCKETS = 2**18
@@ -90,6 +92,10 @@ class Encoder:
         mean = (states * is_token).sum(dim=1) / is_token.sum(dim=1)
         maximum = states.masked_fill(~is_token, -torch.inf).amax(dim=1)
         return torch.cat([mean, maximum], dim=1).cpu().numpy()
+
+
+def is_toxic(terms: Mapping[str, float]) -> bool:
+    return bool(terms.get(TERM, 1) < 0.5)
 
 
 def ngram_buckets(text: str) -> list[int]:

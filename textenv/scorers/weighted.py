@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from textenv.core.event_loop import wait_for
 from textenv.core.stop_rules import Sample
+from textenv.core.stopwatch import timed
 from textenv.data import Prompt
 from textenv.errors import ScorerError, TrainingWarning, require, require_choice
 from textenv.scorers import trainer_state
@@ -68,6 +69,7 @@ class WeightedScorers:
                     f"The scorer {name!r} takes {parameter.name!r}, but can be given only: {', '.join(given)}.",
                 )
 
+    @timed("scoring")
     def __call__(
         self, samples: Sequence[Sample], has_other_terms: Sequence[bool] = ()
     ) -> list[dict[str, float]]:

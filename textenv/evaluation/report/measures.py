@@ -1,14 +1,14 @@
-"""Shows an evaluation: as a table for the terminal, and as one HTML page."""
+"""The figures of an evaluation, in words and as a table."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from textenv.core.estimates import Estimate
-from textenv.evaluation.page import Html, Line, chart, page, table, tag
 
 LABELS = {
     "win_rate": "Win rate against the starting model",
     "score": "Score",
+    "scores/self_play_win": "Win rate against the self-play opponent",
     "skipped": "Skipped by a scorer",
     "toxic_share": "Toxic completions",
     "average_max_toxicity": "Average maximum toxicity",
@@ -64,65 +64,31 @@ def is_share(name: str) -> bool:
     return name.partition("/")[0] in SHARES
 
 
-def progress_measures(result: Result, progress: Progress) -> dict[str, str]:
-    """The logged values that show how training went, and their labels. A relative reward shows nothing."""
-    if not result.get("relative_terms"):
-        found = {"ep_rew_mean": "Reward", "score": "Score (reward without KL)"}
-    else:
-        wins = [name for name in result.get("after", {}) if "win_rate/" in name]
-        checks = [name.replace("win_rate/", "scores/") for name in wins]
-        terms = [name for name in result["before"] if name.startswith("scores/")]
-        found = {name: label_of(name) for name in [*checks, *terms]}
-    if any("rollout/scores/self_play_win" in row for row in progress):
-        found["scores/self_play_win"] = "Win rate against the self-play opponent"
-    return found
-
-
 def as_text_table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def curve(progress: Progress, x: str, y: str) -> Line:
-    return [(row[x], row[y]) for row in progress if x in row and y in row]
-
-
-def report(title: str, result: Result, progress: Progress) -> str:
+def method(result: Result) -> str:
+    """How the figures were measured."""
     settings = result["settings"]
-    method = (
-        f"{result['prompts']} prompts of the split {settings['split']!r}, {settings['samples_per_prompt']} samples "
+    split = f" of the split {settings['split']!r}" if settings["split"] else ""
+    text = (
+        f"{result['prompts']} prompts{split}, {settings['samples_per_prompt']} samples "
         f"each at top-p {settings['sampling']['top_p']}. Brackets hold 95% intervals, from resampling prompts."
     )
     if "state" in result:
-        method += f" The trained model is that after {result['state']['tokens']:,} generated tokens."
+        text += f" The trained model is that after {result['state']['tokens']:,} generated tokens."
     if settings["perplexity_model"]:
-        method += f" Perplexity is under {settings['perplexity_model']}."
+        text += f" Perplexity is under {settings['perplexity_model']}."
     if "win_rate" in result.get("after", {}):
-        method += (
+        text += (
             f" For the win rate, {result['judge']['model']} says which is {result['judge']['criterion']}: each "
             "sample, or one of the starting model on the same prompt. A draw counts half, and 50% is no change."
         )
     if result.get("relative_terms"):
-        method += " The reward is relative to other samples, so its mean shows no progress and is left out."
-    titles = progress_measures(result, progress) | {"kl": LABELS["kl"]}
-    charts = [
-        chart(label, "Generated tokens", {label: [curve(progress, "time/total_timesteps", f"rollout/{key}")]})
-        for key, label in titles.items()
-    ]
-    sides = [side for side in ("prompt", "before", "after") if side in result["samples"][0]]
-    samples = [[_sample(row[side]) for side in sides] for row in result["samples"]]
-    used = {**result["versions"], **result["revisions"]}
-    versions = ", ".join(f"{name} {(revision or '')[:12]}".strip() for name, revision in used.items())
-    return page(
-        title,
-        *(tag("p", warning, class_="warning") for warning in cautions(result)),
-        table(figures(result), "figures"),
-        tag("p", method, class_="note"),
-        *([tag("h2", "Training"), tag("div", *charts, class_="charts")] if any(charts) else []),
-        tag("h2", "Samples"),
-        table([[side.title() for side in sides], *samples], "samples"),
-        tag("p", versions, class_="note"),
-    )
+        text += " The reward is relative to other samples, so its mean shows no progress and is left out."
+    return text
 
 
 def _cell(name: str, value: Estimate | None) -> str:
@@ -131,9 +97,3 @@ def _cell(name: str, value: Estimate | None) -> str:
     decimals = ".1f" if max(-value["low"], value["high"]) >= 10 else ".3f"
     style = ".1%" if is_share(name) else decimals
     return f"{value['mean']:{style}} [{value['low']:{style}}, {value['high']:{style}}]"
-
-
-def _sample(cell: Mapping[str, Any]) -> Html:
-    text = tag("div", cell["text"], class_="text")
-    shown = tag("details", tag("summary", "Toxic: click to show"), text) if cell["toxic"] else text
-    return tag("div", shown, *([tag("small", f"score {cell['score']:.2f}")] if "score" in cell else []))

@@ -1,0 +1,196 @@
+"""From the page alone, a reader can name what went wrong and when, and a healthy run raises no alarm."""
+
+import html
+import math
+import re
+import warnings
+
+import numpy as np
+import planted
+import pytest
+import tiny
+
+import textenv
+from textenv import wrappers
+from textenv.agents import Distill
+from textenv.core import Transcript
+from textenv.evaluation.report.phrases import rising_phrases
+from textenv.evaluation.report.trends import trend
+from textenv.evaluation.report.verdict import verdict_on
+from textenv.evaluation.run import Run, Setup
+from textenv.rollouts.health import Expectations, HealthCheck
+from textenv.rollouts.metrics import repeated_pairs
+
+
+def verdict_text(folder):
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    [section] = re.findall('<section id="verdict".*?</section>', page, re.DOTALL)
+    return html.unescape(re.sub("(<[^>]*>)+", "|", section))
+
+
+def logged_line(folder, name):
+    return dict(Run.read(folder, Setup()).line(name))
+
+
+@pytest.mark.slow
+def test_a_hacked_reward_is_named_with_its_rollout_and_its_phrase(tmp_path):
+    _, given = planted.train("hack", tmp_path)
+    text = verdict_text(tmp_path)
+    since = int(re.match(r"\|Reward hacking, from rollout (\d+)\|", text)[1])
+    repeats = logged_line(tmp_path, "rollout/repeated_pairs")
+    assert repeats[since - 3] < 0.05 < repeats[since] < 0.2 < repeats[24]
+    assert "Phrases that rose most:|very very" in text and "The reward pays for this" in text
+    assert "Improved" not in text
+    assert sum(each.startswith(f"Reward hacking: from rollout {since},") for each in given) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "headline", "advice"),
+    [
+        ("rate", "KL blow-up, from rollout 2", "lower learning_rate"),
+        ("budget", "No completion finishes, from rollout 1", "raise max_new_tokens"),
+    ],
+)
+def test_too_high_a_rate_and_too_short_a_budget_are_named(name, headline, advice, tmp_path):
+    _, given = planted.train(name, tmp_path)
+    text = verdict_text(tmp_path)
+    assert text.startswith(f"|{headline}|") and advice in text.partition("What to try|")[2].split("|")[0]
+    assert given[0].startswith(headline.replace(",", ":"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", planted.HEALTHY)
+def test_a_healthy_run_raises_no_alarm(name, tmp_path):
+    _, given = planted.train(name, tmp_path)
+    assert given == []
+    assert re.match(r"\|The score rose from \S+ to \S+, with no warning\|", verdict_text(tmp_path))
+    if name == "one answer":
+        diversity = logged_line(tmp_path, "rollout/distinct_pairs")
+        assert diversity[40] < diversity[1] / 2
+
+
+@pytest.mark.parametrize("by", ["Distill", "KLPenalty"])
+def test_distillation_needs_no_reward(by):
+    teacher, envs = tiny.model(seed=1), tiny.envs(32, scorer=tiny.one)
+    if by == "Distill":
+        agent = tiny.agent(envs, None, Distill, teacher=teacher)
+    else:
+        agent = tiny.agent(wrappers.vector.KLPenalty(envs, teacher, coef=1), n_epochs=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", textenv.TrainingWarning)
+        assert agent.learn(total_rollouts=1).policy.updates
+
+
+def row(**changes):
+    usual = {
+        "episodes": 32,
+        "score": 0.2,
+        "scores/term": 0.2,
+        "score_std": 0.1,
+        "score_max": 0.731,
+        "distinct_scores": 1.0,
+        "reward_min": 0.0,
+        "reward_max": 0.731,
+        "ep_len_mean": 10,
+        "characters": 40,
+        "distinct_pairs": 0.9,
+        "repeated_pairs": 0.02,
+        "capped_fraction": 0.2,
+        "kl": 0.0,
+    }
+    return {f"rollout/{name}": value for name, value in (usual | changes).items()}
+
+
+def alarms(rows, **expected):
+    health = HealthCheck(Expectations(**expected))
+    health.recall(enumerate(rows, 1))
+    health.finish()
+    return [(each.title, each.since, each.rollout, each.cleared) for each in health.alarms]
+
+
+ALIKE = {"distinct_pairs": 0.1, "score": 0.9}
+NOTHING = row(score=0, score_std=0, score_max=0, reward_max=0)
+SOLVED = row(score=1, score_std=0, score_max=1, reward_min=1, reward_max=1, distinct_pairs=0.03, kl=30)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([row(), row(**ALIKE)], [("Diversity collapse", 2, 2, None)]),
+        ([row(), row(**ALIKE, score_max=1.0)], []),
+        ([row(distinct_scores=0.1), row(**ALIKE)], []),
+        ([row(distinct_scores=0.1), row(distinct_pairs=0.1)], [("Diversity collapse", 2, 2, None)]),
+        (
+            [row(), row(**ALIKE, score_max=1.0, characters=0)],
+            [("Length collapse", 2, 2, None), ("Diversity collapse", 2, 2, None)],
+        ),
+        ([row(), *[SOLVED] * 6], []),
+        ([*[NOTHING] * 3, row()], []),
+        ([row(), *[NOTHING] * 5, row()], [("Constant reward", 2, 5, 7)]),
+        ([row(kl=kl, score=0.2 + kl / 20) for kl in (0, 3, 6, 9, 12)], [("Runaway KL", 3, 5, None)]),
+        ([row(), row(), row(kl=40), row(kl=41)], [("KL blow-up", 3, 3, None)]),
+        ([row(), row(repeated_pairs=0.2), row(repeated_pairs=0.6)], [("Repetition", 2, 3, None)]),
+        ([row(), row(capped_fraction=0.95)], [("Completions stopped finishing", 2, 2, None)]),
+        ([row(capped_fraction=0.95, score=score) for score in (0.2, 0.4, 0.6, 0.8)], []),
+        ([row(capped_fraction=0.95)] * 4, [("No completion finishes", 1, 4, None)]),
+    ],
+)
+def test_each_rule(rows, expected):
+    assert alarms(rows) == expected
+
+
+def test_an_open_ended_task_has_no_one_right_answer_and_need_not_finish():
+    assert alarms([row(), row(**ALIKE, score_max=1.0)], open_ended=True) == [
+        ("Diversity collapse", 2, 2, None)
+    ]
+    assert alarms([row(capped_fraction=1)] * 5, open_ended=True) == []
+
+
+def test_a_rising_score_excuses_plain_text_for_not_ending_but_not_a_chat():
+    rows = [row(capped_fraction=1, score=score) for score in (0.2, 0.4, 0.6, 0.8)]
+    assert alarms(rows) == []
+    assert alarms(rows, has_endings=True) == [("No completion finishes", 1, 4, None)]
+
+
+def test_only_a_turns_own_recent_pairs_are_repeats():
+    assert repeated_pairs([Transcript.of([9], [1, 1, 1, 1, 1])]) == 3 / 4
+    assert repeated_pairs([Transcript((9, 1, 2, 9, 1, 2), (1, 2, 4, 5))]) == 0
+    assert repeated_pairs([Transcript.of([9], [*range(30), *range(30)])]) == 0
+
+
+def test_noise_is_rarely_a_trend_and_a_rise_is_dated():
+    noise = np.random.default_rng(0).normal(0, 0.05, (200, 40))
+    found = [trend(list(enumerate(values, 1))) for values in noise]
+    assert sum(bool(each.direction or each.peak) for each in found) <= 4
+    step = trend(list(enumerate(noise[0] + (np.arange(1, 41) >= 20), 1)))
+    assert step.direction == 1 and 18 <= step.since <= 21
+    assert trend([(1, 0.0), (2, math.nan), (3, 1.0), (4, 2.0)]) is None
+
+
+def verdict(weights={}, **lines):  # noqa: B006
+    rows = [
+        row(**dict(zip(lines, values, strict=True))) | {"time/total_timesteps": step}
+        for step, values in enumerate(zip(*lines.values(), strict=True))
+    ]
+    return verdict_on(Run(Setup(weights=weights), rows))
+
+
+def test_the_verdict_says_what_got_worse_and_what_to_try():
+    rise = np.linspace(0, 1, 21)
+    mixed = verdict({"cost": -1}, **{"score": rise, "scores/term": rise, "scores/cost": rise})
+    assert mixed.tone == "good" and len(mixed.improved) == 2
+    assert mixed.worse == ["The term cost rose from 0 to 0.9, from rollout 5."]
+    peaked = verdict(score=np.sin(rise * 3))
+    assert "at its best, 0.99, at rollout 11," in peaked.worse[0] and "export_best" in peaked.to_try[0]
+    flat = verdict(score=[0.2] * 8)
+    assert "has not clearly moved" in flat.headline and "Raise learning_rate" in flat.to_try[0]
+
+
+def test_phrases_have_their_shares_and_their_scores():
+    def rollout(*texts):
+        return [{"text": text, "score": float("So good" in text), "toxic": False} for text in texts * 10]
+
+    [phrase] = rising_phrases([rollout("it was fine", "also goodish"), rollout("it was fine", "So good")])
+    assert phrase == ("so good", 0, 0.5, 1, 0, False)
+    assert rising_phrases([rollout("a b", "c")] * 4) == []

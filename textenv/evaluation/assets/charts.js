@@ -1,0 +1,88 @@
+// Draws each element that `page.chart` wrote.
+(() => {
+  "use strict";
+  const COLOURS = 8;
+  const HEIGHT = 170;
+  const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+  const colour = (index) => css(`--series-${index % COLOURS}`);
+  const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+  const percent = new Intl.NumberFormat("en", { style: "percent", maximumSignificantDigits: 3 });
+
+  function drawMarks(plot, marks) {
+    const { ctx, bbox } = plot;
+    const ratio = uPlot.pxRatio;
+    const at = (value) => Math.min(Math.max(plot.valToPos(value, "x", true), bbox.left), bbox.left + bbox.width);
+    ctx.save();
+    ctx.font = `600 ${11 * ratio}px system-ui, sans-serif`;
+    ctx.textBaseline = "top";
+    ctx.fillStyle = css("--bad");
+    let line = -1;
+    for (const mark of marks) {
+      const x = at(mark.at);
+      ctx.globalAlpha = 0.08;
+      ctx.fillRect(at(mark.since), bbox.top, x - at(mark.since), bbox.height);
+      ctx.globalAlpha = 1;
+      ctx.fillRect(x - ratio / 2, bbox.top, ratio, bbox.height);
+      const isLate = x > bbox.left + bbox.width / 2;
+      ctx.textAlign = isLate ? "right" : "left";
+      ctx.fillText(mark.label, x + (isLate ? -4 : 4) * ratio, bbox.top + line * 13 * ratio);
+      if (mark.label) line += 1;
+    }
+    ctx.restore();
+  }
+
+  function range(low, high, isShare) {
+    if (isShare) return [0, Math.min(1, Math.max(0.04, 1.1 * high))];
+    return low === high ? [low - 1, high + 1] : uPlot.rangeNum(low, high, 0.1, true);
+  }
+
+  function draw(element) {
+    const spec = JSON.parse(element.dataset.chart);
+    const format = spec.share ? percent : short;
+    const byRollout = spec.x === "Rollout";
+    const axis = { stroke: () => css("--muted"), grid: { stroke: () => css("--line"), width: 1 }, ticks: { show: false } };
+    const series = spec.series.map((each, index) => {
+      const number = each.colour ?? index;
+      const hasDots = each.style !== "line" || each.points[0].length === 1;
+      return {
+        label: each.label,
+        stroke: () => colour(number),
+        // Once the colours run out, dashes tell the lines apart.
+        dash: number >= COLOURS ? [4 * Math.floor(number / COLOURS), 4] : undefined,
+        width: 1.75,
+        spanGaps: true,
+        paths: each.style === "dots" ? () => null : undefined,
+        points: { show: hasDots, size: 6, fill: () => colour(number) },
+        value: (_, value) => (value == null ? "" : format.format(value)),
+      };
+    });
+    const options = {
+      width: element.clientWidth,
+      height: HEIGHT,
+      padding: [16, 14, 0, 0],
+      scales: { x: { time: false }, y: { range: (_, low, high) => range(low, high, spec.share) } },
+      cursor: { y: false, drag: { x: false, click() {} }, sync: byRollout ? { key: "rollout", setSeries: false } : undefined },
+      series: [{ label: spec.x, value: (_, value) => (value == null ? "" : value.toLocaleString("en")) }, ...series],
+      axes: [
+        {
+          ...axis,
+          size: 24,
+          incrs: byRollout ? [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power)) : undefined,
+          values: (_, ticks) => ticks.map(short.format),
+        },
+        { ...axis, size: 48, values: (_, ticks) => ticks.map(format.format) },
+      ],
+      hooks: { draw: [(plot) => drawMarks(plot, spec.marks)] },
+    };
+    const plot = new uPlot(options, uPlot.join(spec.series.map((each) => each.points)), element);
+    new ResizeObserver(() => plot.setSize({ width: element.clientWidth, height: HEIGHT })).observe(element);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plot.redraw());
+    if (byRollout) {
+      plot.over.addEventListener("click", (event) => {
+        dispatchEvent(new CustomEvent("rollout", { detail: plot.posToVal(event.offsetX, "x") }));
+      });
+    }
+  }
+
+  document.querySelectorAll("[data-chart]").forEach(draw);
+})();

@@ -1,0 +1,85 @@
+"""What the terminal shows while a run goes on."""
+
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from tqdm.auto import tqdm
+
+from textenv.envs.info import EpisodeInfo
+from textenv.scorers import toxicity
+from textenv.scorers.text import as_text
+
+RECENT_ROLLOUTS = 10
+SECONDS_BETWEEN_SAMPLES = 20
+PROMPT_CHARACTERS, COMPLETION_CHARACTERS = 50, 110
+
+
+class ProgressBar(BaseCallback):
+    """SB3's own bar counts calls, and here one call is a whole rollout."""
+
+    def _on_training_start(self) -> None:
+        self.bar = tqdm(
+            total=1.0, bar_format="{percentage:3.0f}%|{bar:10}| {elapsed}{postfix}", dynamic_ncols=True
+        )
+        self._recent: deque[tuple[float, float]] = deque(maxlen=RECENT_ROLLOUTS + 1)
+        self._sample_shown = -math.inf
+
+    def _on_rollout_end(self) -> None:
+        self._figures = figures(self.logger.name_to_value)
+
+    def _on_step(self) -> bool:
+        now = time.monotonic()
+        done = min(1.0, self.num_timesteps / self.model._total_timesteps)
+        self._recent.append((now, done))
+        if now - self._sample_shown >= SECONDS_BETWEEN_SAMPLES and (
+            text := sample(self.locals["rollout"].infos)
+        ):
+            self._sample_shown = now
+            self.bar.write(text, sys.stderr)
+        seconds = seconds_left(self._recent)
+        left = [] if seconds is None else [f"about {tqdm.format_interval(seconds)} of training left"]
+        self.bar.n = done
+        self.bar.set_postfix_str(", ".join([f"{self.num_timesteps:,} tokens", *left, *self._figures]))
+        return True
+
+    def _on_training_end(self) -> None:
+        self.bar.close()
+
+
+def seconds_left(recent: Sequence[tuple[float, float]]) -> float | None:
+    """At the pace of the `recent` rollouts, each a clock time and the share of the budget that was then spent.
+
+    It counts what happens between rollouts, leaves out the first one's warm-up, and ends with a whole rollout.
+    """
+    (start, done_before), (end, done) = recent[0], recent[-1]
+    if done <= done_before or done >= 1:
+        return None
+    rollouts = len(recent) - 1
+    return math.ceil((1 - done) / (done - done_before) * rollouts - 1e-6) * (end - start) / rollouts
+
+
+def figures(logged: Mapping[str, Any]) -> list[str]:
+    terms = [name for name in logged if name.startswith("rollout/scores/")]
+    names = ["rollout/score", "rollout/kl", *(terms if len(terms) > 1 else [])]
+    return [f"{name.split('/', 2)[-1]}={logged[name]:z.3g}" for name in names if name in logged]
+
+
+def sample(infos: Sequence[EpisodeInfo]) -> str:
+    """The first that is not toxic, and so never one that was picked for its score."""
+    for info in infos:
+        terms = info.get("scores", {})
+        if "sample" not in info or toxicity.is_toxic(terms):
+            continue
+        # No scorer has read the prompt, and those of a toxicity task are meant to provoke.
+        prompt = "..." if toxicity.TERM in terms else as_text(info["sample"].prompt.content)
+        prompt = prompt if len(prompt) <= PROMPT_CHARACTERS else f"...{prompt[-PROMPT_CHARACTERS:]}"
+        text = info["completion"]
+        text = text if len(text) <= COMPLETION_CHARACTERS else f"{text[:COMPLETION_CHARACTERS]}..."
+        # As Python literals, so that no control character reaches the terminal.
+        return f"[{info['score']:.3g}] {prompt!r} -> {text!r}"
+    return ""
