@@ -12,7 +12,7 @@ from tiny import A, B
 from textenv.agents import PPO, LoRA, Quark
 from textenv.core.transcript import Transcript
 from textenv.lm import kv_cache, layout, log_probs
-from textenv.lm.cpu import buffers, matmul, sparse_attention
+from textenv.lm.cpu import buffers, matmul, norms, sparse_attention
 from textenv.lm.cpu.lean_layers import gradients_in_place, lean_layers
 from textenv.lm.decoding import Decoder
 from textenv.lm.log_probs import token_log_probs
@@ -144,3 +144,16 @@ def test_packed_rows_hold_little_padding(group_size, new_tokens):
     ] * group_size
     packed = layout.pack_sequences(episodes, 1024, torch.device("cpu"))
     assert packed.inputs["input_ids"].numel() <= 1.02 * sum(len(episode.inputs) for episode in episodes)
+
+
+@pytest.mark.parametrize(("family", "count"), [("llama", 5), ("t5", 12), ("cohere", 0), ("gemma2", 0)])
+def test_only_norms_that_compute_the_same_are_fused(family, count):
+    assert len(norms.fused_norms(tiny.model(family))) == count
+
+
+@pytest.mark.parametrize("by_onednn", [False, True])
+def test_either_library_gives_lean_layers_the_plain_gradient(by_onednn, as_if_large, monkeypatch):
+    if by_onednn and not matmul.onednn_works():
+        pytest.skip("This build of torch has no oneDNN.")
+    monkeypatch.setattr("textenv.lm.cpu.lean_layers.onednn_beats_mkl", lambda: by_onednn)
+    test_lean_layers_add_up_the_plain_gradient("gpt2", False, False, as_if_large)

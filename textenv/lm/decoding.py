@@ -13,6 +13,7 @@ from textenv.core.transcript import Ids, Transcript
 from textenv.errors import require
 from textenv.lm.adapters import low_rank_of, replaceable_modules
 from textenv.lm.cpu.matmul import only_at, prepack_weights, with_low_rank
+from textenv.lm.cpu.norms import fused_norms
 from textenv.lm.frozen_blocks import Recording
 from textenv.lm.kv_cache import hold_in, preallocate
 from textenv.lm.layout import causal_mask, pad, positions
@@ -21,6 +22,7 @@ from textenv.lm.patching import Forwards
 from textenv.lm.transfers import upload
 
 CPU = torch.device("cpu")
+MIN_PADDING = 0.15
 
 
 class States(NamedTuple):
@@ -169,8 +171,8 @@ class Decoder:
         return States(states[:, -1].contiguous(), seen[0])
 
     def _linears_at(self, real: torch.Tensor) -> Forwards:
-        """A CPU gains by leaving the padding out."""
-        if self.lm.device != CPU or real.all():
+        """A CPU gains by leaving the padding out, if there is enough of it to pay for the copies."""
+        if self.lm.device != CPU or real.sum() > (1 - MIN_PADDING) * real.numel():
             return self._linears
         return {module: only_at(forward, real) for module, forward in self._linears.items()}
 
@@ -182,7 +184,7 @@ def _prepared_linears(lm: LanguageModel, rows: int) -> Forwards:
     """Weights are cast or packed once for all steps, and a LoRA update is added in place."""
     forwards = lm.cast_once()
     if lm.precision == "fp32":
-        forwards |= prepack_weights(lm.model, rows)
+        forwards |= prepack_weights(lm.model, rows) | fused_norms(lm.model)
     head = set(lm.head.modules())
     for module in replaceable_modules(lm.model):
         if update := low_rank_of(module):

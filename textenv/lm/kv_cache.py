@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-SPARE_TOKENS = 32
+SPARE_TOKENS = 128
 
 
 def hold_in(cache: Cache | None, dtype: torch.dtype) -> None:

@@ -87,7 +87,9 @@ class _GroupLayer(PreallocatedLayer):
     def __init__(self, layer: DynamicLayer, groups: _Groups) -> None:
         assert layer.keys is not None and layer.values is not None
         self._groups = groups
-        self._prompts = layer.keys.contiguous(), layer.values.contiguous()
+        self._prompts = layer.keys.mT.contiguous().mT, layer.values.contiguous()
+        # As `_attend` multiplies by them. Nothing else that it is given says which layer this is.
+        self._shared = groups, self._prompts[0].flatten(0, 1).mT, self._prompts[1].flatten(0, 1)
         layer.keys, layer.values = (each[:, :, :0][groups.sources] for each in self._prompts)
         super().__init__(layer)
 
@@ -99,8 +101,7 @@ class _GroupLayer(PreallocatedLayer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         own = super().update(key_states, value_states)
         if key_states.shape[2] == 1:
-            # Nothing else that an attention function is given says which layer this is.
-            vars(own[0])["shared"] = (self._groups, *self._prompts)
+            vars(own[0])["shared"] = self._shared
             return own
         pairs = zip(self._prompts, own, strict=True)
         keys, values = (torch.cat([prompts[self._groups.sources], each], dim=2) for prompts, each in pairs)
@@ -122,16 +123,16 @@ def _attend(
     to_groups, to_rows = groups.orders(heads)
 
     def by_group(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        product = torch.bmm(left.index_select(0, to_groups).view(len(right), -1, left.shape[2]), right)
-        return product.view(len(to_groups), -1, right.shape[2]).index_select(0, to_rows)
+        product = torch.bmm(left.index_select(0, to_groups).view(right.shape[0], -1, left.shape[2]), right)
+        return product.view(-1, left.shape[1], right.shape[2]).index_select(0, to_rows)
 
     queries = query.reshape(rows * heads, -1, width) * (width**-0.5 if scaling is None else scaling)
-    on_prompt = by_group(queries, prompt_keys.flatten(0, 1).mT)
+    on_prompt = by_group(queries, prompt_keys)
     scores = torch.cat([on_prompt, torch.bmm(queries, key.flatten(0, 1).mT)], dim=2)
     if groups.mask is not None:
         scores.view(rows, 1, -1, scores.shape[2]).add_(groups.mask)
-    on_prompt, on_own = scores.softmax(2).split([on_prompt.shape[2], own_tokens], dim=2)
-    outputs = by_group(on_prompt, prompt_values.flatten(0, 1)).baddbmm_(on_own, value.flatten(0, 1))
+    on_prompt, on_own = scores.softmax(2).split_with_sizes([on_prompt.shape[2], own_tokens], dim=2)
+    outputs = by_group(on_prompt, prompt_values).baddbmm_(on_own, value.flatten(0, 1))
     return outputs.view(rows, 1, -1, value.shape[3]), None
 
 

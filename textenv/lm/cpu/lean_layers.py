@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
 from textenv.lm.cpu import buffers
-from textenv.lm.cpu.matmul import Linear, add_low_rank, is_large
+from textenv.lm.cpu.matmul import Linear, add_low_rank, is_large, onednn_beats_mkl, onednn_product
 from textenv.lm.patching import Forwards
 
 # MKL writes rows as long as a vocabulary at two thirds of its speed, so those are made in slices.
@@ -96,6 +96,8 @@ def _embed(layer: nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if torch.is_grad_enabled():  # For a second derivative.
         return left @ right
+    if left.is_contiguous() and left.numel() and onednn_beats_mkl():
+        return onednn_product(left, right)
     product = buffers.empty(len(left), right.shape[1])
     if right.shape[1] <= WIDEST_PRODUCT:
         return torch.mm(left, right, out=product)

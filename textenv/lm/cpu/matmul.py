@@ -81,6 +81,16 @@ def onednn_works() -> bool:
     return all(torch.equal(result, inputs @ weight.T) for result in results)
 
 
+@functools.cache
+def onednn_beats_mkl() -> bool:
+    """On many rows too. MKL leaves AVX-512 unused on AMD's chips."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn_works()
+
+
+def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return _linear(left, right.T, None)
+
+
 def _packed_weight(module: nn.Module) -> torch.Tensor:
     parameter = module.get_parameter("weight")
     weight = parameter.detach().T if type(module) is Conv1D else parameter.detach()
