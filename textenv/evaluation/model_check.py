@@ -19,6 +19,7 @@ from textenv.errors import InputError
 from textenv.lm.adapters import base_model_of
 from textenv.lm.copies import light_copy
 from textenv.lm.cpu.matmul import onednn_works
+from textenv.lm.decoder_choice import has_graphs, why_no_graphs
 from textenv.lm.loading import (
     ModelSource,
     TokenizerSource,
@@ -84,6 +85,9 @@ class ModelCheck:
         yield Finding("Packing", None, self._packing())
         if self.lm.device.type == "cpu":
             yield Finding("CPU layers", None, self._cpu_layers())
+        if has_graphs(self.lm.device):
+            reason = why_no_graphs(self.lm)
+            yield Finding("CUDA graphs", None, f"off: {reason}" if reason else "fast")
         if not self.lm.can_cache:
             yield Finding("Decoding", None, "slow, with no cache: the model cannot be padded on the left")
         try:
