@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from run import CASES, workload_of
-from sides import OURS, Side
+from sides import Side
 
 import textenv
 
@@ -16,18 +16,19 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def compare(case: str, prompts: list[str], iterations: int, earlier: Path) -> None:
     work = workload_of(CASES[case], prompts, iterations + 1)
-    old, new = (Side(OURS, work, source=source) for source in (earlier, ROOT))
-    seconds: dict[Side, list[float]] = {old: [], new: []}
+    old, new = (Side(CASES[case].sides[0], work, source=source) for source in (earlier, ROOT))
+    results: dict[Side, list[dict[str, float]]] = {old: [], new: []}
     for turn in range(iterations + 1):
         # Each goes first in turn, so that a drift in the machine's speed favours neither.
         for side in (old, new) if turn % 2 else (new, old):
-            seconds[side].append(side.iterate()["seconds"])
+            results[side].append(side.iterate())
     old.close()
     new.close()
-    before, now = seconds[old][1:], seconds[new][1:]
+    before, now = ([each["seconds"] for each in results[side][1:]] for side in (old, new))
+    tokens = " and ".join(f"{sum(each['tokens'] for each in results[side][1:]):.0f}" for side in (old, new))
     ratios = [ours / theirs for theirs, ours in zip(before, now, strict=True)]
     cells = [f"{statistics.median(values):.3f}" for values in (before, now, ratios)]
-    print("|", " | ".join([case, *cells, f"{min(ratios):.3f} to {max(ratios):.3f}"]), "|", flush=True)
+    print("|", " | ".join([case, *cells, f"{min(ratios):.3f} to {max(ratios):.3f}", tokens]), "|", flush=True)
 
 
 def main() -> None:
@@ -43,8 +44,8 @@ def main() -> None:
     archive = subprocess.run(["git", "archive", options.commit], cwd=ROOT, check=True, stdout=subprocess.PIPE)
     with tempfile.TemporaryDirectory() as earlier:
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
-        print("| Case | Then, s | Now, s | Median ratio | Range |")
-        print("|---" * 5 + "|")
+        print("| Case | Then, s | Now, s | Median ratio | Range | Tokens |")
+        print("|---" * 6 + "|")
         for case in options.cases:
             compare(case, prompts, options.iterations, Path(earlier))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import gymnasium as gym
-from workload import MINIBATCH, SENTIMENT_MODEL, Turns, Workload, shared_scorer
+from workload import MINIBATCH, SENTIMENT_MODEL, Turns, Workload, own_scorer
 
 from textenv.agents import GRPO, PPO, LoRA
 from textenv.scorers import Classifier
@@ -20,11 +20,7 @@ class GivenPrompts(gym.vector.VectorWrapper):
 
 
 def make_envs(work: Workload, prompts: list[str] | None = None, max_prompt_tokens: int = 256) -> Any:
-    scorer = (
-        shared_scorer
-        if work.shared_scorer
-        else Classifier(SENTIMENT_MODEL, "POSITIVE", with_prompt=True, device="cpu")
-    )
+    scorer = own_scorer(work) or Classifier(SENTIMENT_MODEL, "POSITIVE", with_prompt=True, device="cpu")
     return gym.make_vec(
         "TextGen-v0",
         work.episodes,
@@ -71,7 +67,7 @@ def main() -> None:
 
     for envs.prompts in turns:
         agent.learn(1, keep_infos)
-        turns.end(agent.num_timesteps, kl=sum(info["kl"] for info in infos) / len(infos))
+        turns.end(agent.num_timesteps, kl=sum(info.get("kl", 0.0) for info in infos) / len(infos))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     TrainerCallback,
 )
-from workload import SENTIMENT_MODEL, Turns, Workload, shared_scorer
+from workload import SENTIMENT_MODEL, Turns, Workload, own_scorer
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
@@ -46,8 +46,8 @@ def freeze(gpt2: Any, work: Workload) -> None:
 
 
 def load_scorer(work: Workload) -> Callable[[list[str], list[str]], list[float]]:
-    if work.shared_scorer:
-        return shared_scorer
+    if scorer := own_scorer(work):
+        return scorer
     tokenizer = AutoTokenizer.from_pretrained(SENTIMENT_MODEL)
     model = AutoModelForSequenceClassification.from_pretrained(SENTIMENT_MODEL).eval()
 

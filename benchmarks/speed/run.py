@@ -13,6 +13,8 @@ from workload import Workload
 import textenv
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA: dict[str, Any] = {"group_size": 8, "model": CHAT_MODEL, "lora_rank": 8, "new_tokens": 64}
+FLAT = {"half_flat": True, "kl_coef": 0.0}
 
 
 class Case(NamedTuple):
@@ -28,9 +30,10 @@ class Case(NamedTuple):
 CASES = {
     "ppo": Case([OURS, OLD_PPO, LAST_PPO], 32, {}),
     "grpo": Case([OURS, GRPO], 4, {"group_size": 8}),
-    "lora": Case(
-        [OURS, GRPO], 4, {"group_size": 8, "model": CHAT_MODEL, "lora_rank": 8, "new_tokens": 64}, None, 128
-    ),
+    "lora": Case([OURS, GRPO], 4, LORA, None, 128),
+    "lora-flat": Case([OURS, GRPO], 4, LORA | FLAT, None, 128),
+    "decoding": Case([OUR_SAMPLING], 4, LORA | FLAT | {"lora_rank": None}, None, 128),
+    "decoding-lora": Case([OUR_SAMPLING], 4, LORA | FLAT, None, 128),
     "sampling": Case([OUR_SAMPLING, GENERATE], 32, {}),
     "ppo-long": Case([OURS, OLD_PPO], 32, {"new_tokens": 200}, 1),
     # GRPO's first iteration has no state of Adam beside its activations, so its peak needs a second.

@@ -44,7 +44,7 @@ def main(folder: str) -> None:
 
     def results(logs: dict[str, float]) -> dict[str, Any]:
         length = logs["completions/mean_length"]
-        return {"tokens": round(length * work.episodes), "kl": logs["kl"] * length}
+        return {"tokens": round(length * work.episodes), "kl": logs.get("kl", 0.0) * length}
 
     trainer = GRPOTrainer(
         model,

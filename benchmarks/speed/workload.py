@@ -4,7 +4,7 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Workload:
 
     :param batches: the distinct prompts of each iteration
     :param shared_scorer: ask the timing script for rewards, so that all sides have the very same scorer
+    :param half_flat: the reward is `half_flat`
     """
 
     batches: list[list[str]]
@@ -33,6 +34,7 @@ class Workload:
     lora_rank: int | None = None
     trainable_blocks: int | None = None
     shared_scorer: bool = False
+    half_flat: bool = False
     seed: int = 0
 
     @property
@@ -72,9 +74,22 @@ class Turns:
         )
 
 
+def own_scorer(work: Workload) -> Callable[[list[str], list[str]], list[float]] | None:
+    """None for the sentiment model, which each side loads in its own way."""
+    if work.half_flat:
+        return half_flat
+    return shared_scorer if work.shared_scorer else None
+
+
 def shared_scorer(prompts: list[str], completions: list[str]) -> list[float]:
     _send(completions=completions)
     return json.loads(sys.stdin.readline())
+
+
+def half_flat(prompts: list[str], completions: list[str]) -> list[float]:
+    """0 or 1, whatever the text. Every second group gets only 0, as a problem does that is never solved."""
+    groups = list(dict.fromkeys(prompts))
+    return [float(groups.index(prompt) % 2 and row % 2) for row, prompt in enumerate(prompts)]
 
 
 def _send(**message: Any) -> None:
