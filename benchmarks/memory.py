@@ -9,7 +9,6 @@ It reads /proc, so it needs Linux.
 
 import importlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -20,7 +19,6 @@ import gymnasium as gym
 import torch
 import transformers
 
-from textenv import distributed
 from textenv.agents import PPO
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 
@@ -73,13 +71,14 @@ def formula(
     blocks = shape.blocks * sum(rows * columns for rows, columns in shape.linear_layers())
     outside = shape.vocabulary * shape.width * (1 if shape.tied else 2)
     sharded = "sharding" in options
-    held = blocks / (processes if sharded else 1)
     if "lora" in options:
         adapter = shape.blocks * options["lora"]["rank"] * sum(map(sum, shape.linear_layers()))
-        weights = held * (2 if sharded else 1) + outside + 5 * adapter
-        weights += cpu * ((0 if sharded else blocks) + shape.vocabulary * shape.width)
+        weights: float = blocks + outside + 5 * adapter
+        weights += (cpu and not sharded) * (blocks + shape.vocabulary * shape.width)
     else:
-        weights = 5 * (held + outside)
+        weights = 5 * (blocks + outside)
+    if sharded:  # What lies outside the blocks is gathered for a step, and if it trains, so is its gradient.
+        weights = weights / processes + (1 if "lora" in options else 3) * outside
     a_block = 9 * shape.width + 4 * shape.feed_forward
     a_token = (
         shape.blocks * shape.width + a_block
@@ -96,6 +95,7 @@ def large_models() -> None:
         (LORA | CHECKPOINTED, 1),
         (CHECKPOINTED | SHARDED, 4),
         (CHECKPOINTED | SHARDED, 8),
+        (CHECKPOINTED | SHARDED, 16),
     ]
     for options, processes in cases:
         sizes = [
@@ -108,30 +108,16 @@ def large_models() -> None:
 def measure() -> None:
     for name, options in [("135M", {}), ("135M", LORA), ("360M", LORA | CHECKPOINTED)]:
         subprocess.run([sys.executable, __file__, "one", name, json.dumps(options)], check=True)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    # By default glibc keeps much of the memory of the blocks that were gathered and freed.
-    for allocator in ({}, {"MALLOC_MMAP_THRESHOLD_": "131072"}):
-        print(*allocator, end=" ", flush=True)
-        subprocess.run(
-            [*launcher, __file__, "one", "135M", json.dumps(SHARDED)], env=os.environ | allocator, check=True
-        )
 
 
 def one(name: str, settings: str) -> None:
     """Two updates, so that the second has Adam's state beside its activations."""
-    distributed.start()
     options, rows, prompt, new = json.loads(settings), 4, 56, 8
     prompts = [f"{letter}{' go' * (prompt - 1)}" for letter in "abcdefgh"]
     envs = gym.make_vec(
         "TextGen-v0", rows, tokenizer=TOKENIZER, prompts=prompts, scorer=_spread, max_new_tokens=new
     )
-    for module in ("peft", "transformers.models.llama.modeling_llama", "torch.distributed.fsdp"):
+    for module in ("peft", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)  # Libraries are no part of the formula.
     libraries = _status("VmRSS")
     torch.manual_seed(0)
@@ -143,12 +129,11 @@ def one(name: str, settings: str) -> None:
         seed=0,
         **options,
     ).learn(1)
-    expected = formula(SHAPES[name], options, distributed.size(), rows * (prompt + new), rows * new, cpu=True)
-    peak = max(distributed.all_gather([_status("VmHWM") - libraries]))
-    if distributed.rank() == 0:
-        print(
-            f"{name}, {', '.join(options) or 'all weights'}: formula {expected:.2f} GiB, measured {peak:.2f} GiB"
-        )
+    expected = formula(SHAPES[name], options, 1, rows * (prompt + new), rows * new, cpu=True)
+    peak = _status("VmHWM") - libraries
+    print(
+        f"{name}, {', '.join(options) or 'all weights'}: formula {expected:.2f} GiB, measured {peak:.2f} GiB"
+    )
 
 
 def growth() -> None:
