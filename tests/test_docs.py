@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import judges
@@ -157,6 +158,7 @@ def test_yaml_samples_are_valid_settings(page, readers_folder, parsed):
 def parsed(monkeypatch):
     """Commands stop once their settings are read."""
     seen = []
+    monkeypatch.setattr(train, "Builder", nullcontext)  # It loads the tokenizer and the scorers.
     for command in (train, supervised):
         monkeypatch.setattr(command, "_train", lambda *settings: seen.append(settings))
     return seen
