@@ -60,7 +60,8 @@ def test_a_qlora_run_names_its_base_and_resumes_exactly_after_a_move(project, mo
 
 
 def test_a_lora_run_can_hold_its_base_and_export_in_its_dtype(project):
-    assert run("train job.yaml --out run --checkpoints.base true") == 0
+    assert run("train job.yaml --out run --checkpoints.base true --export_dtype base") == 0
+    assert {each.dtype for each in weights_in("run").values()} == {torch.bfloat16}
     [saved] = Path("run/checkpoints").iterdir()
     assert "model/model.safetensors" in zipfile.ZipFile(saved).namelist()
 

@@ -11,6 +11,7 @@ import transformers
 
 from textenv.agents import GRPO, PPO, Quark
 from textenv.errors import InputError
+from textenv.supervised import SFT, RewardTrainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::textenv.errors.TrainingWarning")
 LORA = {"lora": {"rank": 2}, "learning_rate": 0.01}
@@ -111,6 +112,22 @@ def test_a_run_from_an_adapter_names_that_adapters_base(tmp_path):
     agent.save(tmp_path / "saved", base=False)
     shutil.rmtree(tmp_path / "adapter")
     assert_goes_on_alike(agent, tmp_path / "saved")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "row"), [(SFT, {"completion": "a"}), (RewardTrainer, {"chosen": "a", "rejected": "b"})]
+)
+def test_a_trainer_refuses_to_go_on_over_another_base(tmp_path, trainer, row):
+    def build(seed, **options):
+        base = tiny.saved(tmp_path / str(seed), tiny.model(seed=seed))
+        return trainer(base, [{"prompt": "b ", **row}], test_share=0, **LORA, **options)
+
+    build(0).learn().save(tmp_path / "saved")
+    with pytest.raises(InputError, match="another starting model"):
+        build(1).restore(tmp_path / "saved")
+    with pytest.raises(InputError, match="weights='fp32'"):
+        build(0, weights="bf16").restore(tmp_path / "saved")
 
 
 def test_a_model_with_no_name_cannot_be_named(tmp_path):

@@ -66,6 +66,7 @@ def declare_top_options(parser: Parser) -> None:
     parser.option("total_rollouts", int | None, None, "instead, rollouts to learn from")
     parser.option("total_epochs", float | None, None, "instead, passes over the prompts")
     parser.option("export", Export, "merged", EXPORT_HELP)
+    parser.option("export_dtype", ExportDtype, "fp32", DTYPE_HELP)
     parser.option(
         "wrappers", list[Any], [], "vector wrappers, innermost first: each class_path and init_args"
     )

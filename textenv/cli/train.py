@@ -23,6 +23,7 @@ from textenv.cli.terminal import say
 from textenv.data.inline import written_in_yaml
 from textenv.errors import InputError, require
 from textenv.evaluation.callback import Report
+from textenv.lm.export import dtype_of
 from textenv.rollouts.progress_bar import ProgressBar
 from textenv.training import checkpoint, state
 from textenv.training.budget import BUDGETS, Budget
@@ -31,6 +32,7 @@ from textenv.training.budget import BUDGETS, Budget
 CHANGEABLE = (
     *BUDGETS,
     "export",
+    "export_dtype",
     "checkpoints",
     "wandb",
     "report",
@@ -68,6 +70,8 @@ def _train(builder: Builder, opened: Run) -> None:
     evaluator = builder.evaluator()
     callbacks = builder.callbacks(folder.best)
     require(config["export"] == "merged" or agent.exports_adapter, agent.NO_ADAPTER)
+    as_adapter, dtype = config["export"] == "adapter", config["export_dtype"]
+    dtype_of(dtype, agent.policy.lm.base_dtype, as_adapter)
     evaluator.task.check_fits(agent.policy.lm.room_for_prompt(evaluator.task.rules.max_new_tokens))
     before = agent.policy.reference()
     _check_best(agent, folder, config["validation"]["export_best"])
@@ -83,7 +87,7 @@ def _train(builder: Builder, opened: Run) -> None:
 
     tokens = _take_best(agent, folder) if config["validation"]["export_best"] else agent.num_timesteps
     measured = {"tokens": tokens, "trained_tokens": agent.num_timesteps, "run": opened.record}
-    with folder.replacing_model(lambda path: agent.export(path, config["export"] == "adapter")) as files:
+    with folder.replacing_model(lambda path: agent.export(path, as_adapter, dtype)) as files:
         agent.optimizer.state.clear()
         if distributed.rank() == 0:
             say(f"Evaluating on {len(evaluator.prompts)} prompts")
@@ -123,7 +127,7 @@ def _learn(
             # The weights are those of the last good step. The other processes, if any, are past helping.
             if agent.policy.updates and distributed.size() == 1 and not path.exists():
                 with suppress(OSError):  # The first error is the one to show.
-                    agent.save(path)
+                    agent.save(path, base=checkpoints.base)
                     report.refresh()
             raise
         finally:

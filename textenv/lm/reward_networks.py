@@ -13,7 +13,7 @@ from textenv.lm.classifying import ClassifierPass
 from textenv.lm.loading import ModelSource, TokenizerSource, tokenizer_for
 from textenv.lm.model import LanguageModel
 from textenv.lm.network import Network
-from textenv.lm.origin import stored_dtype
+from textenv.lm.origin import Origin, stored_dtype
 from textenv.lm.storage import Weights
 
 
@@ -28,7 +28,7 @@ class DecoderReward(LanguageModel):
         weights: Weights = "fp32",
     ) -> None:
         tokenizer = tokenizer_for(model, tokenizer)
-        base_dtype = stored_dtype(model)
+        source, base_dtype = model, stored_dtype(model)
         trained_head = None
         reward_heads.check_has_classifier(loading.load_config(model))
         if reward_heads.is_classifier(model):
@@ -37,6 +37,8 @@ class DecoderReward(LanguageModel):
             model = loading.load_to_score_with(model, weights)
         super().__init__(model, tokenizer, device, weights)
         self.base_dtype = base_dtype
+        if not self.has_adapter:
+            self.origin = Origin.of(self.model, source)
         self.can_write = trained_head is None
         start = torch.zeros(1, self.head.weight.shape[1]) if trained_head is None else trained_head.weight
         self.score_weight = nn.Parameter(start.detach().to(self.device, torch.float32, copy=True))
@@ -83,6 +85,7 @@ class ClassifierReward(Network):
         super().__init__(loaded, tokenizer_for(model, tokenizer), device, weights)
         if loading.is_name(model):
             self.base_dtype = stored_dtype(model)
+            self.origin = Origin.of(self.model, model)
         self._classify = ClassifierPass(self.model, self.tokenizer)
 
     def train_only(self, top_blocks: int | None) -> None:

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from textenv.errors import require, require_choice
 from textenv.lm import casting, nf4
+from textenv.lm.cpu import buffers
 
 Weights = Literal["fp32", "bf16", "nf4"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -78,6 +79,7 @@ def hold(
         for weight in model.parameters():
             if weight.dtype == torch.bfloat16:
                 weight.data = weight.data.clone()  # Or it keeps the whole file that it came from mapped.
+        buffers.release_freed()
 
 
 def narrow_weights(model: nn.Module) -> list[nn.Parameter]:

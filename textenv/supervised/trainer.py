@@ -116,12 +116,14 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
         """Writes the trained weights, the optimiser and the place in the data, but not the starting model."""
         values, tensors = self.learner.training_state()
         values |= {"steps": self.steps, "random": self._shuffled_from, "notes": self.notes}
+        values |= {"weights": self.weights, "base_sha256": self._base_digest()}
         checkpoint.write(path, {"trainer_format": FORMAT_VERSION, "work": self._work(), **values}, tensors)
 
     def restore(self, path: PathLike, new_data: bool = False) -> Self:
         """Goes back to where `save` was called. Build this trainer with the same arguments as that one.
 
-        :param new_data: accept other examples. The steps that were taken count towards `n_epochs` of them.
+        :param new_data: accept other examples, or a starting model that has changed. The steps that were taken
+            count towards `n_epochs`.
         """
         with checkpoint.read(path) as (values, tensors, _):
             known = values.get("trainer_format") == FORMAT_VERSION
@@ -129,6 +131,12 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
             for name, value in self._work().items():
                 is_same = values["work"][name] == value or (new_data and name == "data set")
                 require(is_same, f"{path} was trained with a different {name}.")
+            held = values.get("weights", "fp32")
+            require(held == self.weights, f"{path} was trained with weights={held!r}.")
+            digests = {values.get("base_sha256"), self._base_digest()} - {None}
+            require(
+                new_data or len(digests) < 2, f"{path} was trained on another starting model than this one."
+            )
             self.learner.load_training_state(values, tensors)
         self._shuffled_from = values["random"]
         self.steps = values["steps"]
@@ -156,6 +164,12 @@ class Trainer(TrainingOptions, ABC, Generic[Example]):
         self._restored = False
         orders = [self.random.permutation(len(self.examples)) for _ in range(self.n_epochs)]
         return [rows for order in orders for rows in batched(order.tolist(), self.batch_size)]
+
+    def _base_digest(self) -> str | None:
+        """Of the starting model's files, if they are known and a checkpoint leaves any of their weights out."""
+        origin = self.network.origin
+        is_needed = not all(weight.requires_grad for weight in self.network.parameters())
+        return origin.digest() if is_needed and origin and origin.is_matched else None
 
     def _work(self) -> dict[str, Any]:
         """What the place in the data means nothing without."""

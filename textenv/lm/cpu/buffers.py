@@ -1,6 +1,8 @@
 """Large CPU tensors that are cheap to write for the first time."""
 
+import ctypes
 import math
+import platform
 
 import numpy as np
 import torch
@@ -8,6 +10,12 @@ import torch
 # From this size, numpy asks Linux for huge pages. Torch does not, and its page faults then cost a second a GiB.
 HUGE_BYTES = 2**22
 _ALIGNMENT = 64
+
+
+def release_freed() -> None:
+    """glibc keeps the memory of freed tensors that lie between others."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def empty(*shape: int) -> torch.Tensor:
