@@ -239,6 +239,18 @@ def test_the_runs_of_each_release_get_a_report(run):
     assert ('"advantages":[' in page) == (run == "report1")
 
 
+def test_compare_prints_each_runs_warnings(capsys):
+    for name in ("sound", "blown"):
+        shutil.copytree(RELEASES / "format2/run", name)
+    first, *later = map(json.loads, Path("blown/progress.jsonl").read_text().splitlines())
+    rows = [first, *(row | {"rollout/kl": 50} for row in later)]
+    Path("blown/progress.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert main(["compare", "sound", "blown"]) == 0
+    printed = capsys.readouterr()
+    assert "blown: KL blow-up: from rollout 2" in printed.err and "sound: KL" not in printed.err
+    assert printed.out.rstrip().endswith("KL blow-up")
+
+
 def test_report_refuses_what_is_no_run(capsys):
     assert main(["report", "."]) == 2
     assert "no progress.jsonl" in capsys.readouterr().err
