@@ -220,6 +220,15 @@ def test_an_evaluation_does_not_call_the_right_answer_a_collapse():
     assert warnings_under(tiny.id_sum)
 
 
+def test_an_env_id_is_measured_with_the_models_own_tokenizer():
+    model = games.model("gpt2")
+    model.save_pretrained("model")
+    games.tokenizer().save_pretrained("model")
+    result = textenv.evaluate("model", "TextGen-Guess-v0", out="measured", n_prompts=2, samples_per_prompt=1)
+    assert result["settings"]["split"] == "test" and result["before"]["turns"]["mean"] >= 1
+    assert "model on TextGen-Guess-v0" in Path("measured/report.html").read_text(encoding="utf-8")
+
+
 def test_evaluate_refuses_what_it_cannot_do():
     for arguments, message in [
         ({}, "Pass the env"),

@@ -86,7 +86,7 @@ def comparison_page(groups: Groups, warnings: Sequence[str]) -> str:
         *(tag("p", warning, class_="warning") for warning in warnings),
         section(
             "Held out",
-            table(summary(groups), "figures"),
+            table(summary(groups), "figures runs"),
             note("Figures after training: mean \u00b1 standard deviation over seeds."),
         ),
         section("Warnings", *(part for run in runs for part in _warnings(run))),

@@ -61,7 +61,8 @@ class Setup:
         known = {each.name: stored[each.name] for each in dataclasses.fields(cls) if each.name in stored}
         if "expected" not in known:
             return None
-        return cls(**known | {"expected": Expectations(**known["expected"])})
+        known["expected"] = Expectations(**known["expected"])
+        return cls(**known)
 
     def write(self, folder: Path) -> None:
         stored = {"format": FORMAT_VERSION, **vars(self), "expected": vars(self.expected)}

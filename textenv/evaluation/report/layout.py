@@ -75,7 +75,7 @@ def _verdict(run: Run, phrases: Sequence[Phrase]) -> Html:
             else []
         ),
         *map(alarm_text, run.alarms),
-        *(tag("p", text, class_="warning") for text in (cautions(run.result) if run.result else [])),
+        *(tag("p", text, class_="warning") for text in run.result.get("warnings", ())),
         *([tag("p", "Phrases that rose most:", *buttons, class_="phrases")] if buttons else []),
         *([tag("div", *columns, class_="columns")] if columns else []),
     ]
@@ -132,7 +132,9 @@ def _held_out(run: Run) -> list[Html]:
     return [
         *([tag("p", old, class_="warning")] if is_old else []),
         table(figures(result), "figures"),
-        note(method(result)),
+        note(
+            " ".join([method(result), *(text for text in cautions(result) if text not in result["warnings"])])
+        ),
         tag("h3", "Samples"),
         table([[side.title() for side in sides], *samples], "samples"),
     ]
