@@ -3,6 +3,7 @@
 python benchmarks/engine.py exact           # the distance from the optimum, with and without the correction
 python benchmarks/engine.py overlap         # max_lag=1 against 0, with an engine as slow as the update
 python benchmarks/engine.py server URL      # five rollouts on a vLLM server of SmolLM2-135M-Instruct
+python benchmarks/engine.py replay          # the cost of passing an engine's tokens through the env
 
 The first two use the tests' stand-in for vLLM.
 """
@@ -21,6 +22,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+import transformers
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from textenv import TrainingWarning
@@ -33,6 +35,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import stand_in_vllm
 import tiny
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BETA = 0.3
 # It puts the engine's log-probs about 0.05 nats a token from the learner's.
 BIAS = torch.tensor([1.0, -1, 1, -1]) * 0.06
@@ -90,7 +93,7 @@ def distance(name: str, is_off: bool, max_lag: int, corrects: bool, seed: int) -
 def run_exact(names: list[str], seeds: int) -> None:
     print("| Algorithm | Engine | Mean gap | Corrected | Uncorrected |\n|---|---|---|---|---|")
     for name in names:
-        for label, is_off, max_lag in ("Off", True, 0), ("`max_lag=1`", False, 1), ("Both", True, 1):
+        for label, is_off, max_lag in ("Off", True, 0), ("`max_lag=1`", False, 1):
             runs = [
                 [distance(name, is_off, max_lag, corrects, seed) for seed in range(seeds)]
                 for corrects in (True, False)
@@ -163,12 +166,11 @@ def run_overlap() -> None:
 
 
 def run_server(url: str, max_lag: int, whole: bool) -> None:
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     questions = ["Name a fruit.", "What is the sea like?", "Describe a cat.", "Say hello."]
     envs = gym.make_vec(
         "TextGen-v0",
         8,
-        tokenizer=model,
+        tokenizer=MODEL,
         prompts=[[{"role": "user", "content": question}] for question in questions],
         scorer=lambda completions: [answer[0]["content"].count("e") / 10 for answer in completions],
         max_new_tokens=12,
@@ -180,13 +182,36 @@ def run_server(url: str, max_lag: int, whole: bool) -> None:
         "group_size": 4,
         "seed": 0,
     }
-    agent = GRPO(model, envs, engine=VLLM(url), max_lag=max_lag, **options)
+    agent = GRPO(MODEL, envs, engine=VLLM(url), max_lag=max_lag, **options)
     metrics = Metrics(agent)
     agent.learn(total_rollouts=5)
     for name, values in metrics.series.items():
         if name.startswith("engine/") or name in ("rollout/kl", "rollout/score", "rollout/ep_len_mean"):
             print(f"{name:<24}", *(f"{value:>9.2g}" for value in values))
     print(f"Mean gap: {np.mean(metrics.series['engine/gap']):.2g}")
+
+
+def run_replay() -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ids = np.array(
+        tokenizer.encode(Path(__file__).parents[1].joinpath("LICENSE").read_text().replace("\n", " "))
+    )
+    rows, steps = 16, 512
+    for stops in [], ["\n\n", "User:", "Question"]:
+        options = {
+            "tokenizer": tokenizer,
+            "prompts": ["a"],
+            "max_new_tokens": steps + 1,
+            "stop_strings": stops,
+        }
+        envs = gym.make_vec("TextGen-v0", rows, **options)
+        envs.reset()
+        start = time.thread_time()
+        for step in range(steps):
+            envs.step(ids[(step + 13 * np.arange(rows)) % len(ids)])
+        print(
+            f"{len(stops)} stop strings: {(time.thread_time() - start) / steps / rows * 1e6:.1f} µs a token"
+        )
 
 
 if __name__ == "__main__":
@@ -196,6 +221,7 @@ if __name__ == "__main__":
     command.add_argument("--algorithms", nargs="+", choices=list(ALGORITHMS), default=list(ALGORITHMS))
     command.add_argument("--seeds", type=int, default=2)
     commands.add_parser("overlap")
+    commands.add_parser("replay")
     command = commands.add_parser("server")
     command.add_argument("url")
     command.add_argument("--max-lag", type=int, default=0)
@@ -204,6 +230,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", TrainingWarning)
     if arguments.command == "server":
         run_server(arguments.url, arguments.max_lag, arguments.whole)
+    elif arguments.command == "replay":
+        run_replay()
     else:
         torch.set_num_threads(1)
         run_overlap() if arguments.command == "overlap" else run_exact(arguments.algorithms, arguments.seeds)
