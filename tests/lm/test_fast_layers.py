@@ -157,3 +157,19 @@ def test_either_library_gives_lean_layers_the_plain_gradient(by_onednn, as_if_la
         pytest.skip("This build of torch has no oneDNN.")
     monkeypatch.setattr("textenv.lm.cpu.lean_layers.onednn_beats_mkl", lambda: by_onednn)
     test_lean_layers_add_up_the_plain_gradient("gpt2", False, False, as_if_large)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_layers_that_read_the_same_input_share_one_product(lora, as_if_large):
+    if not matmul.onednn_works():
+        pytest.skip("This build of torch has no oneDNN.")
+    lm = adapted("qwen2") if lora else wrapped(tiny.model("qwen2"))
+    for name, bias in lm.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(bias, generator=torch.Generator().manual_seed(0))
+    with mock.patch.object(matmul, "_linear", side_effect=matmul._linear) as product:
+        Decoder(lm, [Transcript(episode.prompt) for episode in EPISODES])
+    # In each block, one for query, key and value and one for gate and up, besides two others. Then the head.
+    assert product.call_count == 2 * 4 + 1
+    for ours, episode in zip(decoded_log_probs(lm, EPISODES), EPISODES, strict=True):
+        np.testing.assert_allclose(ours, tiny.plain_log_probs(lm.model, episode).detach(), atol=1e-4)

@@ -14,6 +14,7 @@ from textenv.errors import require
 from textenv.lm.adapters import low_rank_of, replaceable_modules
 from textenv.lm.cpu.matmul import only_at, prepack_weights, with_low_rank
 from textenv.lm.cpu.norms import fused_norms
+from textenv.lm.cpu.siblings import siblings_of
 from textenv.lm.frozen_blocks import Recording
 from textenv.lm.kv_cache import hold_in, preallocate
 from textenv.lm.layout import causal_mask, pad, positions
@@ -53,6 +54,7 @@ class Decoder:
     ) -> None:
         self.lm = lm.eval()
         self._linears: Forwards = {}
+        self._head_linears: Forwards = {}
         self._cache: Cache | None = None
         if not lm.can_cache or (lm.is_encoder_decoder and any(each.actions for each in transcripts)):
             # Such a decoder takes no positions, so texts of different lengths cannot share a cache.
@@ -60,6 +62,8 @@ class Decoder:
             return
         if prepack and not lm.shards:
             self._linears = _prepared_linears(lm, len(transcripts))
+            used = lm.head.modules() if lm.has_plain_head else self._linears
+            self._head_linears = {module: self._linears[module] for module in used if module in self._linears}
         self._frozen = lm.frozen_blocks if record else None
         self._blocks = lm.blocks
         text_config = lm.model.config.get_text_config()
@@ -73,7 +77,7 @@ class Decoder:
     @torch.no_grad()
     def logits(self) -> torch.Tensor:
         """[rows, vocabulary]"""
-        return self.lm.logits(self.hidden, layers=self._linears)
+        return self.lm.logits(self.hidden, layers=self._head_linears)
 
     def can_advance(self, new_ids: Sequence[Ids]) -> bool:
         """If not, a new decoder must read the whole transcripts."""
@@ -174,7 +178,7 @@ class Decoder:
         """A CPU gains by leaving the padding out, if there is enough of it to pay for the copies."""
         if self.lm.device != CPU or real.sum() > (1 - MIN_PADDING) * real.numel():
             return self._linears
-        return {module: only_at(forward, real) for module, forward in self._linears.items()}
+        return only_at(self._linears, real)
 
     def _takes_mask(self, width: int) -> bool:
         return self.lm.can_pack and width <= self._widest_row
@@ -184,7 +188,8 @@ def _prepared_linears(lm: LanguageModel, rows: int) -> Forwards:
     """Weights are cast or packed once for all steps, and a LoRA update is added in place."""
     forwards = lm.cast_once()
     if lm.precision == "fp32":
-        forwards |= prepack_weights(lm.model, rows) | fused_norms(lm.model)
+        forwards |= prepack_weights(lm.model, rows, lambda: siblings_of(lm))
+        forwards |= fused_norms(lm.model)
     head = set(lm.head.modules())
     for module in replaceable_modules(lm.model):
         if update := low_rank_of(module):

@@ -229,7 +229,7 @@ class LanguageModel(Network):
         if self._last_feed_forward is None or self.shards:
             return {}
         feed_forward = self.model.get_submodule(self._last_feed_forward)
-        return {feed_forward: only_at(feed_forward.forward, read)}
+        return only_at({feed_forward: feed_forward.forward}, read)
 
     def _unchanging(self) -> list[object]:
         return [self.frozen_blocks, *super()._unchanging()]

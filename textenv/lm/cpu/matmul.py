@@ -19,17 +19,50 @@ MAX_REPACKED_WEIGHTS = 2**24
 
 Linear = nn.Linear | Conv1D
 Forward = Callable[[torch.Tensor], torch.Tensor]
-_frozen_packs: WeakKeyDictionary[nn.Module, tuple[tuple[int, int], torch.Tensor]] = WeakKeyDictionary()
+# Under the first of the layers that were packed together.
+_frozen_packs: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, int]], torch.Tensor]] = WeakKeyDictionary()
 
 
-def prepack_weights(model: nn.Module, rows: int) -> Forwards:
-    """A oneDNN forward for each large linear layer, valid until the weights next change."""
+def prepack_weights(
+    model: nn.Module, rows: int, siblings: Callable[[], list[list[Linear]]] = list
+) -> Forwards:
+    """A oneDNN forward for each large linear layer, valid until the weights next change.
+
+    :param siblings: finds the layers that read the same input, which then share one product
+    """
     if rows < 4 or torch.is_autocast_enabled("cpu") or not onednn_works():
         return {}
-    return {
-        module: functools.partial(_linear, weight=_packed_weight(module), bias=module.bias)
-        for module in filter(is_large, dict.fromkeys(replaceable_modules(model)))
-    }
+    large = dict.fromkeys(filter(is_large, replaceable_modules(model)))
+    forwards: Forwards = {}
+    for layers in siblings() if large else ():
+        if all(layer in large for layer in layers):
+            joined = _Joined(layers)
+            forwards |= {layer: functools.partial(joined.part, index) for index, layer in enumerate(layers)}
+    for layer in large:
+        if layer not in forwards:
+            forwards[layer] = functools.partial(_linear, weight=_packed_weight([layer]), bias=layer.bias)
+    return forwards
+
+
+class _Joined:
+    """Layers such as an attention's query, key and value. On few rows, a call costs as much as a small product."""
+
+    def __init__(self, layers: list[Linear]) -> None:
+        self._weight = _packed_weight(layers)
+        self._sizes = [len(_matrix(layer)) for layer in layers]
+        pairs = zip(layers, self._sizes, strict=True)
+        biases = [torch.zeros(size) if layer.bias is None else layer.bias.detach() for layer, size in pairs]
+        self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
+        self._inputs: torch.Tensor | None = None
+        self._unread: dict[int, torch.Tensor] = {}
+
+    def part(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs is not self._inputs or index not in self._unread:
+            product = _linear(inputs, self._weight, self._bias)
+            self._unread = dict(enumerate(product.split_with_sizes(self._sizes, -1)))
+        outputs = self._unread.pop(index)
+        self._inputs = inputs if self._unread else None
+        return outputs.contiguous()
 
 
 def is_large(layer: object) -> TypeGuard[Linear]:
@@ -54,19 +87,24 @@ def with_low_rank(base: Forward, update: LowRank, inputs: torch.Tensor) -> torch
     return outputs
 
 
-def only_at(forward: Forward, real: torch.Tensor) -> Forward:
-    """`forward` on the tokens that `real` [rows, width] marks, and zeros at the others. `real` is on the CPU."""
+def only_at(forwards: Forwards, real: torch.Tensor) -> Forwards:
+    """Each forward on the tokens that `real` [rows, width] marks, and zeros at the others. `real` is on the CPU."""
     chosen = real.flatten().nonzero()[:, 0]
 
-    def sparse_forward(inputs: torch.Tensor) -> torch.Tensor:
+    def sparse_forward(forward: Forward, inputs: torch.Tensor) -> torch.Tensor:
         if inputs.shape[:-1] != real.shape:
             return forward(inputs)
         index = upload(chosen, inputs.device)
-        dense = forward(inputs.flatten(0, 1).index_select(0, index))
+        dense = forward(gathered(inputs, index))
         outputs = dense.new_zeros(real.numel(), dense.shape[-1]).index_copy_(0, index, dense)
         return outputs.view(*real.shape, -1)
 
-    return sparse_forward
+    def gathered(inputs: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        return inputs.flatten(0, 1).index_select(0, index)
+
+    if len(forwards) > 1:  # Layers that are joined must get the very same tensor.
+        gathered = functools.lru_cache(maxsize=1)(gathered)
+    return {module: functools.partial(sparse_forward, forward) for module, forward in forwards.items()}
 
 
 @functools.cache
@@ -91,16 +129,22 @@ def onednn_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return _linear(left, right.T, None)
 
 
-def _packed_weight(module: nn.Module) -> torch.Tensor:
-    parameter = module.get_parameter("weight")
-    weight = parameter.detach().T if type(module) is Conv1D else parameter.detach()
-    if parameter.requires_grad:
-        _frozen_packs.pop(module, None)
-        return weight if weight.numel() > MAX_REPACKED_WEIGHTS else _pack(weight)
-    version = (parameter.data_ptr(), parameter._version)
-    if module not in _frozen_packs or _frozen_packs[module][0] != version:
-        _frozen_packs[module] = (version, _pack(weight))
-    return _frozen_packs[module][1]
+def _packed_weight(layers: list[Linear]) -> torch.Tensor:
+    """Their matrices, one above the other."""
+    version = [(layer.weight.data_ptr(), layer.weight._version) for layer in layers]
+    is_frozen = not any(layer.weight.requires_grad for layer in layers)
+    known = _frozen_packs.pop(layers[0], None)
+    if not (is_frozen and known and known[0] == version):
+        weight = torch.cat(list(map(_matrix, layers))) if len(layers) > 1 else _matrix(layers[0])
+        if not is_frozen:
+            return weight if weight.numel() > MAX_REPACKED_WEIGHTS else _pack(weight)
+        known = version, _pack(weight)
+    _frozen_packs[layers[0]] = known
+    return known[1]
+
+
+def _matrix(layer: Linear) -> torch.Tensor:
+    return layer.weight.detach().T if type(layer) is Conv1D else layer.weight.detach()
 
 
 def _pack(weight: torch.Tensor) -> torch.Tensor:
@@ -110,4 +154,4 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
 def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if not inputs.numel():
         return inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
-    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")
