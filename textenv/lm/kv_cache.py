@@ -58,6 +58,8 @@ class PreallocatedLayer(DynamicLayer):
 
 
 class _SlidingLayer(DynamicSlidingWindowLayer):
+    dtype: torch.dtype
+
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,7 +67,7 @@ class _SlidingLayer(DynamicSlidingWindowLayer):
 
 
 # A preallocated layer casts what it is given by writing it.
-_KEEPING_DTYPE = {DynamicLayer: DynamicLayer, DynamicSlidingWindowLayer: _SlidingLayer}
+_KEEPING_DTYPE: dict[type, type] = {DynamicLayer: DynamicLayer, DynamicSlidingWindowLayer: _SlidingLayer}
 
 
 def _lengthened(held: torch.Tensor, tokens: int) -> torch.Tensor:
