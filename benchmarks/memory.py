@@ -2,6 +2,7 @@
 
 python benchmarks/memory.py formula     # prints the table for 1.5B and 7B weights
 python benchmarks/memory.py measure     # trains random models of SmolLM2's shapes, each in new processes
+python benchmarks/memory.py weights     # a whole LoRA run on SmolLM2-360M in fp32, bf16 and nf4
 python benchmarks/memory.py growth      # 2,000 updates of a tiny model
 
 It reads /proc, so it needs Linux.
@@ -12,6 +13,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +22,14 @@ import torch
 import transformers
 
 from textenv.agents import PPO
+from textenv.lm import memory, nf4
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 
 GIB = 2**30
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHTS_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The size of a frozen weight in a block, against fp32.
+SHARES = {"fp32": 1, "bf16": 16 / 32, "nf4": 4.5 / 32}
 
 
 class Shape(NamedTuple):
@@ -75,6 +81,9 @@ def formula(
         adapter = shape.blocks * options["lora"]["rank"] * sum(map(sum, shape.linear_layers()))
         weights: float = blocks + outside + 5 * adapter
         weights += (cpu and not sharded) * (blocks + shape.vocabulary * shape.width)
+        if (kind := options.get("weights", "fp32")) != "fp32":
+            # Decoding holds the head in fp32 as well.
+            weights = blocks * SHARES[kind] + outside / 2 + shape.vocabulary * shape.width + 5 * adapter
     else:
         weights = 5 * (blocks + outside)
     if sharded:  # What lies outside the blocks is gathered for a step, and if it trains, so is its gradient.
@@ -93,6 +102,8 @@ def large_models() -> None:
         ({}, 1),
         (CHECKPOINTED, 1),
         (LORA | CHECKPOINTED, 1),
+        (LORA | CHECKPOINTED | {"weights": "bf16"}, 1),
+        (LORA | CHECKPOINTED | {"weights": "nf4"}, 1),
         (CHECKPOINTED | SHARDED, 4),
         (CHECKPOINTED | SHARDED, 8),
         (CHECKPOINTED | SHARDED, 16),
@@ -102,7 +113,7 @@ def large_models() -> None:
             f"{name} {formula(SHAPES[name], options, processes, 4 * 512, 4 * 256, False):.0f} GiB"
             for name in ("1.5B", "7B")
         ]
-        print(f"{', '.join(options) or 'all weights'}, {processes} process(es):", *sizes)
+        print(f"{options or 'all weights'}, {processes} process(es):", *sizes)
 
 
 def measure() -> None:
@@ -134,6 +145,35 @@ def one(name: str, settings: str) -> None:
     print(
         f"{name}, {', '.join(options) or 'all weights'}: formula {expected:.2f} GiB, measured {peak:.2f} GiB"
     )
+
+
+def narrow_weights() -> None:
+    peaks = {}
+    for kind in SHARES:
+        command = [sys.executable, __file__, "whole-run", kind]
+        peak, estimate = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        peaks[kind] = peak
+        print(f"{kind}: {peak:.2f} GiB, {peak / peaks['fp32']:.2f} of fp32; estimated {estimate:.2f} GiB")
+
+
+def whole_run(kind: str) -> None:
+    """Load, one rollout with its reference pass, two updates, and a checkpoint as the command line writes it."""
+    rows, prompt, new = 4, 56, 8
+    prompts = [f"{letter}{' go' * (prompt - 1)}" for letter in "abcdefgh"]
+    envs = gym.make_vec(
+        "TextGen-v0", rows, tokenizer=WEIGHTS_MODEL, prompts=prompts, scorer=_spread, max_new_tokens=new
+    )
+    nf4.library()
+    for module in ("peft", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(module)
+    libraries = _status("VmRSS")
+    agent = PPO(WEIGHTS_MODEL, envs, weights=kind, n_epochs=2, device="cpu", seed=0, **LORA).learn(1)
+    with tempfile.TemporaryDirectory() as folder:
+        agent.save(Path(folder, "agent"), base=False)
+    peak = _status("VmHWM") - libraries
+    assert agent.policy.updates == 2 and agent.policy.has_reference
+    tokens = rows * (prompt + new)
+    print(json.dumps([peak, memory.estimate(agent.policy.lm, tokens, rows * new, tokens).peak / GIB]))
 
 
 def growth() -> None:
@@ -173,6 +213,7 @@ def _status(field: str) -> float:
 
 if __name__ == "__main__":
     commands: dict[str, Any] = {"formula": large_models, "measure": measure, "one": one, "growth": growth}
+    commands |= {"weights": narrow_weights, "whole-run": whole_run}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])

@@ -76,6 +76,14 @@ def test_nf4_takes_four_and_a_half_bits_and_packing_again_changes_nothing(family
     assert all(map(torch.equal, packed.parameters(), again.parameters()))
 
 
+@pytest.mark.parametrize("weights", ["bf16", "nf4"])
+def test_a_recurrent_model_that_reads_its_layers_weights_directly_runs(weights, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "mamba", {"hidden_size": 32, "num_hidden_layers": 2})
+    narrow = network(tiny.model("mamba"), weights)
+    assert narrow.blocks[0].mixer.in_proj.weight.dtype != torch.float32
+    assert torch.allclose(log_probs(narrow), log_probs(network(narrow.plain_model())), atol=0.1)
+
+
 def test_a_head_in_bf16_is_used_in_fp32_slice_by_slice(monkeypatch):
     monkeypatch.setattr(casting, "WEIGHTS_PER_SLICE", 24)
     narrow = nn.Linear(8, 10).bfloat16().requires_grad_(False)

@@ -5,9 +5,6 @@ model's forward pass, as often as each process likes, so they are gathered once 
 """
 
 import copy
-import ctypes
-import functools
-import platform
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +19,7 @@ from transformers import PreTrainedModel
 from textenv import distributed
 from textenv.errors import require, require_choice
 from textenv.lm import deferred
+from textenv.lm.cpu.buffers import return_freed_memory
 from textenv.lm.patching import Place, weights_replaced
 from textenv.lm.storage import Weights
 
@@ -29,7 +27,6 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 Sharding = Literal["none", "full", "offload"]
-_M_MMAP_THRESHOLD = -3
 
 # For each sharded weight outside the blocks that is gathered now, the whole of it.
 _gathered = WeakIdKeyDictionary()
@@ -63,7 +60,7 @@ class Shards:
         self._mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)  # type: ignore[arg-type]
         self._outlines: dict[nn.Module, nn.Module] = {}
         if device.type == "cpu":
-            _return_freed_memory()
+            return_freed_memory(2**17)  # Or the blocks that were gathered double what a process holds.
         names = {module: name for name, module in model.named_modules()}
         blocks: list[Any] = [block for stack in stacks for block in stack]
         for block in blocks:
@@ -281,10 +278,3 @@ def _take_turns(stack: nn.ModuleList) -> None:
 
     ask = distributed.offer(lend)
     stack[0].register_forward_pre_hook(lambda *_: None if torch.is_grad_enabled() else ask(), prepend=True)
-
-
-@functools.cache
-def _return_freed_memory() -> None:
-    """Left alone, glibc keeps the memory of the blocks that were gathered, which doubles what a process holds."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)

@@ -58,8 +58,12 @@ def hold(
         for weight in model.parameters():
             _cast(weight, torch.float32)
         return
+    if weights == "nf4" and device.type == "cpu":  # Every product unpacks a matrix, and then frees it.
+        buffers.return_freed_memory(2**19)
     inside = {module for block in blocks for module in block.modules()} if weights == "nf4" else set()
     exact = kept_in_fp32(model)
+    uncalled = _read_directly(model)
+    inside -= uncalled
     for prefix, module in model.named_modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             path = f"{prefix}.{name}"
@@ -70,7 +74,7 @@ def hold(
                 _mark(module, name)
             else:
                 _cast(weight, torch.bfloat16)
-                if _can_be_narrow(module, weight):
+                if module not in uncalled and _can_be_narrow(module, weight):
                     _mark(module, name)
                 else:
                     _cast(weight, torch.float32)
@@ -79,7 +83,6 @@ def hold(
         for weight in model.parameters():
             if weight.dtype == torch.bfloat16:
                 weight.data = weight.data.clone()  # Or it keeps the whole file that it came from mapped.
-        buffers.release_freed()
 
 
 def narrow_weights(model: nn.Module) -> list[nn.Parameter]:
@@ -127,10 +130,20 @@ def _cast(weight: nn.Parameter, dtype: torch.dtype) -> None:
         weight.grad = None
 
 
+def _read_directly(model: nn.Module) -> set[nn.Module]:
+    """A recurrent layer uses the weights of its convolution and its small projections without calling them."""
+    found = set()
+    for module in model.modules():
+        if any(isinstance(child, nn.Conv1d) for child in module.children()):
+            sizes = {child: sum(each.numel() for each in child.parameters()) for child in module.children()}
+            small = [child for child, size in sizes.items() if 8 * size < max(sizes.values())]
+            convolutions = [child for child in sizes if isinstance(child, nn.Conv1d)]
+            found |= {inner for child in (*small, *convolutions) for inner in child.modules()}
+    return found
+
+
 def _can_be_narrow(module: nn.Module, weight: torch.Tensor) -> bool:
-    """Not the few small weights that recurrent layers read directly, with no call of the module that has them."""
-    if isinstance(module, nn.Conv1d):
-        return False
+    """A module with others inside it may have a few small weights of its own, which stay in fp32."""
     is_experts = weight.dim() == 3 and min(weight.shape) > 1
     return is_experts or not any(list(child.parameters()) for child in module.children())
 

@@ -10,12 +10,13 @@ import torch
 # From this size, numpy asks Linux for huge pages. Torch does not, and its page faults then cost a second a GiB.
 HUGE_BYTES = 2**22
 _ALIGNMENT = 64
+_M_MMAP_THRESHOLD = -3
 
 
-def release_freed() -> None:
-    """glibc keeps the memory of freed tensors that lie between others."""
+def return_freed_memory(from_bytes: int) -> None:
+    """From now on. Left alone, glibc keeps the memory of freed tensors that lie between others."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, from_bytes)
 
 
 def empty(*shape: int) -> torch.Tensor:
