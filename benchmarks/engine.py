@@ -10,7 +10,6 @@ The first two use the tests' stand-in for vLLM.
 
 import argparse
 import multiprocessing
-import statistics
 import sys
 import time
 import warnings
@@ -120,8 +119,8 @@ def serve(pipe: Connection) -> None:
 def seconds_per_rollout(url: str, max_lag: int, rollouts: int) -> float:
     """From the end of the first to the end of the last, since the first can overlap with nothing."""
     tokenizer = tiny.tokenizer(tiny.words(2048))
-    envs = tiny.envs(32, tokenizer=tokenizer, scorer=tiny.id_sum, max_new_tokens=TOKENS)
-    options = {"sampling": {"min_new_tokens": TOKENS}, "group_size": 16, "seed": 0, "device": "cpu"}
+    envs = tiny.envs(64, tokenizer=tokenizer, scorer=tiny.id_sum, max_new_tokens=TOKENS)
+    options = {"sampling": {"min_new_tokens": TOKENS}, "group_size": 32, "seed": 0, "device": "cpu"}
     agent = GRPO(small_model(), envs, engine=VLLM(url), max_lag=max_lag, **options)
     metrics = Metrics(agent)
     # The last one has none to sample meanwhile, and is left out too.
@@ -157,11 +156,11 @@ def run_overlap() -> None:
     print(f"The update takes {update:.2f} s, and so does the engine's rollout.")
 
     ratios = []
-    for _ in range(3):
+    for _ in range(2):
         serial, overlapped = (seconds_per_rollout(url, max_lag, 3) for max_lag in (0, 1))
         ratios.append(serial / overlapped)
         print(f"max_lag=0: {serial:.2f} s   max_lag=1: {overlapped:.2f} s   {ratios[-1]:.2f}x", flush=True)
-    print(f"Median: {statistics.median(ratios):.2f}x")
+    print(f"Mean: {np.mean(ratios):.2f}x")
     server.terminate()
 
 
