@@ -17,6 +17,8 @@ _context.set_forkserver_preload(
     [
         "textenv.cli.train",
         "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mixtral.modeling_mixtral",
         "peft",
         "torch.distributed.fsdp",
         "torch._dynamo",

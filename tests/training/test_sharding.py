@@ -94,10 +94,9 @@ def narrow_run():
     agent.save("held")
     agent.export("narrow-model", dtype="base")
     agent.export("narrow-adapter", adapter=True)
-    for name in ("named", "held"):
-        assert torch.equal(
-            weights(GRPO.load(name, device="cpu", sharding="full").policy), weights(agent.policy)
-        )
+    assert torch.equal(
+        weights(GRPO.load("named", device="cpu", sharding="full").policy), weights(agent.policy)
+    )
     adapted = tiny.agent(envs(), "narrow-adapter", GRPO, sharding="full", **NARROW)
     assert torch.equal(weights(adapted.policy), weights(agent.policy))
     keep("narrow", (rollout, weights(agent.policy)))
@@ -164,7 +163,7 @@ def test_bf16_weights_with_lora_train_and_export_as_in_one_process(results):
     start = weights(alone.policy)
     alone.train(rollout)
     assert (found - weights(alone.policy)).norm() < 0.05 * (found - start).norm()
-    loaded = GRPO.load("named", device="cpu")
+    loaded = GRPO.load("held", device="cpu")
     loaded.export("alone-model", dtype="base")
     assert_same_export("narrow-model", "alone-model")
     assert stored("narrow-model").keys() == stored("experts").keys()

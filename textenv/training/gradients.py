@@ -68,6 +68,8 @@ class _Passes(nn.Module):
         self.weights = nn.ParameterList(weights)
         # DDP waits for the first gradient, and a pass may reach no other whole weight.
         self.anchor = nn.Parameter(torch.zeros((), device=device))
+        # Without one that no pass uses, DDP warns that it need not look for such weights. Some steps have them.
+        self.unused = nn.Parameter(torch.zeros((), device=device))
 
     def forward(self, run: Pass) -> torch.Tensor:
         return run() + 0 * self.anchor
