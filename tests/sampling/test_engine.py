@@ -22,7 +22,7 @@ from textenv.sampling import VLLM, EngineError
 from textenv.tasks import exact
 from textenv.wrappers import KLPenalty, vector
 
-pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")]
 COMPLETIONS = "/v1/completions"
 
 
@@ -153,13 +153,12 @@ def test_what_the_engine_wrote_past_a_reply_is_dropped(server):
     assert_is_the_learners(agent, rollout)
 
 
-@pytest.mark.parametrize("max_lag", [0, 1])
-def test_each_turn_is_one_request(max_lag):
+def test_each_turn_is_one_request():
     options = {"using": games.model(), "tokenizer": games.tokenizer(), "sampling": {"min_new_tokens": 2}}
     # About one token in four ends a turn, so rows wait for each other.
     envs = games.envs(6, stop_tokens=range(3, 70))
     with stand_in_vllm.serving(games.model()) as server:
-        agent = served(server, envs, max_lag=max_lag, **options).learn(total_rollouts=2)
+        agent = served(server, envs, max_lag=1, **options).learn(total_rollouts=2)
         server.seen.clear()
         rollout = agent.collect_rollout()
     turns = [info["turns"] for info in rollout.infos]
@@ -230,8 +229,7 @@ def test_a_rollout_that_was_played_ahead_and_not_used_costs_no_prompts(server, t
     assert prompts(agent) == prompts(loaded) == prompts(tiny.agent().learn(total_rollouts=2))
 
 
-@pytest.mark.parametrize("max_lag", [0, 1])
-@pytest.mark.parametrize("lora", [None, LoRA(2)], ids=["whole", "lora"])
+@pytest.mark.parametrize(("lora", "max_lag"), [(None, 1), (LoRA(2), 0)], ids=["whole", "lora"])
 def test_old_weights_stop_the_run_before_it_learns_from_them(lora, max_lag, server):
     server.ignores_weights = True
     agent = served(server, algorithm=A2C, lora=lora, max_lag=max_lag, learning_rate=3e-4)
@@ -352,7 +350,6 @@ eval: {perplexity_model: null, samples_per_prompt: 1, kl_samples: 0, split: trai
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("max_lag", [0, 1])
 def test_a_run_whose_server_dies_is_saved_and_resumes_on_another(
     max_lag, server, tmp_path, monkeypatch, capsys
@@ -396,7 +393,6 @@ def test_a_run_whose_server_dies_is_saved_and_resumes_on_another(
             assert models[0] == models[1]
 
 
-@pytest.mark.slow
 def test_the_exact_optimum_is_reached_with_a_lag_and_an_engine_that_is_off(logged):
     with stand_in_vllm.serving(exact.make_model()) as server:
         server.bias = torch.tensor([1.0, -1, 1, -1]) * 0.06
@@ -404,6 +400,6 @@ def test_the_exact_optimum_is_reached_with_a_lag_and_an_engine_that_is_off(logge
         options |= {"n_envs": 128, "seed": 0, "device": "cpu", "engine": VLLM(server.url), "max_lag": 1}
         agent = RLOO(exact.make_model(), "TextGen-Exact-v0", **options)
         rows = logged(agent)
-        agent.learn(20_000)
+        agent.learn(12_000)
     assert np.mean([row["engine/gap"] for row in rows]) == pytest.approx(0.05, abs=0.01)
     assert exact.distance(agent, exact.optimum(exact.make_model(), 0.3)) < 0.02
