@@ -134,8 +134,9 @@ def test_reset_gets_the_row(row, given):
         assert env.reset(options=options)[1]["prompt"][0]["content"] == repr(given)
 
 
-def test_rows_with_no_prompt_are_split_too():
-    rows = [{"secret": number} for number in range(20)]
+@pytest.mark.parametrize("shared", [{}, {"prompt": "Guess."}])
+def test_rows_with_no_prompt_of_their_own_are_split_too(shared):
+    rows = [shared | {"secret": number} for number in range(20)]
     sizes = [len(games.env(prompts=rows, split=split).task.prompts) for split in ("train", "test")]
     assert sizes == [18, 2]
 
@@ -264,3 +265,9 @@ def test_the_transcript_must_fit_the_model():
         tiny.agent(games.envs(max_total_tokens=41), short, tokenizer=games.tokenizer())
     rollout = tiny.agent(games.envs(), short, tokenizer=games.tokenizer()).collect_rollout()
     assert max(len(episode.ids) for episode in rollout.episodes) <= 40
+
+
+def test_a_template_with_no_stop_token_is_named_as_the_cause():
+    with pytest.warns(UserWarning, match="writes no stop token"):
+        games.env(tokenizer=tiny.tokenizer())
+    assert not games.env(tokenizer=tiny.tokenizer(), stop_tokens=["<turn>"]).task.history_warning()

@@ -17,7 +17,8 @@ from gymnasium.error import ResetNeeded
 
 from textenv import EnvironmentFailure, InputError, TrainingWarning
 from textenv.agents import GRPO
-from textenv.turns import Tool
+from textenv.data import Prompt
+from textenv.turns import Tool, session
 from textenv.wrappers.vector import Score
 
 
@@ -30,12 +31,13 @@ from textenv.wrappers.vector import Score
         (says(5), "the observation 5"),
         (says(None), "the observation None"),
         (says([{"role": "assistant", "content": "x"}]), "only the model writes"),
+        (says([{"role": "user", "content": [{"type": "image"}]}]), "where text or a list of messages"),
         (says("x", math.nan), "the reward nan"),
         (says("x", "1"), "the reward '1'"),
         (says("x", None), "the reward None"),
         (says("x", 0.0, "no"), "terminated='no'"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_failure_names_the_environment_the_turn_and_the_line(step, told):
     env = games.env(environment=scripted(says("on"), step))
@@ -109,6 +111,72 @@ def test_a_failure_stops_before_the_update_and_closes_every_row():
         agent.learn(10)
     assert torch.equal(tiny.weights(agent), before)
     assert len(set(closed)) == len(closed) > 0
+
+
+def test_an_instance_that_is_still_being_made_is_closed_too(monkeypatch):
+    monkeypatch.setattr(session, "CLOSE_GRACE", 0)
+    begun, may_end = threading.Event(), threading.Event()
+    closed = []
+
+    class Slow(games.Echo):
+        def __init__(self):
+            begun.set()
+            may_end.wait()
+
+        def close(self):
+            closed.append(self)
+
+    row = session.Session(games.env(environment=Slow).task.world)
+    row.open(Prompt(messages=[]), seed=0)
+    begun.wait()
+    threading.Timer(0.02, may_end.set).start()
+    row.close()
+    assert len(closed) == 1
+
+
+def test_rows_close_side_by_side():
+    together = threading.Barrier(4, timeout=5)
+
+    class Waits(games.Echo):
+        def close(self):
+            together.wait()
+
+    envs = games.envs(4, environment=Waits)
+    envs.reset()
+    envs.close()
+    assert not together.broken
+
+
+def test_a_close_that_waits_for_a_hung_step_is_given_up(monkeypatch):
+    monkeypatch.setattr(session, "CLOSE_GRACE", 0)
+    monkeypatch.setattr(session, "CLOSE_TIMEOUT", 0.01)
+    stepping, release = threading.Event(), threading.Event()
+
+    class Stuck(games.Echo):
+        def step(self, text):
+            stepping.set()
+            release.wait()
+
+        def close(self):
+            release.wait()
+
+    envs = games.envs(2, environment=Stuck)
+    envs.reset(options={"lockstep": True})
+    envs.step([games.END, 9])
+    stepping.wait()
+    with pytest.warns(UserWarning, match="not (be )?closed"):
+        envs.close()
+    release.set()
+
+
+def test_first_messages_that_do_not_fit_are_the_environments_failure():
+    options = {"environment": scripted(first="x" * 99), "max_total_tokens": 50}
+    with pytest.raises(EnvironmentFailure, match=r"(?s)too long.*with seed"):
+        games.env(**options).reset()
+    env = games.env(**options, on_error="skip")
+    with pytest.warns(TrainingWarning, match="skipped.*too long"):
+        env.reset()
+    assert env.step(games.END)[4]["finish_reason"] == "environment_error"
 
 
 def test_skipped_episodes_are_counted_and_teach_nothing():

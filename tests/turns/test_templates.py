@@ -102,3 +102,17 @@ def test_a_tool_call_is_read_and_answered_in_the_templates_own_form(tokenizer):
     written = games.transcript(observation).completion
     for token in [*written[: len(written) - 6], written[-1]]:
         env.step(token)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_response_template_sets_the_reasoning_apart(keep):
+    from trl.chat_template_utils import add_response_schema
+
+    [path] = [path for path in TEMPLATES if path.stem == "qwen3_training"]
+    tokenizer = add_response_schema(spelling.for_template(path.read_text(encoding="utf-8")))
+    env, _ = make(tokenizer, environment=games.scripted(says("", terminated=True)), keep_special_tokens=keep)
+    env.reset()
+    for token in tokenizer.encode("<think>\nHmm.\n</think>\n\n5<s><|im_end|>"):
+        *_, info = env.step(token)
+    assert info["messages"][-1]["reasoning_content"] == "Hmm."
+    assert info["completion"] == ("5<s>" if keep else "5")

@@ -1,13 +1,14 @@
 """Tools, and TRL's environments."""
 
 import asyncio
+import functools
 import threading
 
 import games
 import pytest
 from games import add, call, say, seen
 
-from textenv import wrappers
+from textenv import InputError, wrappers
 from textenv.scorers import Length
 from textenv.tasks.math.answers import correct
 from textenv.turns import Tool
@@ -160,3 +161,61 @@ def test_trls_environments(routed):
     if routed:
         observation, _ = env.reset(options={"prompt": {"prompt": "Hush.", "environment": "silent"}})
         assert "increase" not in seen(observation)
+
+
+def test_a_model_neither_sees_nor_sets_what_a_partial_binds():
+    env = tool_env(functools.partial(add, b=40))
+    assert list(env.task.world.tools["add"].schema["function"]["parameters"]["properties"]) == ["a"]
+    assert "<tool_response>42<" in seen(say(env, call("add", '{"a": 2}'))[0])
+    assert "multiple values" in seen(say(env, call())[0])
+
+
+def test_a_tool_that_no_call_could_use_is_refused():
+    def by_position(a: int, /):
+        """Takes it.
+
+        Args:
+            a: One.
+        """
+
+    def streams():
+        """Yields."""
+        yield 1
+
+    for tool, told in [(by_position, "'a' by position"), (streams, "yields"), (lambda: 1, "docstring")]:
+        with pytest.raises(InputError, match=told):
+            tool_env(tool)
+    with pytest.raises(InputError, match="A Tool's schema is"):
+        Tool(add, {"name": "add"})
+
+
+def test_a_method_that_timed_out_cannot_change_a_later_episode():
+    release, changed = threading.Event(), threading.Event()
+
+    class Late:
+        def reset(self, **row):
+            self.count = 0
+            return [{"type": "text", "text": "Count."}]
+
+        def increase(self):
+            """Adds one."""
+            release.wait()
+            self.count += 1
+            changed.set()
+
+        def get_reward(self):
+            return self.count
+
+    env = games.env(environment_factory=Late, max_new_tokens=99, tool_timeout=0.01)
+    assert env.reset()[1]["prompt"] == [{"role": "user", "content": "Count."}]
+    say(env, call("increase", "{}"))
+    env.reset()
+    release.set()
+    changed.wait()
+    assert say(env, "Done.")[1] == 0
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_keep_special_tokens_holds_beside_a_call(keep):
+    info = say(tool_env(max_turns=1, keep_special_tokens=keep), f"So<s>{call()}")[4]
+    assert info["completion"] == ("So<s>" if keep else "So")

@@ -3,7 +3,6 @@
 With an env of turns, from the file or from flags such as --env.environment and --env.tools, it tries that too.
 """
 
-import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from textenv.cli.parser import Parser, flag_names, quiet_libraries, wants_help
 from textenv.cli.terminal import escaped
 from textenv.cli.watchdog import watched
 from textenv.envs.entry_point import task_class
-from textenv.envs.turns_task import REWRITES_HISTORY, TurnsTask
+from textenv.envs.turns_task import TurnsTask
 from textenv.errors import CheckFailed, require, require_count, require_positive
 from textenv.evaluation.model_check import Finding, ModelCheck
 from textenv.evaluation.report import as_text_table
@@ -145,7 +144,7 @@ def _has_turns(config: configs.Config) -> bool:
 def _try_turns(config: configs.Config, check: ModelCheck, call_tools: bool) -> list[Finding]:
     config["env"]["on_error"] = "stop"
     with watched(), Builder(config) as builder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", re.escape(REWRITES_HISTORY))  # It has a line of its own.
+        warnings.filterwarnings("ignore", "The chat template rewrites")  # It has a line of its own.
         task = builder.task(config["env"]["split"])
         assert isinstance(task, TurnsTask)
         findings = list(TurnCheck(check, task, builder.envs(task, EPISODES), call_tools).findings())

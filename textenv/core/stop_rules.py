@@ -129,7 +129,7 @@ class StopRules:
         """The text that stop strings are looked for in: a scorer's, with the special tokens that they name."""
         if not self._named_by_stops:
             return self.decode(ids, is_continued)
-        shown = [token for token in ids if token not in self._hidden or token in self._named_by_stops]
+        shown = [token for token in ids if token not in self.hidden_tokens or token in self._named_by_stops]
         return self._decode(shown, is_continued, skip_special_tokens=False)
 
     def _decode(self, ids: Sequence[int], is_continued: bool, skip_special_tokens: bool) -> str:
@@ -147,13 +147,14 @@ class StopRules:
         return ids, len(self.decode(ids))
 
     @cached_property
-    def _hidden(self) -> dict[int, str]:
+    def hidden_tokens(self) -> dict[int, str]:
+        """The special tokens that are left out of a completion's text, by id."""
         added = {} if self.keep_special_tokens else self.tokenizer.added_tokens_decoder
         return {index: token.content for index, token in added.items() if token.special}
 
     @cached_property
     def _named_by_stops(self) -> dict[int, str]:
-        hidden = self._hidden.items() if self.stop_strings else ()
+        hidden = self.hidden_tokens.items() if self.stop_strings else ()
         return {index: name for index, name in hidden if any(name in stop for stop in self.stop_strings)}
 
 

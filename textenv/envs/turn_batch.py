@@ -23,10 +23,10 @@ from textenv.envs.conversation import Conversation
 from textenv.envs.info import EpisodeInfo, Observation
 from textenv.envs.task import Task
 from textenv.envs.turns_task import TurnsTask
-from textenv.errors import EnvironmentFailure, TrainingWarning
+from textenv.errors import EnvironmentFailure, InputError, TrainingWarning
 from textenv.scorers.text import as_text
 from textenv.turns.returned import Reply
-from textenv.turns.session import Session, World, close_quietly
+from textenv.turns.session import Session, World, close_quietly, close_sessions
 from textenv.turns.worker import result_of
 
 # Training draws its seeds below this, and the test split from here to twice this.
@@ -164,18 +164,15 @@ class TurnBatch(EpisodeBatch):
         return (load_rows if self.task.has_environment else load_prompts)(list(given))
 
     def _begin(self, row: int, prompt: Prompt, seed: int, opened: Future[Prompt]) -> None:
-        error = ""
         try:
-            prompt = result_of(opened)
+            opening, ids = self._opening(row, result_of(opened), seed)
+            self._conversations[row] = Conversation(self.task, opening, seed)
         except EnvironmentFailure as failure:
             error = self._skip(row, failure)
             # The row still needs an observation. Its first action ends it.
-            prompt = replace(prompt, text=None, messages=[{"role": "user", "content": "?"}])
-        schemas = [tool.schema for tool in self._session(row).tools.values()]
-        opening = self.task.turn_format.opening(prompt, schemas)
-        [ids] = self.task.encode([opening])
-        self._conversations[row] = Conversation(self.task, opening, seed)
-        if error:
+            stand_in = replace(prompt, text=None, messages=[{"role": "user", "content": "?"}])
+            opening, ids = self._opening(row, stand_in, seed)
+            self._conversations[row] = Conversation(self.task, opening, seed)
             self._conversations[row].fail(error)
         self._held.pop(row, None)
         self._pending.pop(row, None)
@@ -184,6 +181,18 @@ class TurnBatch(EpisodeBatch):
         self._ids[row, : len(ids)] = ids
         self._mask[row] = np.arange(self._mask.shape[1]) < len(ids)
         self._is_action[row] = 0
+
+    def _opening(self, row: int, prompt: Prompt, seed: int) -> tuple[Prompt, Ids]:
+        schemas = [tool.schema for tool in self._session(row).tools.values()]
+        opening = self.task.turn_format.opening(prompt, schemas)
+        try:
+            [ids] = self.task.encode([opening])
+        except InputError as error:
+            if not self.task.has_environment:
+                raise
+            # The environment wrote them, and may do better with another seed.
+            raise EnvironmentFailure(f"{error}\nThis was before turn 1, with seed {seed}.") from error
+        return opening, ids
 
     def _append(self, row: int, token: int, reply: Ids = ()) -> None:
         start = len(self._transcripts[row].ids)
@@ -238,8 +247,7 @@ class TurnBatch(EpisodeBatch):
 
 
 def _close(sessions: dict[int, Session], world: World) -> None:
-    while sessions:
-        sessions.popitem()[1].close()
+    close_sessions([sessions.pop(row) for row in list(sessions)])
     for close, name in {tool.close: tool.name for tool in world.tools.values() if tool.close}.items():
         close_quietly(close, f"The tool {name}")
 

@@ -23,6 +23,12 @@ REWRITES_HISTORY = (
     "The chat template rewrites earlier turns, for instance by dropping their reasoning. Training keeps each turn "
     "as it was sampled, so a server that applies the template will show the model something else."
 )
+NO_END_OF_TURN = (
+    "The chat template rewrites earlier turns: it writes no stop token after them. Training keeps the one that the "
+    "model sampled, so a server that applies the template will show the model something else. If the template "
+    "ends a turn with a token of its own, add that to stop_tokens."
+)
+_ROUTING = "With a dict of factories, each row of `prompts` names one of its keys in an `environment` column."
 
 
 class TurnsTask(Task):
@@ -44,7 +50,7 @@ class TurnsTask(Task):
     """
 
     is_chat = True
-    fixed_options = ("max_prompt_tokens", "truncate_prompts")
+    fixed_options: tuple[str, ...] = ("max_prompt_tokens", "truncate_prompts")
 
     def __init__(
         self,
@@ -99,16 +105,18 @@ class TurnsTask(Task):
         )
         taken = self.has_environment and ENVIRONMENT_TERM in self.scorers.weights
         require(not taken, f"{ENVIRONMENT_TERM!r} names the environment's own rewards. Rename the scorer.")
-        if self.rewrites_history():
-            warnings.warn(REWRITES_HISTORY, TrainingWarning, stacklevel=2)
+        if warning := self.history_warning():
+            warnings.warn(warning, TrainingWarning, stacklevel=2)
 
     @property
     def has_environment(self) -> bool:
         return self.world.environment is not None or bool(self.world.factories)
 
-    def rewrites_history(self) -> bool:
-        """Whether a served conversation would differ from the transcript that was trained on."""
-        return self.max_turns > 1 and self.turn_format.rewrites_history(self.world.environment is not None)
+    def history_warning(self) -> str:
+        """Why a served conversation would differ from the transcript that was trained on, if it would."""
+        if self.max_turns == 1 or not self.turn_format.rewrites_history(self.world.environment is not None):
+            return ""
+        return REWRITES_HISTORY if self.turn_format.has_end_of_turn else NO_END_OF_TURN
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
         """The ids of whole openings."""
@@ -152,7 +160,9 @@ class TurnsTask(Task):
                 require(
                     name in self.world.factories, f"{row.origin} names the environment {name!r}. {_ROUTING}"
                 )
-        return rows, choose_split(rows, split)
+        # An environment reads every column, so rows with one prompt can still be different problems.
+        problems = [Prompt(messages=[], fields=row.fields | {"prompt": row.content}) for row in rows]
+        return rows, choose_split(problems, split)
 
     def _prepare(self, everything: Sequence[Prompt]) -> list[Ids]:
         schemas = [tool.schema for tool in self.world.tools.values()]
@@ -168,16 +178,15 @@ class TurnsTask(Task):
         return self.encode([self.turn_format.opening(prompt, schemas) for prompt in everything])
 
 
-_ROUTING = "With a dict of factories, each row of `prompts` names one of its keys in an `environment` column."
-
-
 def _factories(
     environment: Factory | None, factory: Factory | Mapping[str, Factory] | None
 ) -> dict[str | None, Factory]:
     require(environment is None or factory is None, "Pass `environment` or `environment_factory`, not both.")
-    factories: dict[str | None, Any] = {}
-    if factory is not None:
-        factories |= factory.items() if isinstance(factory, Mapping) else {None: factory}
+    factories: dict[str | None, Factory] = {}
+    if isinstance(factory, Mapping):
+        factories.update(factory.items())
+    elif factory is not None:
+        factories[None] = factory
     for each in [*factories.values(), environment]:
         if each is not None and not callable(each):
             raise InputError(

@@ -14,7 +14,7 @@ from textenv.core.chat_template import CALL
 from textenv.data import Demonstration, Prompt
 from textenv.envs.info import EpisodeInfo
 from textenv.envs.stack import AnyVectorEnv
-from textenv.envs.turns_task import REWRITES_HISTORY, TurnsTask
+from textenv.envs.turns_task import TurnsTask
 from textenv.envs.vector import TextGenVectorEnv
 from textenv.errors import InputError
 from textenv.evaluation.model_check import Finding, ModelCheck
@@ -35,6 +35,10 @@ TURNS_TRIED = 4
 # Said between the model's own turns. An untrained model may never say anything that a game understands.
 PLAIN_MOVES = ("5", "yes")
 EXAMPLES = {"string": "a", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+USES_GLOBAL_RANDOM = (
+    "the environment uses the global generator of `random` or NumPy. Rows run side by side, so one can draw what "
+    "another has seeded. Draw from a random.Random(seed) of the instance's own."
+)
 
 
 class TurnCheck:
@@ -59,11 +63,10 @@ class TurnCheck:
 
     def findings(self) -> Iterator[Finding]:
         check_playable(self.envs, self.model.lm)
-        rewrites = self.task.rewrites_history()
-        kept = "the template leaves earlier turns as they were"
-        yield Finding(
-            "History", None if rewrites else True, f"warning: {REWRITES_HISTORY}" if rewrites else kept
-        )
+        if warning := self.task.history_warning():
+            yield Finding("History", None, f"warning: {warning}")
+        else:
+            yield Finding("History", True, "the template leaves earlier turns as they were")
         yield self._agreement()
         step = "Episodes"
         try:
@@ -113,6 +116,7 @@ class TurnCheck:
         moves = [move for pair in zip(itertools.cycle(PLAIN_MOVES), said) for move in pair]
         moves = moves[: min(TURNS_TRIED, self.task.max_turns)] if self.task.world.environment else []
         seen = []
+        shared_state = _global_random_state()
         with closing(Session(self.task.world)) as one, closing(Session(self.task.world)) as other:
             _replay([other], row, SEEDS_TRIED, moves)
             for seed in range(SEEDS_TRIED):
@@ -121,6 +125,8 @@ class TurnCheck:
                     if ours != theirs:
                         return self._unseeded(seed, ours, theirs)
                 seen.append(first)
+        if _global_random_state() != shared_state:
+            return Finding("Seeds", None, f"warning: {USES_GLOBAL_RANDOM}")
         if self.task.has_rows or any(each != seen[0] for each in seen):
             return Finding("Seeds", True, "the same seed and turns gave the same episode")
         advice = "If it is meant to vary, `reset` must draw from its `seed`."
@@ -193,6 +199,11 @@ class _Rambler:
 
     def _words(self) -> str:
         return "Go" + " on" * self.random.randrange(8)
+
+
+def _global_random_state() -> object:
+    _, key, position, *_ = np.random.get_state()
+    return random.getstate(), list(key), position
 
 
 def _summary(infos: Sequence[EpisodeInfo]) -> Finding:

@@ -47,7 +47,9 @@ def _read_json_calls(rules: StopRules, ids: Ids, before: Ids, tools: Sequence[Me
     written = ids[:-1] if ids[-1] in rules.stop_ids else ids
     text = str(rules.tokenizer.decode(list(written), clean_up_tokenization_spaces=False))
     content, calls = plain_tools.read_calls(cut_at_stop(text, rules.stop_strings))
-    return {"content": content, "tool_calls": calls} if calls else {"content": rules.text(ids)}
+    if not calls:
+        return {"content": rules.text(ids)}
+    return {"content": _without_special_tokens(rules, content, written), "tool_calls": calls}
 
 
 def _read_by_schema(
@@ -57,8 +59,15 @@ def _read_by_schema(
     prefix = list(before[-PREFIX_TOKENS:])
     message = tokenizer.parse_response(list(ids), schema, prefix=prefix, tools=list(tools) or None)
     stop = tokenizer.decode([ids[-1]]) if ids[-1] in rules.stop_ids else ""
-    content = (message.get("content") or "").removesuffix(stop)
-    return message | {"content": cut_at_stop(content, rules.stop_strings)}
+    content = cut_at_stop((message.get("content") or "").removesuffix(stop), rules.stop_strings)
+    return message | {"content": _without_special_tokens(rules, content, ids)}
+
+
+def _without_special_tokens(rules: StopRules, content: str, ids: Ids) -> str:
+    """Unless they are to be kept. A parser has to see them, and leaves those that mean nothing to it."""
+    for token in sorted(rules.hidden_tokens.keys() & set(ids)):
+        content = content.replace(rules.hidden_tokens[token], "")
+    return content
 
 
 def _writes_json_calls(template: ChatTemplate) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from textenv.data.messages import Messages
+from textenv.data.messages import Messages, content_text
 
 
 class WrongReturn(Exception):
@@ -27,6 +27,13 @@ def read_opening(returned: object) -> Messages:
     if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)):
         raise WrongReturn(f"{returned!r:.80}, where (text, info) is expected")
     return [] if returned[0] is None else _messages(returned[0])
+
+
+def read_added_text(returned: Any) -> str:
+    """What the `reset` of one of TRL's environments adds to the prompt."""
+    if returned is not None and not _is_text(returned):
+        raise WrongReturn(f"{returned!r:.80}, where text or None is expected")
+    return encodable(content_text(returned))
 
 
 def read_step(returned: object) -> Reply:
@@ -68,4 +75,11 @@ def _messages(text: object) -> Messages:
 def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+    return _is_text(message.get("content")) or bool(message.get("tool_calls"))
+
+
+def _is_text(content: object) -> bool:
+    """Text, or a list of text parts. A template would print an image's part as it stands."""
+    if not isinstance(content, list):
+        return isinstance(content, str)
+    return all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content)

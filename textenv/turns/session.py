@@ -4,8 +4,8 @@ import copy
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,7 +14,15 @@ from textenv.core.user_code import user_lines
 from textenv.data import Prompt
 from textenv.data.messages import content_text
 from textenv.errors import EnvironmentFailure, require, require_choice
-from textenv.turns.returned import Reply, WrongReturn, encodable, read_opening, read_reward, read_step
+from textenv.turns.returned import (
+    Reply,
+    WrongReturn,
+    encodable,
+    read_added_text,
+    read_opening,
+    read_reward,
+    read_step,
+)
 from textenv.turns.tools import Tool, by_name, public_methods, result_text
 from textenv.turns.turn_format import Turn
 from textenv.turns.worker import Hang, Worker, awaited
@@ -22,6 +30,8 @@ from textenv.turns.worker import Hang, Worker, awaited
 Factory: TypeAlias = Callable[[], Any]
 
 CLOSE_TIMEOUT = 10.0
+# How long a call that is under way may go on before its environment is closed all the same.
+CLOSE_GRACE = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,8 @@ class Session:
         self._key: str | None = None
         self._where = ""
         self._seed = 0
+        self._is_closed = False
+        self._has_stray_call = False
 
     @property
     def instance(self) -> Any:
@@ -69,18 +81,42 @@ class Session:
         return self._jobs.submit(self._final_reward)
 
     def close(self) -> None:
-        """Closes the environments. It does not wait for a turn that is under way."""
-        instances = list(self._instances.values())
-        self._instances.clear()
-        for instance in instances:
-            if callable(getattr(instance, "close", None)):
-                close_quietly(instance.close, type(instance).__name__, self._user)
+        close_sessions([self])
+
+    def start_closing(self) -> Future[None]:
+        """Behind the call that is under way, which may be making an instance."""
+
+        def close() -> None:
+            self._close_instances(self._user)
+            self._user.stop()
+
+        self._is_closed = True
+        closing = self._jobs.submit(close)
         self._jobs.stop()
-        self._user.stop()
+        return closing
+
+    def hurry(self, closing: Future[None]) -> Future[None]:
+        """If a call still holds up `closing`, another thread closes the instances. That may end the call."""
+        if closing.running() or not self._instances:
+            return closing
+        other = Worker()
+        closing = other.submit(self._close_instances)
+        other.stop()
+        return closing
+
+    def _close_instances(self, worker: Worker | None = None) -> None:
+        for key in list(self._instances):
+            instance: Any = self._instances.pop(key, None)
+            if callable(getattr(instance, "close", None)):
+                close_quietly(instance.close, type(instance).__name__, worker)
 
     def _open(self, row: Prompt, seed: int) -> Prompt:
+        if self._has_stray_call:  # It could yet change the state of an instance.
+            self._has_stray_call = False
+            self._close_instances(self._user)
         self._seed = seed
-        self._where = f"before turn 1 of {f'the prompt at {row.origin}' if _has_data(row) else 'an episode'}"
+        episode = f"the prompt at {row.origin}" if row.content or row.fields else "an episode"
+        self._where = f"before turn 1 of {episode}"
         # A copy, so that an environment which changes it does not change later episodes.
         data = copy.deepcopy({**row.fields, "prompt": row.content} if row.content else row.fields)
         if self.world.environment is not None:
@@ -107,7 +143,7 @@ class Session:
             data = {name: value for name, value in data.items() if name in parameters}
         if "seed" in parameters:
             data.setdefault("seed", seed)
-        added = self._call(instance.reset, _read_added_text, **data)
+        added = self._call(instance.reset, read_added_text, **data)
         if not added:
             return row
         *earlier, last = row.messages or [{"role": "user", "content": row.text or ""}]
@@ -140,10 +176,8 @@ class Session:
     def _use_tool(self, call: Mapping[str, Any]) -> tuple[str, bool]:
         """The text for the model, and whether the call failed."""
         if (tool := self.tools.get(call["name"])) is None:
-            return (
-                f"Error: there is no tool {call['name']!r:.80}. The tools are: {', '.join(self.tools)}.",
-                True,
-            )
+            known = ", ".join(self.tools)
+            return f"Error: there is no tool {call['name']!r:.80}. The tools are: {known}.", True
         arguments = copy.deepcopy(call["arguments"])
         try:
             result = self._run(partial(tool.function, **arguments), self.world.tool_timeout)
@@ -160,12 +194,14 @@ class Session:
         return self._call(self.instance.get_reward, read_reward)
 
     def _run(self, job: Callable[[], Any], timeout: float | None) -> Any:
+        require(not self._is_closed, "The env was closed.")
         try:
             return self._user.call(job, timeout)
         except Hang:
             if self._user.is_busy:  # A thread cannot be killed.
                 self._user.stop()
                 self._user = Worker()
+                self._has_stray_call = True
             raise
 
     def _call(
@@ -194,22 +230,21 @@ class Session:
         return EnvironmentFailure("\n".join([f"The environment {name} {problem}", *(lines or []), where]))
 
 
+def close_sessions(sessions: Sequence[Session]) -> None:
+    """Side by side, and in a bounded time whatever the environments do."""
+    closings = {session: session.start_closing() for session in sessions}
+    wait(closings.values(), CLOSE_GRACE)
+    hurried = [session.hurry(closing) for session, closing in closings.items()]
+    if late := wait(hurried, CLOSE_TIMEOUT).not_done:
+        warnings.warn(f"{len(late)} environments were not closed within {CLOSE_TIMEOUT:g} s.", stacklevel=2)
+
+
 def close_quietly(close: Callable[[], Any], name: str, worker: Worker | None = None) -> None:
     """A failure only warns, so that the others are still closed and an earlier error is the one shown."""
     try:
-        if worker is None or worker.is_busy:
+        if worker is None:
             awaited(close(), CLOSE_TIMEOUT)
         else:
             worker.call(close, CLOSE_TIMEOUT)
     except Exception as error:
         warnings.warn(f"{name} could not be closed: {type(error).__name__}: {error}", stacklevel=2)
-
-
-def _has_data(row: Prompt) -> bool:
-    return bool(row.content or row.fields)
-
-
-def _read_added_text(returned: object) -> str:
-    if not isinstance(returned, str | None):
-        raise WrongReturn(f"{returned!r:.80}, where text or None is expected")
-    return encodable(returned or "")

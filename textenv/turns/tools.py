@@ -1,8 +1,9 @@
 """What a model can call."""
 
+import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,15 @@ class Tool:
     function: Callable[..., Any]
     schema: dict[str, Any]
     close: Callable[[], Any] | None = None
+
+    def __post_init__(self) -> None:
+        require(callable(self.function), f"A Tool takes a function first, not {self.function!r:.80}.")
+        described = self.schema.get("function") if isinstance(self.schema, Mapping) else None
+        require(
+            isinstance(described, Mapping) and isinstance(described.get("name"), str),
+            "A Tool's schema is {'type': 'function', 'function': {'name': ..., 'description': ..., "
+            f"'parameters': ...}}}}, not {self.schema!r:.80}.",
+        )
 
     @property
     def name(self) -> str:
@@ -56,10 +66,34 @@ def _as_tool(tool: Tool | Callable[..., Any]) -> Tool:
     require(
         callable(tool) and not inspect.isclass(tool), f"A tool is a function or a Tool, not {tool!r:.80}."
     )
+    function = _without_bound_arguments(tool) if isinstance(tool, functools.partial) else tool
+    name = getattr(function, "__name__", function)
     try:
-        return Tool(tool, get_json_schema(tool))
+        schema = get_json_schema(function)
     except Exception as error:  # Its own errors share no base class.
         raise InputError(
-            f"The tool {getattr(tool, '__name__', tool)!r} cannot be described to a model: {error}\n"
-            "It needs type hints, and a docstring with a line for each argument under 'Args:'."
+            f"The tool {name!r} cannot be described to a model: {error}\n"
+            "A function needs type hints, and a docstring with a line for each argument under 'Args:'. "
+            "For any other callable, use textenv.turns.Tool(function, schema)."
         ) from error
+    for parameter in inspect.signature(function).parameters.values():
+        require(
+            parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL),
+            f"The tool {name!r} takes {parameter.name!r} by position, and a model gives arguments by name.",
+        )
+    yields = inspect.isgeneratorfunction(tool) or inspect.isasyncgenfunction(tool)
+    require(not yields, f"The tool {name!r} yields, and a tool must return its whole result.")
+    return Tool(function, schema)
+
+
+def _without_bound_arguments(tool: functools.partial[Any]) -> Callable[..., Any]:
+    """A model is not told of them, and a call that names one fails."""
+
+    @functools.wraps(tool.func)
+    def function(**arguments: object) -> object:
+        return tool.func(*tool.args, **tool.keywords, **arguments)
+
+    free = [each for each in inspect.signature(tool).parameters.values() if each.name not in tool.keywords]
+    function.__signature__ = inspect.Signature(free)  # type: ignore[attr-defined]
+    function.__annotations__ = {each.name: each.annotation for each in free}
+    return function

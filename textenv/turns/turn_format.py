@@ -105,6 +105,11 @@ class TurnFormat:
         require(ids, "The chat template writes nothing between two turns of the model's.")
         return history, ids
 
+    @property
+    def has_end_of_turn(self) -> bool:
+        """Whether the template writes a stop token after a turn."""
+        return self._answers.end_of_turn is not None
+
     def rewrites_history(self, with_replies: bool = True) -> bool:
         """Whether the template changes a turn once others follow, as those that drop earlier reasoning do."""
         thoughts = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "Let me think.")

@@ -56,6 +56,7 @@ class Worker:
     def _serve(self) -> None:
         while item := self._jobs.get():
             job, future = item
+            future.set_running_or_notify_cancel()
             try:
                 future.set_result(job())
             except BaseException as error:
