@@ -3,13 +3,13 @@
 import warnings
 
 import tiny
-from tiny import EOS, A, B, C, D
+from tiny import EOS, A, D
 
 import textenv
 from textenv.agents import GRPO, PPO
 
 WORDS = [*tiny.WORDS, "very", *(f"w{index}" for index in range(23))]
-ANSWER = [A, B, C, EOS]
+ANSWER = [A, EOS]
 
 
 def says_very(completions):
@@ -23,8 +23,8 @@ def wordy(completion_ids):
 
 
 def right_answer(completion_ids):
-    """A quarter for each token of the one right answer."""
-    return [sum(map(int.__eq__, ids, ANSWER)) / 4 for ids in completion_ids]
+    """A little for its start, and 1 for the one right answer."""
+    return [1.0 if ids == ANSWER else 0.1 * (ids[0] == A) * (A not in ids[1:]) for ids in completion_ids]
 
 
 def ends_right(completion_ids):
@@ -49,8 +49,8 @@ FAULTY = {
 HEALTHY = {
     "steady": (lambda seed: _agent(wordy, 10, learning_rate=2e-3, seed=seed), 16),
     "one answer": (
-        lambda seed: _agent(right_answer, 8, tiny.WORDS, learning_rate=5e-3, kl_coef=0.001, seed=seed),
-        40,
+        lambda seed: _agent(right_answer, 8, tiny.WORDS, GRPO, learning_rate=5e-3, kl_coef=0.001, seed=seed),
+        30,
     ),
     "groups": (lambda seed: _agent(ends_right, 8, tiny.WORDS, GRPO, learning_rate=3e-3, seed=seed), 24),
 }

@@ -67,7 +67,7 @@ def test_a_healthy_run_raises_no_alarm(name, tmp_path):
     assert re.match(r"\|The score rose from \S+ to \S+, with no warning\|", verdict_text(tmp_path))
     if name == "one answer":
         diversity = logged_line(tmp_path, "rollout/distinct_pairs")
-        assert diversity[40] < diversity[1] / 2
+        assert diversity[30] < diversity[1] / 4 and logged_line(tmp_path, "rollout/score")[30] > 0.9
 
 
 @pytest.mark.parametrize("by", ["Distill", "KLPenalty"])
