@@ -170,8 +170,9 @@ def test_training_commands_have_valid_settings(tmp_path, monkeypatch, parsed):
     text = "\n".join(texts).replace("\\\n", " ")
     commands = re.findall(r"textenv ((?:train|sft|train-reward) [^`\n]*--out [^`\n]*)", text)
     commands = [line for line in commands if not re.search(r"RECIPE|--algo NAME|FILE|\.\.\.", line)]
+    monkeypatch.chdir(tmp_path)
+    save_files(DOCS / "guides/turns.md")
     for index, line in enumerate(commands):
-        monkeypatch.chdir(tmp_path)
         assert main([*shlex.split(line, comments=True), "--out", f"run{index}"]) == 0, line
     assert len(parsed) == len(commands) > 20
 
