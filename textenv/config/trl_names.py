@@ -46,6 +46,7 @@ OURS = {
     "save_total_limit": "checkpoints.keep",
     "teacher_model": "agent.teacher",
     "train_dataset": "prompts",
+    "use_vllm": "agent.engine",
     "value_model": "agent.critic.model",
 }
 # Those of `sft` and `train-reward` that differ.

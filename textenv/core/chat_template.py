@@ -87,7 +87,9 @@ class ChatTemplate:
 
     @cached_property
     def lists_tools(self) -> bool:
-        return SECOND in self._try([self._readable(QUESTION)], tools=[TOOL])
+        """Whether the template tells the model of `tools` in a way of its own."""
+        chat = [self._readable(QUESTION)]
+        return self._try(chat, tools=[TOOL]) not in ("", self._try(chat))
 
     @cached_property
     def has_system_role(self) -> bool:
