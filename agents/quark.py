@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from textenv import distributed
 from textenv.agents import losses
@@ -22,6 +23,7 @@ from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens, token_matrices
 from textenv.lm.sharding import own_rows
 from textenv.lm.storage import keep_masters
+from textenv.lm.trained_rows import RowsFrom
 from textenv.rollouts.rollout import Rollout
 from textenv.rollouts.source import rollout_size
 from textenv.rollouts.trajectory import Trajectory
@@ -31,6 +33,8 @@ from textenv.wrappers.kl_penalty import KLPenaltyBase, adapt
 
 # The KL of explored text is only logged, so a sample of it will do.
 EPISODES_FOR_KL = 32
+# 1 MiB, so that the loss's temporaries stay in a CPU's cache, and need no new pages.
+LOGITS_PER_SLICE = 2**18
 
 
 class Quark(Agent):
@@ -120,7 +124,7 @@ class Quark(Agent):
 
         def compute(chunk: slice) -> torch.Tensor:
             theirs = reference.logits(reference_hidden[chunk])
-            return losses.quark_terms(lm.logits(hidden[chunk], size), theirs, tokens[chunk])
+            return _terms_in_slices(lm.logits(hidden[chunk], size), theirs, tokens[chunk])
 
         return in_chunks(compute, len(tokens), size)
 
@@ -180,11 +184,7 @@ class Quark(Agent):
         if self.trainable_blocks is not None or lm.has_adapter:
             require(not self.adam.weight_decay, "adam.weight_decay would change Quark's frozen embeddings.")
             for matrix in self._token_matrices:
-                matrix.requires_grad_().register_post_accumulate_grad_hook(self._keep_only_new_rows)
-
-    def _keep_only_new_rows(self, matrix: torch.Tensor) -> None:
-        assert matrix.grad is not None
-        own_rows(matrix.grad, 0, self.policy.lm.vocab_size).zero_()
+                matrix.requires_grad_().register_post_accumulate_grad_hook(RowsFrom(lm.vocab_size))
 
     def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
         has_penalty = find(envs, KLPenaltyBase)
@@ -226,3 +226,13 @@ class Quark(Agent):
     def load_training_state(self, values: dict[str, Any], tensors: state.Tensors) -> None:
         super().load_training_state(values, tensors)
         self.pool.load(state.from_under("pool", tensors))
+
+
+def _terms_in_slices(
+    logits: torch.Tensor, reference_logits: torch.Tensor, tokens: torch.Tensor
+) -> torch.Tensor:
+    rows = max(1, LOGITS_PER_SLICE // logits.shape[1])
+    if not logits.is_cpu or rows >= len(tokens):
+        return losses.quark_terms(logits, reference_logits, tokens)
+    slices = zip(logits.split(rows), reference_logits.split(rows), tokens.split(rows), strict=True)
+    return torch.cat([checkpoint(losses.quark_terms, *each, use_reentrant=False) for each in slices])

@@ -53,7 +53,9 @@ def test_the_pool_holds_the_sampled_ids_and_the_rewards_that_step_gave():
     assert list(agent.pool.rewards) == [0.5] * 3
 
 
-def test_the_loss_against_the_formula_on_plain_forward_passes():
+@pytest.mark.parametrize("logits_per_slice", [40, 10**6])
+def test_the_loss_against_the_formula_on_plain_forward_passes(logits_per_slice, monkeypatch):
+    monkeypatch.setattr("textenv.agents.quark.LOGITS_PER_SLICE", logits_per_slice)
     agent, episode = (
         quark(kl_coef=0.3, ent_coef=0.2, batch_size=3, n_quantiles=3),
         Transcript.of((A, B), (C, A, EOS)),

@@ -16,6 +16,8 @@ from textenv.lm.cpu import buffers, matmul, norms, sparse_attention
 from textenv.lm.cpu.lean_layers import gradients_in_place, lean_layers
 from textenv.lm.decoding import Decoder
 from textenv.lm.log_probs import token_log_probs
+from textenv.lm.reward_tokens import token_matrices
+from textenv.lm.trained_rows import RowsFrom
 
 ATTEND = sparse_attention._Row.attend
 
@@ -77,6 +79,20 @@ def test_a_run_is_the_same_with_lean_layers(algorithm, options, request):
     plain = trained()
     request.getfixturevalue("as_if_large")
     torch.testing.assert_close(trained(), plain, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_lean_layers_give_a_gradient_only_to_the_rows_that_train(family, as_if_large):
+    lm, plain = (wrapped(tiny.model(family)) for _ in range(2))
+    for matrix in token_matrices(lm):
+        matrix.register_post_accumulate_grad_hook(RowsFrom(B))
+    with gradients_in_place() as graph:
+        assert {lm.head, lm.embeddings} <= lm.lean_layers().keys()
+        graph.backward(token_log_probs(lm, lm.hidden(EPISODES), EPISODES)[0].sum())
+    sum(tiny.plain_log_probs(plain.model, episode).sum() for episode in EPISODES).backward()
+    for ours, theirs in zip(token_matrices(lm), token_matrices(plain), strict=True):
+        assert theirs.grad[:B].any() and not ours.grad[:B].any()
+        torch.testing.assert_close(ours.grad[B:], theirs.grad[B:], atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
 from textenv.lm.cpu import buffers
 from textenv.lm.cpu.matmul import Linear, add_low_rank, is_large, onednn_beats_mkl, onednn_product
 from textenv.lm.patching import Forwards
+from textenv.lm.trained_rows import RowsFrom, first_trained_row
 
 # MKL writes rows as long as a vocabulary at two thirds of its speed, so those are made in slices.
 WIDEST_PRODUCT = 2**14
@@ -73,8 +74,10 @@ def lean_layers(model: nn.Module) -> Forwards:
 
 
 def _is_watched(weight: object) -> bool:
-    """A hook on a weight would not see a gradient that is written in place."""
-    return any(getattr(weight, hooks, None) for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    """A hook on a weight would not see a gradient that is written in place. These layers obey `RowsFrom`."""
+    later_hooks = getattr(weight, "_post_accumulate_grad_hooks", None) or {}
+    has_other = any(not isinstance(hook, RowsFrom) for hook in later_hooks.values())
+    return has_other or bool(getattr(weight, "_backward_hooks", None))
 
 
 def _is_plain_embedding(layer: nn.Embedding) -> bool:
@@ -105,6 +108,12 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     for columns, part in zip(right.split(COLUMNS_PER_SLICE, 1), parts, strict=True):
         torch.mm(left, columns, out=part)
     return product
+
+
+def _gradient_of(weight: torch.Tensor) -> torch.Tensor:
+    if weight.grad is None:
+        weight.grad = buffers.empty(*weight.shape).zero_()
+    return weight.grad
 
 
 class _Linear(torch.autograd.Function):
@@ -148,6 +157,8 @@ class _Linear(torch.autograd.Function):
             own = ctx.layer.weight
             if not ctx.graph.in_last_backward:
                 to_weight = _product(*factors)
+            elif first := first_trained_row(own):
+                _gradient_of(own)[first:].addmm_(factors[0][first:], factors[1])
             elif own.grad is None:
                 own.grad = _product(*factors)
             else:
@@ -194,7 +205,7 @@ class _Embedding(torch.autograd.Function):
             rows = rows * (ctx.ids != ctx.padding_id)[:, None]
         if not ctx.graph.in_last_backward:
             return None, torch.zeros_like(weight).index_add_(0, ctx.ids, rows), None
-        if weight.grad is None:
-            weight.grad = buffers.empty(*weight.shape).zero_()
-        weight.grad.index_add_(0, ctx.ids, rows)
+        if first := first_trained_row(weight):
+            rows = rows * (ctx.ids >= first)[:, None]
+        _gradient_of(weight).index_add_(0, ctx.ids, rows)
         return None, None, None
