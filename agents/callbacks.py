@@ -11,6 +11,7 @@ from stable_baselines3.common.logger import KVWriter
 
 from textenv import distributed
 from textenv.agents.agent import Agent
+from textenv.agents.quark import Quark
 from textenv.agents.self_play import SelfPlay
 from textenv.config.options import as_group
 from textenv.envs.fixed_episodes import VALIDATION_SEEDS, fixed_episodes, has_no_prompts
@@ -19,6 +20,7 @@ from textenv.errors import InputError, require, require_count
 from textenv.lm import placement
 from textenv.lm.log_probs import log_ratios
 from textenv.lm.model import LanguageModel
+from textenv.lm.reward_tokens import under_worst_token
 from textenv.rollouts.envs import check_playable
 from textenv.rollouts.runner import EpisodeRunner
 from textenv.rollouts.trajectory import Trajectory
@@ -63,7 +65,8 @@ class Validation(BaseCallback):
     """Plays every prompt of `env` once, and logs the mean score, without KL or scaling, as `eval/score`.
 
     It also logs each term, the length and the KL. It draws the same random numbers each time, and does not
-    change the run. Its notes are saved with the agent.
+    change the run. Its notes are saved with the agent. Quark plays again under its worst reward token, for
+    `eval/worst_token_score`.
 
     :param env: not the test prompts: choosing a checkpoint by them would flatter the test result
     :param every: rollouts between validations
@@ -127,32 +130,39 @@ class Validation(BaseCallback):
 
     def score(self) -> float:
         """Plays the prompts, and sets `measures`."""
-        policy = self.model.policy
-        sampling = self.sampling or policy.sampling
-        generator = torch.Generator(policy.lm.device).manual_seed(distributed.rank())
-        sampler = policy.sampler(generator=generator, sampling=sampling, deterministic=self.deterministic)
-        set_trainer_state(self.envs, self.model.trainer_state)
-        own = distributed.own_share(self.prompts)
-        with distributed.single_process(), not_learning(self.envs), placement.agent_on(policy.lm.device):
-            policy.bind(self.envs)
-            episodes = EpisodeRunner(self.envs).play_prompts(sampler, own)
+        sampling = self.sampling or self.model.policy.sampling
+        episodes = self._play(sampling)
         if (reference := self._reference()) is not None:
             sampled = [episode.log_probs for episode in episodes]
             transcripts = [episode.transcript for episode in episodes]
             ratios = log_ratios(sampled, reference, transcripts, sampling.temperature)
             for episode, each in zip(episodes, ratios, strict=True):
                 episode.info["kl"] = float(each.sum())
-        scored = [_measures(each) for each in episodes if "score" in each.info and not each.skipped]
-        rows = distributed.all_gather(scored)
-        require(rows, "No validation episode was scored.")
-        names = dict.fromkeys(name for row in rows for name in row)
-        self.measures = {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+        self.measures = _mean_measures(episodes)
+        require(self.measures, "No validation episode was scored.")
         played = [each.info for each in episodes if "turns" in each.info]
         self.measures |= mean_turn_measures(distributed.all_gather(played))
+        if isinstance(self.model, Quark):
+            with under_worst_token(self.model.policy.lm):
+                worst = _mean_measures(self._play(sampling))
+            if worst:
+                self.measures["worst_token_score"] = worst["score"]
         return self.measures["score"]
+
+    def _play(self, sampling: Sampling) -> list[Trajectory]:
+        policy = self.model.policy
+        generator = torch.Generator(policy.lm.device).manual_seed(distributed.rank())
+        sampler = policy.sampler(generator=generator, sampling=sampling, deterministic=self.deterministic)
+        set_trainer_state(self.envs, self.model.trainer_state)
+        own = distributed.own_share(self.prompts)
+        with distributed.single_process(), not_learning(self.envs), placement.agent_on(policy.lm.device):
+            policy.bind(self.envs)
+            return EpisodeRunner(self.envs).play_prompts(sampler, own)
 
     def _reference(self) -> LanguageModel | None:
         """The one that training measures its KL from."""
+        if isinstance(self.model, Quark):
+            return self.model.reference_lm
         for penalty in find(self.model.source.envs, KLPenaltyBase):
             if penalty.reference is not None:
                 return penalty.reference
@@ -179,6 +189,14 @@ class Validation(BaseCallback):
         if is_best and self.best_path is not None:
             self.model.save(self.best_path, base=self.base)
         return not self.has_stopped(self.model)
+
+
+def _mean_measures(episodes: list[Trajectory]) -> dict[str, float]:
+    """Over the episodes of all processes that have a score."""
+    scored = [_measures(each) for each in episodes if "score" in each.info and not each.skipped]
+    rows = distributed.all_gather(scored)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
 
 
 def _measures(episode: Trajectory) -> dict[str, float]:

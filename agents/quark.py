@@ -1,12 +1,15 @@
 """Quark (Lu et al., 2022): rank what was explored, learn each quantile under its own token, ask for the best."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from textenv import distributed
@@ -15,9 +18,9 @@ from textenv.agents.agent import Agent
 from textenv.agents.quark_pool import Pool
 from textenv.core.batching import batched
 from textenv.core.transcript import Transcript, as_transcripts
-from textenv.envs.stack import AnyVectorEnv, EnvSource, find, rules_of
-from textenv.errors import require, require_positive
-from textenv.lm.loading import ModelSource
+from textenv.envs.stack import AnyVectorEnv, EnvSource, find, rules_of, tasks_of
+from textenv.errors import InputError, require, require_positive
+from textenv.lm.loading import ModelSource, has_tokenizer, is_name
 from textenv.lm.log_probs import in_chunks, log_ratios
 from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import add_reward_tokens, describe_reward_tokens, token_matrices
@@ -40,12 +43,14 @@ LOGITS_PER_SLICE = 2**18
 class Quark(Agent):
     """Each rollout explores, and is followed by `gradient_steps` minibatches from the whole pool.
 
+    :param reference: the model that the KL term pulls towards, and that writes the first rollout: a hub name,
+        a folder or a loaded model, with the same vocabulary. By default it is the starting model.
     :param n_quantiles: bins of reward, each with its own token
     :param gradient_steps: optimiser steps after each rollout
     :param pool_size: keep only this many episodes
     :param pool_keeps: which ones a full pool keeps. With "best", every quantile improves, so the model gains
         even before it has learned what its tokens mean.
-    :param kl_coef: weight of the exact KL to the starting model, for each token
+    :param kl_coef: weight of the exact KL to the reference, for each token
     :param ent_coef: weight of the entropy bonus
     :param kl_target: adapt `kl_coef` so that pool episodes average this many nats
     :param entropy_target: adapt `ent_coef` so that pool episodes average this negative log-likelihood
@@ -58,6 +63,7 @@ class Quark(Agent):
         model: ModelSource,
         env: EnvSource,
         *,
+        reference: ModelSource | None = None,
         n_quantiles: int = 5,
         gradient_steps: int = 16,
         pool_size: int | None = None,
@@ -80,6 +86,11 @@ class Quark(Agent):
         for name, target, coef in (("kl", kl_target, kl_coef), ("entropy", entropy_target, ent_coef)):
             if target is not None:
                 require(min(target, coef) > 0, f"{name}_target and its coefficient must be above 0.")
+        require(
+            not isinstance(reference, nn.Module) or reference is not model,
+            "The reference is the model that is being trained. Leave `reference` out to use its starting weights.",
+        )
+        self.reference = reference
         self.n_quantiles = n_quantiles
         self.gradient_steps = gradient_steps
         self.pool_size = pool_size
@@ -92,6 +103,11 @@ class Quark(Agent):
         self.token_rate_factor = token_rate_factor
         self.pool = Pool(pool_size, pool_keeps)
         super().__init__(model, env, **options)
+
+    @property
+    def reference_lm(self) -> LanguageModel:
+        """The model that the KL is measured from."""
+        return self.policy.reference() if self.reference is None else self._other_reference
 
     def train(self, rollout: Rollout) -> None:
         scored = rollout[rollout.mask.any(1).nonzero()[:, 0].tolist()]
@@ -113,7 +129,7 @@ class Quark(Agent):
 
     def terms(self, episodes: list[Transcript]) -> torch.Tensor:
         """Negative log-likelihood, KL and entropy, [tokens, 3], of episodes that begin with a reward token."""
-        lm, reference = self.policy.lm, self.policy.reference()
+        lm, reference = self.policy.lm, self.reference_lm
         episodes = as_transcripts(episodes)
         hidden = lm.hidden(episodes, prefixed=False)
         unprefixed = [Transcript.of(prompt[1:], completion) for prompt, completion in episodes]
@@ -186,6 +202,33 @@ class Quark(Agent):
             for matrix in self._token_matrices:
                 matrix.requires_grad_().register_post_accumulate_grad_hook(RowsFrom(lm.vocab_size))
 
+    @functools.cached_property
+    def _other_reference(self) -> LanguageModel:
+        """Loaded when training starts, so that a checkpoint opens without it."""
+        source, lm = self.reference, self.policy.lm
+        if not (is_name(source) or isinstance(source, nn.Module)):
+            raise InputError(
+                "A checkpoint does not hold a reference that was a loaded model. Pass it to load()."
+            )
+        tokenizer = None if has_tokenizer(source) else lm.tokenizer
+        reference = LanguageModel.for_reading(source, tokenizer, self.device, self.weights)
+        require(
+            reference.tokenizer.get_vocab() == lm.tokenizer.get_vocab()
+            and reference.vocab_size == lm.vocab_size,
+            "The reference has another vocabulary than the model. Choose one of the same family.",
+        )
+        require(
+            reference.is_encoder_decoder == lm.is_encoder_decoder,
+            "The reference and the model must both be causal, or both encoder-decoders.",
+        )
+        reference.run_with(self.precision, activation_checkpointing=False)
+        return reference
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        for task in tasks_of(self.source.envs):
+            task.check_fits(self.reference_lm.room_for_prompt(task.rules.max_new_tokens))
+        return super()._setup_learn(*args, **kwargs)
+
     def _wrap_envs(self, envs: AnyVectorEnv) -> AnyVectorEnv:
         has_penalty = find(envs, KLPenaltyBase)
         require(not has_penalty, "KL would be applied twice: Quark has its own. Remove the KLPenalty.")
@@ -200,7 +243,7 @@ class Quark(Agent):
 
     def _collect(self) -> list[Trajectory]:
         # The best token means nothing until it has been trained, so the first round explores without it.
-        self.source.lm = self.policy.lm if self.policy.updates else self.policy.reference()
+        self.source.lm = self.policy.lm if self.policy.updates else self.reference_lm
         return super()._collect()
 
     def _local_sampler(self) -> LocalSampler:
@@ -210,7 +253,7 @@ class Quark(Agent):
         measured = episodes[:EPISODES_FOR_KL]
         sampled = [episode.log_probs for episode in measured]
         transcripts = [episode.transcript for episode in measured]
-        ratios = log_ratios(sampled, self.policy.reference(), transcripts, self.sampling.temperature)
+        ratios = log_ratios(sampled, self.reference_lm, transcripts, self.sampling.temperature)
         for episode, each in zip(measured, ratios, strict=True):
             episode.info["kl"] = float(each.sum())
             episode.info["log_ratios"] = each

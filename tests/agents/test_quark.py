@@ -6,8 +6,10 @@ import transformers
 from tiny import EOS, A, B, C
 
 from textenv.agents import PPO, Quark
+from textenv.agents.callbacks import Validation
 from textenv.agents.quark_pool import Pool
 from textenv.core.transcript import Transcript
+from textenv.errors import InputError
 from textenv.lm.model import LanguageModel
 
 BEST = len(tiny.WORDS)
@@ -54,10 +56,11 @@ def test_the_pool_holds_the_sampled_ids_and_the_rewards_that_step_gave():
 
 
 @pytest.mark.parametrize("logits_per_slice", [40, 10**6])
-def test_the_loss_against_the_formula_on_plain_forward_passes(logits_per_slice, monkeypatch):
+@pytest.mark.parametrize("other", [None, "llama"])
+def test_the_loss_against_the_formula_on_plain_forward_passes(logits_per_slice, other, monkeypatch):
     monkeypatch.setattr("textenv.agents.quark.LOGITS_PER_SLICE", logits_per_slice)
     agent, episode = (
-        quark(kl_coef=0.3, ent_coef=0.2, batch_size=3, n_quantiles=3),
+        quark(kl_coef=0.3, ent_coef=0.2, batch_size=3, n_quantiles=3, reference=other and tiny.model(other)),
         Transcript.of((A, B), (C, A, EOS)),
     )
     model, expected = agent.policy.lm.model, 0
@@ -67,7 +70,7 @@ def test_the_loss_against_the_formula_on_plain_forward_passes(logits_per_slice, 
             torch.distributions.Categorical(logits=each) for each in (logits, logits[:, :BEST])
         )
         reference = torch.distributions.Categorical(
-            logits=tiny.model()(torch.tensor([episode.inputs])).logits[0, 1:]
+            logits=tiny.model(other or "gpt2")(torch.tensor([episode.inputs])).logits[0, 1:]
         )
         kl = torch.distributions.kl_divergence(ordinary, reference)
         expected += (
@@ -88,10 +91,12 @@ def test_new_embeddings_are_drawn_like_the_old_ones():
     assert standard.mean(0).abs().max() < 0.2 and (standard.std(0) - 1).abs().max() < 0.2
 
 
-def test_only_the_first_round_explores_without_the_best_token():
-    agent = quark(gradient_steps=8)
+@pytest.mark.parametrize("other", [None, "llama"])
+def test_the_reference_writes_the_first_round_and_the_best_token_the_next(other):
+    agent = quark(gradient_steps=8, reference=other and tiny.model(other))
     first = agent.collect_rollout()
-    torch.testing.assert_close(first.log_probs[0], tiny.plain_log_probs(tiny.model(), first.episodes[0]))
+    expected = tiny.plain_log_probs(tiny.model(other or "gpt2"), first.episodes[0])
+    torch.testing.assert_close(first.log_probs[0, : len(expected)], expected)
     agent.train(first)
     second = agent.collect_rollout()
     prompt, completion = second.episodes[0]
@@ -101,6 +106,57 @@ def test_only_the_first_round_explores_without_the_best_token():
     torch.testing.assert_close(
         second.log_probs[0, : len(completion)], logits.log_softmax(1)[range(len(completion)), completion]
     )
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_its_reference_and_opens_without_it(tmp_path):
+    other = tiny.model("llama")
+    for source, given in [(tiny.saved(tmp_path / "other", other), {}), (other, {"reference": other})]:
+        agent = quark(reference=source, gradient_steps=1).learn(1)
+        agent.save(tmp_path / "agent")
+        loaded = Quark.load(tmp_path / "agent", tiny.envs(scorer=tiny.id_sum), device="cpu", **given)
+        for each in (agent, loaded):
+            each.learn(1, reset_num_timesteps=False)
+        assert torch.equal(tiny.weights(loaded), tiny.weights(agent))
+    torch.testing.assert_close(other.state_dict(), tiny.model("llama").state_dict(), atol=0, rtol=0)
+    without = Quark.load(tmp_path / "agent", tiny.envs(), device="cpu")
+    assert without.generate(["a"], seed=0)
+    with pytest.raises(InputError, match="Pass it to load"):
+        without.learn(1)
+
+
+def test_a_reference_that_does_not_fit_is_refused_before_any_rollout(tmp_path):
+    cases = {
+        tiny.saved(tmp_path, tiny.model(), [*tiny.WORDS[:-1], "z"]): "another vocabulary",
+        tiny.model("t5"): "both be causal",
+        tiny.model(n_positions=8): "too long",
+    }
+    for reference, message in cases.items():
+        agent = quark(reference=reference)
+        with pytest.raises(InputError, match=message):
+            agent.learn(1)
+        assert agent.num_timesteps == 0
+    with pytest.raises(InputError, match="is being trained"):
+        quark(using=(model := tiny.model()), reference=model)
+
+
+def test_validation_gives_the_worst_tokens_score_and_the_kl_from_the_reference():
+    other = tiny.model("llama")
+    validation = Validation(tiny.envs(1, prompts=["b c"], scorer=tiny.id_sum), every=1, deterministic=True)
+    agent = quark(reference=other, token_rate_factor=30).learn(1, validation)
+    model, found = agent.policy.lm.model, validation.measures
+    assert model.config.reward_token_ids == [BEST, BEST + 1, BEST + 2]
+    best, worst = (
+        model.generate(
+            torch.tensor([[token, B, C]]), max_new_tokens=4, suppress_tokens=model.config.reward_token_ids
+        )[0, 3:].tolist()
+        for token in (BEST, BEST + 2)
+    )
+    assert sum(best) != sum(worst)
+    assert [found["score"], found["worst_token_score"]] == pytest.approx(tiny.id_sum([best, worst]))
+    episode = Transcript.of((B, C), best)
+    log_ratio = agent.policy.log_probs([episode])[0].sum() - tiny.plain_log_probs(other, episode).sum().item()
+    assert found["kl"] == pytest.approx(log_ratio, abs=1e-4)
 
 
 @pytest.mark.parametrize(("target", "kl_factor", "entropy_factor"), [(1e-9, 1.1, 0.9), (1e9, 0.9, 1.1)])

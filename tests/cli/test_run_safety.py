@@ -238,6 +238,16 @@ def test_an_envs_own_prompts_are_checked_too(cli, monkeypatch):
     assert "prompts are not those" in cli("train hub --resume --accept_changes")
 
 
+def test_quarks_reference_moves_with_the_project_and_other_weights_in_it_are_a_change(cli, monkeypatch):
+    replace("job.yaml", "  pretrain: {data: sft.json, ratio: 0.25}\n", "  gradient_steps: 1\n")
+    tiny.saved(Path("other"), tiny.model(seed=1))
+    cli("train job.yaml --out quark --algo quark --agent.reference other --total_timesteps 1")
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("again")).parent)
+    assert "has changed" not in cli("train again/quark --resume --total_timesteps 60")
+    tiny.saved(Path("again/other"), tiny.model(seed=2))
+    assert "other has changed" in cli("train again/quark --resume", 2)
+
+
 def test_a_pattern_of_shards_moves_with_the_project_and_a_new_shard_is_a_change(cli, monkeypatch):
     Path("shard-0.json").write_text(json.dumps(ROWS))
     cli("train job.yaml --out shards --agent.pretrain.data shard-*.json")

@@ -33,6 +33,8 @@ _PATH_OPTIONS = (
     "intent_model",
     "teacher",
 )
+# Those with a common word for a name, by their place in a config or in its `agent` part.
+_PATH_NAMES = ("env.cache", "agent.reference", "reference")
 _TURN_OPTIONS = ("environment", "environment_factory", "tools")
 CODE_OPTIONS = ("algo", "class_path", "scorer", "wrappers", "callbacks", *_TURN_OPTIONS)
 # A word of the command that starts a tool server.
@@ -194,7 +196,7 @@ def _path_in(name: str, option: str, text: str) -> tuple[str, str]:
     if ".py:" in text:
         path, _, symbol = text.rpartition(":")
         return path, f":{symbol}"
-    return text if option in _PATH_OPTIONS or name == "env.cache" or is_script(name, text) else "", ""
+    return text if option in _PATH_OPTIONS or name in _PATH_NAMES or is_script(name, text) else "", ""
 
 
 def _module_file(module: str, folders: Sequence[str]) -> Path | None:

@@ -1,6 +1,8 @@
 """Adds tokens to a model that only ever stand before a prompt, as Quark's reward tokens do."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,6 +37,19 @@ input_ids = [model.config.reward_token_ids[0], *inputs["input_ids"]]
 def prefix_of(config: PreTrainedConfig) -> Ids:
     """The best reward token, in a model that Quark trained."""
     return tuple(getattr(config, "reward_token_ids", ())[:1])
+
+
+@contextmanager
+def under_worst_token(lm: "LanguageModel") -> Iterator[None]:
+    """Meanwhile, the worst reward token stands before each prompt, instead of the best."""
+    require(lm.prefix, "This model has no reward tokens. Name one that Quark trained.")
+    config = lm.model.config
+    ids = config.reward_token_ids
+    config.reward_token_ids = ids[::-1]
+    try:
+        yield
+    finally:
+        config.reward_token_ids = ids
 
 
 def token_matrices(lm: "LanguageModel") -> list[nn.Parameter]:
