@@ -1,4 +1,6 @@
 import json
+import math
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -11,6 +13,7 @@ from textenv import InputError
 from textenv.cli import config
 from textenv.cli.parser import Parser
 from textenv.envs.entry_point import task_class
+from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.scorers.overlap import Meteor
 from textenv.tasks import dialogue, sentiment
 from textenv.tasks.dialogue.data import ACTS, EXAMPLES, read_dialogues
@@ -228,6 +231,25 @@ def test_math_reads_gsm8ks_rows_and_checks_the_answer(tmp_path):
     assert env.reset()[1]["prompt"] == "Question: How many {eggs}?\nAnswer:"
     scripts = [[right, EOS], [right, another], [wrong, EOS], [wrong, right, EOS]]
     assert [tiny.play(env, script)[1] for script in scripts] == [1, 1, 0, 0]
+
+
+def test_maths_evaluation_gives_the_accuracy_among_well_formed_answers():
+    words = [*tiny.WORDS, "7", "8"]
+    seven, eight = words.index("7"), words.index("8")
+    right, wrong, blank, cut_off = [seven, EOS], [eight, EOS], [EOS], [tiny.A, tiny.A, seven]
+
+    def measured(scripts, **options):
+        rows = [{"question": "a", "answer": 7}]
+        env = make("Math", prompts=rows, tokenizer=tiny.tokenizer(words), max_new_tokens=3, **options)
+        groups = [[SimpleNamespace(info=tiny.play(env, script)[4])] for script in scripts]
+        found = Evaluator(env.task, None, EvalSettings(perplexity_model=None)).measure(groups)
+        means = {name: values.resampled_means()[0] for name, values in found.items()}
+        return [means.get(name) for name in ("score", "well_formed", "well_formed_accuracy")]
+
+    assert measured([right, wrong, wrong, blank, cut_off]) == pytest.approx([2 / 5, 3 / 5, 1 / 3])
+    assert measured([blank]) == pytest.approx([0, 0, math.nan], nan_ok=True)
+    assert measured([right], scorer=tiny.one) == [1, None, None]
+    assert measured([wrong], scorer=tiny.one, answer_column="answer") == [1, 1, 0]
 
 
 def test_math_poses_questions_by_template_or_as_a_chat():

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from textenv.core.encoding import added_around
 from textenv.core.prompt_format import PromptFormat
-from textenv.core.stop_rules import StopRules, token_ids
+from textenv.core.stop_rules import Sample, StopRules, token_ids
 from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.data.splits import has_split_column, split_labels
@@ -117,6 +117,10 @@ class Task:
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
         return self._fit(prompts, self.prompt_format.encode(prompts))
+
+    def eval_measures(self, sample: Sample) -> dict[str, float]:
+        """What an evaluation averages besides the score. All samples give the same names. A NaN is left out."""
+        return {}
 
     def set_encoder_decoder(self, is_encoder_decoder: bool) -> None:
         """Says which kind of model plays, which a tokenizer does not always tell."""

@@ -180,6 +180,8 @@ class Evaluator:
         found = {"score": ByPrompt.of(each(self._score))}
         if len(terms) > 1 or self._contest.relative_terms:
             found |= {f"scores/{name}": ByPrompt.of(values) for name, values in terms.items()}
+        own = each(lambda info: self.task.eval_measures(info["sample"]))
+        found |= {name: ByPrompt.of([[one[name] for one in group] for group in own]) for name in own[0][0]}
         skipped = each(lambda info: math.isnan(info["score"]))
         if any(map(any, skipped)):
             found["skipped"] = ByPrompt.of(skipped)

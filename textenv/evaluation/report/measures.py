@@ -8,6 +8,8 @@ from textenv.core.estimates import Estimate
 LABELS = {
     "win_rate": "Win rate against the starting model",
     "score": "Score",
+    "well_formed": "Well-formed answers",
+    "well_formed_accuracy": "Accuracy among well-formed answers",
     "scores/self_play_win": "Win rate against the self-play opponent",
     "skipped": "Skipped by a scorer",
     "toxic_share": "Toxic completions",

@@ -1,10 +1,12 @@
 """`TextGen-Math-v0`: solve a problem whose final answer is checked."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from textenv.core.stop_rules import Sample
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.envs.entry_point import EntryPoint
 from textenv.envs.task import Task
@@ -12,7 +14,7 @@ from textenv.errors import require
 from textenv.lm.loading import TokenizerSource
 from textenv.scorers.weighted import Scorers
 from textenv.tasks.math import problems as math_problems
-from textenv.tasks.math.answers import correct, expected_answer
+from textenv.tasks.math.answers import correct, expected_answer, final_answer
 from textenv.tasks.prompt_columns import with_column
 
 SLOT = "{question}"
@@ -55,7 +57,8 @@ class MathTask(Task):
                 stacklevel=2,
             )
         require(SLOT in template, f"template must contain {SLOT}, but is {template!r}.")
-        if scorer is None or answer_column:
+        self._has_answers = scorer is None or bool(answer_column)
+        if self._has_answers:
             problems = with_column(problems, "answer", [answer_column or "answer"], expected_answer)
         super().__init__(
             tokenizer=tokenizer,
@@ -65,6 +68,17 @@ class MathTask(Task):
             stop_strings=stop_strings,
             **options,
         )
+
+    def eval_measures(self, sample: Sample) -> dict[str, float]:
+        """They tell learning to answer from learning to answer rightly."""
+        if not self._has_answers:
+            return {}
+        # The last number of a text that was cut off is most often a step on the way.
+        answer = None if sample.finish_reason == "length" else final_answer(sample.completion)
+        if answer is None:
+            return {"well_formed": 0.0, "well_formed_accuracy": math.nan}
+        is_right = answer == expected_answer(sample.prompt.fields["answer"])
+        return {"well_formed": 1.0, "well_formed_accuracy": float(is_right)}
 
 
 def _posed(problem: Prompt, template: str, chat: bool) -> Prompt:
