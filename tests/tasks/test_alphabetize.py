@@ -1,4 +1,5 @@
 import collections
+import json
 
 import gymnasium as gym
 import pytest
@@ -6,7 +7,9 @@ import tiny
 from tiny import EOS
 
 from textenv import InputError
-from textenv.tasks.alphabetize import word_lists
+from textenv.cli import main
+from textenv.scorers.writers import LocalModel
+from textenv.tasks.alphabetize import edited_lists, word_lists
 from textenv.tasks.critique import warm_start
 from textenv.tasks.critique.editor import edit, edit_lists
 from textenv.tasks.critique.similarity import edit_distance, exact_match, improvement, similarity
@@ -140,6 +143,45 @@ def test_the_warm_start_has_the_envs_prompts_and_no_test_list():
     trained = {frozenset(row["prompt"].split(" ||| ")[0].split()[1:]) for row in rows}
     test = make(split="test").task.prompts
     assert len(test) == 600 and not trained & {frozenset(case.fields["reference"].split()) for case in test}
+
+
+def test_edited_lists_hold_what_the_critique_asks_for_even_if_it_is_wrong():
+    gold = word_lists(400, seed=3)
+    assert edited_lists(400, random_share=0) == [
+        {name: row[name] for name in ("text", "critique", "summary")} for row in gold
+    ]
+    rows = edited_lists(400, random_share=0.5)
+    drawn = [
+        (row, right) for row, right in zip(rows, gold, strict=True) if row["critique"] != right["critique"]
+    ]
+    assert 160 < len(drawn) < 220 and rows[:9] == edited_lists(9, random_share=0.5)
+    assert sum(row["summary"] != right["summary"] for row, right in drawn) > 0.8 * len(drawn)
+    assert {row["critique"].split()[1] for row, _ in drawn} == {row["critique"].split()[1] for row in gold}
+    removed = [row for row, _ in drawn if row["critique"].endswith("does not belong")]
+    assert all(len(row["summary"].split()) == len(draft_of(row).split()) - 1 for row in removed)
+    with pytest.raises(InputError, match="random_share must be from 0 to 1"):
+        edited_lists(1, random_share=2)
+
+
+@pytest.mark.slow
+def test_the_recipes_train_an_editor_and_then_a_critic_against_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny.saved(tmp_path / "start", tiny.model("t5", vocab_size=len(VOCABULARY)), VOCABULARY)
+    few = "--data.init_args.prompts.init_args.count=8"
+    assert main(["sft", "alphabetize-editor", "--model", model, few, "--out", "runs/editor"]) == 0
+    asked = []
+    write = LocalModel.__call__
+
+    def recorded(self, prompts, max_new_tokens, stop):
+        asked.extend((self.model.name_or_path, prompt) for prompt in prompts)
+        return write(self, prompts, max_new_tokens, stop)
+
+    monkeypatch.setattr(LocalModel, "__call__", recorded)
+    flags = ["--agent.n_envs=2", "--eval.n_prompts=1", "--total_timesteps=1", "--env.max_revision_tokens=2"]
+    flags += ["--model", model, "--prompts", json.dumps(word_lists(10)), "--out", "runs/ppo"]
+    assert main(["train", "alphabetize-lm", *flags]) == 0
+    assert {name for name, _ in asked} == {str(tmp_path / "runs/editor/model")}
+    assert all(prompt.count("|||") == 1 for _, prompt in asked)
 
 
 def test_rounds_mend_one_error_each():

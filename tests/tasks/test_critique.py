@@ -9,7 +9,7 @@ from textenv import InputError, ScorerError
 from textenv.cli import main
 from textenv.scorers.writers import Endpoint, LocalModel
 from textenv.tasks.alphabetize import word_lists
-from textenv.tasks.critique import warm_start
+from textenv.tasks.critique import editor_examples, warm_start
 from textenv.tasks.critique.reviser import as_writer
 from textenv.tasks.critique.scripts import apply_edit
 
@@ -217,6 +217,23 @@ def test_in_the_papers_warm_start_files_the_summary_is_the_critique():
         warm_start([TOPIC["text"]])
     with pytest.raises(InputError, match="count must be from 1 to 1"):
         warm_start([TOPIC], count=2)
+
+
+@pytest.mark.parametrize(("domain", "row"), [("topics", TOPIC), ("interscript", SCRIPT)])
+def test_an_editor_is_trained_on_the_prompts_that_the_env_gives_it(domain, row):
+    rows = [row | {"critique": "a\nb", "split": split} for split in ("train", "test")]
+    model = TaskModel()
+    last_info(make(domain=domain, prompts=rows, task_model=model, few_shot=""))
+    [[prompt]] = model.calls
+    revisions = row["summary"] if domain == "topics" else [row["summary"]]
+    assert editor_examples(rows, domain) == [{"prompt": prompt, "completion": text} for text in revisions]
+
+
+def test_an_editors_examples_need_a_critique_and_a_revision():
+    with pytest.raises(InputError, match="row 1: the critique in 'critique' must be a text"):
+        editor_examples([TOPIC])
+    with pytest.raises(InputError, match="row 1: the revision in 'summary' must be a text"):
+        editor_examples([{"text": TOPIC["text"], "critique": "a"}])
 
 
 @pytest.mark.slow

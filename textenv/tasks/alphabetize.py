@@ -6,9 +6,9 @@ from textenv.envs.entry_point import EntryPoint
 from textenv.tasks.critique import CritiqueTask
 from textenv.tasks.critique.editor import edit_lists
 from textenv.tasks.critique.reviser import WriterSource
-from textenv.tasks.critique.word_lists import word_lists
+from textenv.tasks.critique.word_lists import edited_lists, word_lists
 
-__all__ = ["AlphabetizeTask", "word_lists"]
+__all__ = ["AlphabetizeTask", "edited_lists", "word_lists"]
 
 
 class AlphabetizeTask(CritiqueTask):

@@ -1,6 +1,7 @@
 """`TextGen-Critique-v0`: write the critique that makes a frozen model revise a draft well (RL4F)."""
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,10 +18,17 @@ from textenv.scorers.writers import write
 from textenv.tasks import DATA
 from textenv.tasks.critique.cases import read_cases, with_draft
 from textenv.tasks.critique.domains import Domain, domain_named
-from textenv.tasks.critique.reviser import Reviser, RevisionScorers, WriterSource, as_writer, reads_only_ids
+from textenv.tasks.critique.reviser import (
+    Reviser,
+    RevisionScorers,
+    WriterSource,
+    as_writer,
+    reads_only_ids,
+    request,
+)
 from textenv.tasks.critique.word_lists import word_lists
 
-__all__ = ["CritiqueTask", "Round", "warm_start"]
+__all__ = ["CritiqueTask", "Round", "editor_examples", "warm_start"]
 
 DomainName = Literal["topics", "interscript", "alphabetize", "plain"]
 DEFAULT_MODEL = "google/flan-t5-small"
@@ -44,7 +52,8 @@ class CritiqueTask(Task):
     :param domain: "topics", "interscript", "alphabetize", or "plain" for any input and draft
     :param task_model: revises. A hub name or folder, a function from prompts to texts or its name as
         file.py:function, or a dict of the options of an Endpoint (with `url`) or a LocalModel.
-    :param few_shot: a text file that opens the task model's prompt; by default the domain's own examples
+    :param few_shot: a text file that opens the task model's prompt; by default the domain's own examples,
+        and with "" none
     :param cache: a file that keeps the task model's answers from run to run
     :param max_revision_tokens: the task model's token budget
     """
@@ -126,10 +135,7 @@ def warm_start(
         If they have a column `split`, only the train rows are taken.
     :param count: take only the first so many
     """
-    kind = domain_named(domain)
-    cases = read_cases(_default_cases(kind) if prompts is None else prompts, kind)
-    cases = [case for case, label in zip(cases, split_labels(cases, 0), strict=True) if label == "train"]
-    require(cases, "No row has 'train' in its split column.")
+    cases = _train_cases(prompts, domain_named(domain))
     require(count is None or 1 <= count <= len(cases), f"count must be from 1 to {len(cases)}, not {count}.")
     column = "critique" if any("critique" in case.fields for case in cases) else "summary"
     return [
@@ -137,6 +143,31 @@ def warm_start(
         for case in cases[:count]
         for critique in as_references(case.fields.get(column), f"{case.origin}: the critique in {column!r}")
     ]
+
+
+def editor_examples(
+    prompts: PromptSource | None = None, domain: DomainName = "topics"
+) -> list[dict[str, str]]:
+    """Rows for supervised training of a task model: what it reads in an env with `few_shot=""`, and the revision.
+
+    :param prompts: rows with a `critique`, and in `summary` or `reference` the revision that it asks for; by
+        default the domain's own. If they have a column `split`, only the train rows are taken.
+    """
+    kind = domain_named(domain)
+    rows = []
+    for case in _train_cases(prompts, kind):
+        critiques = as_references(case.fields.get("critique"), f"{case.origin}: the critique in 'critique'")
+        revisions = as_references(case.fields.get("reference"), f"{case.origin}: the revision in 'summary'")
+        for critique, revision in itertools.product(critiques, revisions):
+            rows.append({"prompt": request(kind, case, critique), "completion": revision})
+    return rows
+
+
+def _train_cases(prompts: PromptSource | None, domain: Domain) -> list[Prompt]:
+    cases = read_cases(_default_cases(domain) if prompts is None else prompts, domain)
+    cases = [case for case, label in zip(cases, split_labels(cases, 0), strict=True) if label == "train"]
+    require(cases, "No row has 'train' in its split column.")
+    return cases
 
 
 def _default_cases(domain: Domain) -> Sequence[Any]:

@@ -43,7 +43,7 @@ class Reviser:
         self.max_tokens = max_tokens
         self._task_model = task_model
         self._cache = cache
-        block = domain.few_shot() if few_shot is None else _read(os.fspath(few_shot))
+        block = domain.few_shot() if few_shot is None else _read_examples(os.fspath(few_shot))
         self._opening = block.strip() + SEPARATOR if block.strip() else ""
 
     @cached_property
@@ -52,11 +52,8 @@ class Reviser:
         return writer if self._cache is None else Cached(writer, self._cache)
 
     def __call__(self, cases: Sequence[Prompt], critiques: Sequence[str]) -> list[str]:
-        # On one line, a critique cannot pose as another field or example.
-        prompts = []
-        for case, critique in zip(cases, critiques, strict=True):
-            request = self.domain.request(case.fields["input"], case.fields["draft"], _one_line(critique))
-            prompts.append(self._opening + request)
+        pairs = zip(cases, critiques, strict=True)
+        prompts = [self._opening + request(self.domain, case, critique) for case, critique in pairs]
         distinct = list(dict.fromkeys(prompts))
         try:
             texts = write(self.writer, distinct, self.max_tokens, self.domain.stops)
@@ -89,6 +86,12 @@ class RevisionScorers(WeightedScorers):
         return super().__call__(revised, has_other_terms)
 
 
+def request(domain: Domain, case: Prompt, critique: str) -> str:
+    """What the task model reads after its examples."""
+    # On one line, a critique cannot pose as another field or example.
+    return domain.request(case.fields["input"], case.fields["draft"], _one_line(critique))
+
+
 def reads_only_ids(scorer: Scorer) -> bool:
     return inspect.signature(getattr(scorer, "forward", scorer)).parameters.keys() == {"completion_ids"}
 
@@ -116,7 +119,9 @@ def as_writer(source: WriterSource) -> TextGenerator:
     return source
 
 
-def _read(name: str) -> str:
+def _read_examples(name: str) -> str:
+    if not name:
+        return ""
     try:
         return files.read_text(files.locate(name), name).replace("\r\n", "\n")
     except FileNotFoundError as error:

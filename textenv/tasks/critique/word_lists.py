@@ -6,9 +6,11 @@ from typing import Any
 
 from textenv.errors import require, require_count
 from textenv.tasks import packaged
+from textenv.tasks.critique.editor import edit
 
 WORDS: list[str] = packaged("alphabetize")["words"]
 MAX_WORDS = 100
+NO_CHANGE = "no change needed"
 
 # Each changes `draft` at `word`, and returns the critique. `foreign` is a word that the list lacks.
 Corruption = Callable[[list[str], str, str, random.Random], str]
@@ -68,10 +70,37 @@ def word_lists(
     return [_row(rng.sample(WORDS, rng.randint(min_words, max_words)), errors, rng) for _ in range(count)]
 
 
+def edited_lists(count: int, *, seed: int = 3, random_share: float = 0.25) -> list[dict[str, str]]:
+    """Rows of `text` (words ||| draft), `critique` and `summary` (the draft after the edit that it asks for).
+
+    :param seed: of the lists. The env's own have the seeds 0 and 1.
+    :param random_share: of the critiques, which are drawn at random in place of the gold one. An editor that
+        only ever sees the right list as its target has no reason to read them.
+    """
+    require(0 <= random_share <= 1, f"random_share must be from 0 to 1, not {random_share}.")
+    rng = random.Random(f"critiques {seed}")
+    rows = []
+    for row in word_lists(count, seed=seed):
+        words, draft = row["text"].split(" ||| ")
+        critique = row["critique"]
+        if rng.random() < random_share:
+            critique = _random_critique(words.split(), draft.split(), rng)
+        rows.append({"text": row["text"], "critique": critique, "summary": edit(draft, critique)})
+    return rows
+
+
+def _random_critique(words: list[str], draft: list[str], rng: random.Random) -> str:
+    """Like a critic's mistakes, it is well worded and names words that are there."""
+    kind = rng.choice([*CORRUPTIONS, "none"])
+    if kind == "none":
+        return NO_CHANGE
+    return CORRUPTIONS[kind](list(words), rng.choice(words), rng.choice(draft), rng)
+
+
 def _row(words: list[str], errors: int, rng: random.Random) -> dict[str, Any]:
     answer = sorted(words)
     draft = answer
-    kind, critique = "none", "no change needed"
+    kind, critique = "none", NO_CHANGE
     is_wrong = rng.randint(0, len(CORRUPTIONS)) > 0
     while is_wrong and draft == answer:  # Two moves can undo each other.
         draft = list(answer)
