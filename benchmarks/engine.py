@@ -197,7 +197,7 @@ def run_replay() -> None:
     )
     rows, steps = 16, 512
     for stops in [], ["\n\n", "User:", "Question"]:
-        options = {
+        options: dict[str, Any] = {
             "tokenizer": tokenizer,
             "prompts": ["a"],
             "max_new_tokens": steps + 1,

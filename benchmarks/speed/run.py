@@ -87,9 +87,7 @@ def main() -> None:
     if options.iterations < 1:
         parser.error("It takes at least one iteration.")
     prompts = [prompt.text or "" for prompt in textenv.load_prompts(options.prompts)]
-    print(
-        "| Case | Side | Median s | Each | Transcript | Peak MiB | Its time over ours | Our peak over its |"
-    )
+    print("| Case | Side | Median s | Each | Tokens | Peak MiB | Its time over ours | Our peak over its |")
     print("|---" * 8 + "|")
     for name in options.cases:
         compare(name, prompts, options.iterations, options.trl_venv)

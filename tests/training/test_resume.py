@@ -49,10 +49,9 @@ def metrics(run):
 def test_a_run_stopped_by_a_signal_and_resumed_in_a_new_process_equals_an_unbroken_one(algo):
     # State that is not saved changes the experiment: https://github.com/NVIDIA-NeMo/RL/issues/2955
     name = "SIGINT" if algo == "ppo" else "SIGTERM"
-    job = jobs.write(".", algo=algo, agent=OPTIONS[algo])
-    assert jobs.status(
-        jobs.start(jobs.command, "train", job, "--out", "run", SIGNAL_AT_3=name)
-    ) == 128 + getattr(signal, name)
+    job = jobs.write(".", algo=algo, agent=OPTIONS[algo], checkpoints={"base": True})
+    stopped = jobs.start(jobs.command, "train", job, "--out", "run", SIGNAL_AT_3=name)
+    assert jobs.status(stopped) == 128 + getattr(signal, name)
     assert len(metrics("run")) == 3 and not Path("run/model").exists()
     Path("start").rename("gone")
     tiny.saved("start", tiny.model(seed=1))  # The reference comes from the checkpoint, whatever is here now.
