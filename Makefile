@@ -7,22 +7,24 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Real training where transformers' versions differ most: caches, encoder-decoders, adapters and saving.
 OLDEST_TESTS := \
 	tests/test_floors.py \
-	tests/agents/test_ppo.py::test_ppo_learns \
 	tests/agents/test_algorithms.py::test_every_policy_gradient_learns \
-	tests/agents/test_lora.py \
-	tests/cli/test_check.py \
+	tests/agents/test_lora.py::test_only_the_adapter_learns_and_the_reference_shares_the_rest \
+	tests/agents/test_lora.py::test_both_exports_load_without_textenv_and_change_nothing \
+	tests/cli/test_check.py::test_check_and_one_ppo_update_pass_on_every_family \
 	tests/lm/test_lm.py \
-	tests/supervised/test_supervised.py \
+	tests/supervised/test_supervised.py::test_sft_learns_the_mean_over_answer_and_stop_tokens_alone \
+	tests/supervised/test_supervised.py::test_the_exported_reward_model_scores_as_in_training_and_has_learned \
 	tests/training/test_checkpoints.py
 
-.PHONY: train test test-fast test-oldest lint docs install
+.PHONY: train test test-pinned test-fast test-oldest lint docs install install-dev
 
 train: $(VENV)/.installed
 	$(BIN)/textenv train toxicity --out "$(OUT)"
 
-test: $(VENV)/.installed-dev
+test: test-pinned test-oldest
+
+test-pinned: $(VENV)/.installed-dev
 	$(PYTEST)
-	$(MAKE) test-oldest
 
 test-fast: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not download"
@@ -35,13 +37,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --cache-dir .mypy_cache/scripts --ignore-missing-imports $$(find benchmarks examples -name '*.py')
+	$(BIN)/mypy $$(find benchmarks examples -name '*.py')
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/sphinx-build -W -E -q docs build/docs
 
 install: $(VENV)/.installed
+
+install-dev: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("textenv needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'

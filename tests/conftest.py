@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,9 @@ from stable_baselines3.common.logger import KVWriter, Logger
 
 # Tiny models spend longer waking a second thread than using it.
 torch.set_num_threads(1)
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A busy machine must not fail a property test, and every run tries the same examples.
 settings.register_profile(

@@ -66,13 +66,14 @@ def links(page):
 def stand_ins(tmp_path_factory):
     folder, size = tmp_path_factory.mktemp("hub"), {"vocab_size": len(WORDS)}
     causal = tiny.saved(folder / "causal", tiny.model(n_positions=512, **size), WORDS)
+    chat = tiny.saved(folder / "chat", tiny.model(n_positions=512, n_layer=4, **size), WORDS)
     labels = tiny.model(n_positions=512, id2label={0: "toxic", 1: "POSITIVE"}, **size).config
     classifier = transformers.AutoModelForSequenceClassification.from_config(labels)
     classifier = tiny.saved(folder / "classifier", classifier, WORDS)
     return {
         "distilbert/distilgpt2": causal,
         "openai-community/gpt2": causal,
-        "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
+        "HuggingFaceTB/SmolLM2-135M-Instruct": chat,
         "google/flan-t5-small": tiny.saved(folder / "t5", tiny.model("t5", **size), WORDS),
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,
         "unitary/toxic-bert": classifier,

@@ -48,11 +48,6 @@ class NormalizeScoreBase(FinalRewardBase):
         self._paid[(options or {}).get("reset_mask", slice(None))] = 0
         return super().reset(seed=seed, options=options)  # type: ignore[misc]
 
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = super().step(action)  # type: ignore[misc]
-        self._paid = np.where(np.logical_or(terminated, truncated), 0, self._paid + reward)
-        return observation, reward, terminated, truncated, info
-
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         scored = [step for step in endings if "score" in step.info and not is_skipped(step.info)]
         for reward in distributed.all_gather([float(step.reward) + self._earlier(step) for step in scored]):
@@ -67,6 +62,11 @@ class NormalizeScoreBase(FinalRewardBase):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
+
+    def _counted(self, transition: Any) -> Any:
+        _, reward, terminated, truncated, _ = transition
+        self._paid = np.where(np.logical_or(terminated, truncated), 0, self._paid + reward)
+        return transition
 
     def _earlier(self, step: FinalStep) -> float:
         return float(self._paid[step.row]) if "turns" in step.info else 0.0

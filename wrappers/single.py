@@ -19,6 +19,9 @@ class NormalizeScore(NormalizeScoreBase, FinalRewardWrapper):
     __doc__ = NormalizeScoreBase.__doc__
     state_key = "NormalizeScore"
 
+    def step(self, action: Any) -> Any:
+        return self._counted(super().step(action))
+
 
 class KLPenalty(KLPenaltyBase, FinalRewardWrapper):
     __doc__ = KLPenaltyBase.__doc__

@@ -23,6 +23,9 @@ class NormalizeScore(NormalizeScoreBase, VectorFinalRewardWrapper):
     __doc__ = NormalizeScoreBase.__doc__
     state_key = "NormalizeScore"
 
+    def step(self, actions: Any) -> Any:
+        return self._counted(super().step(actions))
+
 
 class KLPenalty(KLPenaltyBase, VectorFinalRewardWrapper):
     __doc__ = KLPenaltyBase.__doc__

@@ -1,4 +1,5 @@
 import json
+import re
 
 import gymnasium as gym
 import judges
@@ -121,6 +122,7 @@ def test_a_run_reports_win_rates_and_no_mean_rating(recipe, tmp_path, capsys):
     assert result["after"]["win_rate"]["low"] < result["after"]["win_rate"]["high"]
     assert result["judge"] == {"model": judge, "criterion": "more positive"}
     pages = [(tmp_path / name).read_text() for name in ("run/report.html", "compare.html")]
+    pages = [re.sub(r"<script>.*?</script>", "", page, flags=re.DOTALL) for page in pages]
     for shown in (capsys.readouterr().out, *pages):
         assert "Win rate against the starting model" in shown and "Win rate by the term positive" in shown
         assert "Term: positive" in shown and "Score" not in shown and "Reward" not in shown

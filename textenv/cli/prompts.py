@@ -13,8 +13,7 @@ from textenv.data import Prompt, load_prompts
 def run(arguments: Sequence[str]) -> None:
     parser = Parser("textenv prompts", __doc__)
     parser.add_argument("file", help="a file or folder of prompts, or hf://datasets/OWNER/NAME/FILE")
-    parser.add_argument("--prompt_column", help="its column that holds them, where that is not plain")
-    parser.option_names.append("prompt_column")  # Untyped, so that a column called `null` or `1` is a name.
+    parser.option("prompt_column", str | None, None, "its column that holds them, where that is not plain")
     options = parser.parse(arguments)
     prompts = load_prompts(options["file"], options["prompt_column"])
     is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
