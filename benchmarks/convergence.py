@@ -18,8 +18,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def trained(**variant: Any) -> GRPO:
     unbiased = {"scale_rewards": False, "loss_type": "dr_grpo", "kl_coef": BETA}
-    options: dict[str, Any] = COMMON | unbiased | {"learning_rate": 2e-3, "n_envs": 128, "batch_size": 64} | variant
-    return GRPO(exact.make_model(), "TextGen-Exact-v0", **options).learn(20_000)
+    options: dict[str, Any] = COMMON | unbiased | {"learning_rate": 2e-3, "n_envs": 128, "batch_size": 64}
+    return GRPO(exact.make_model(), "TextGen-Exact-v0", **options | variant).learn(20_000)
 
 
 def finished(chances: Distribution) -> tuple[Distribution, float]:
@@ -47,7 +47,8 @@ def main() -> None:
     target = exact.distribution(teacher)
     print(f"The start, from the teacher: {exact.distance(exact.make_model(), target):.3f}")
     for divergence in ("reverse_kl", "forward_kl", "jsd"):
-        options: dict[str, Any] = COMMON | {"learning_rate": 3e-3, "n_envs": 64, "batch_size": 32, "divergence": divergence}
+        options: dict[str, Any] = COMMON | {"learning_rate": 3e-3, "n_envs": 64, "batch_size": 32}
+        options["divergence"] = divergence
         agent = Distill(exact.make_model(), "TextGen-Exact-v0", teacher=teacher, **options)
         print(f"Distill, {divergence}: {exact.distance(agent.learn(total_rollouts=30), target):.3f}")
 
