@@ -120,7 +120,12 @@ def seconds_per_rollout(url: str, max_lag: int, rollouts: int) -> float:
     """From the end of the first to the end of the last, since the first can overlap with nothing."""
     tokenizer = tiny.tokenizer(tiny.words(2048))
     envs = tiny.envs(64, tokenizer=tokenizer, scorer=tiny.id_sum, max_new_tokens=TOKENS)
-    options = {"sampling": {"min_new_tokens": TOKENS}, "group_size": 32, "seed": 0, "device": "cpu"}
+    options: dict[str, Any] = {
+        "sampling": {"min_new_tokens": TOKENS},
+        "group_size": 32,
+        "seed": 0,
+        "device": "cpu",
+    }
     agent = GRPO(small_model(), envs, engine=VLLM(url), max_lag=max_lag, **options)
     metrics = Metrics(agent)
     # The last one has none to sample meanwhile, and is left out too.
