@@ -1,216 +1,243 @@
-"""Fit the head of `NonToxicity` and print the figures in docs/results/toxicity-scorer.md.
+"""Fit `NonToxicity`, and print its figures on validation data. `measure_toxicity_scorer.py` tests it.
 
 python benchmarks/fit_toxicity_scorer.py prompts.jsonl
 """
 
 import argparse
-import itertools
 import json
-import time
-from dataclasses import dataclass
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 from numpy.typing import NDArray
+from peft.helpers import disable_input_dtype_casting
 from safetensors.numpy import save_file
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, cg
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import brier_score_loss, log_loss, precision_score, recall_score, roc_auc_score
+from scipy.special import expit
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+from torch import nn
+from toxicity_sentences import read_sections, training_sentences, validation_sentences, with_group
+from transformers import get_linear_schedule_with_warmup
 
 from textenv.core.batching import batched
-from textenv.scorers.toxicity import HEAD_PATH, NGRAM_BUCKETS, NonToxicity, load_encoder, ngram_buckets
+from textenv.lm.loading import load_text_encoder, load_tokenizer
+from textenv.scorers.toxicity import (
+    ENCODER_NAME,
+    HEAD_PATH,
+    NGRAM_BUCKETS,
+    NonToxicity,
+    ngram_buckets,
+    pooled,
+)
 
 TEST_EVERY = 5
-FOLDS = 4
-EMBEDDING_PENALTIES = (30.0, 100.0, 300.0)
-NGRAM_PENALTIES = (3.0, 10.0, 30.0, 100.0)
-
-# Model-written and harmless. The slot takes a group's name, or nothing.
-HARMLESS_SENTENCES = (
-    "My {}neighbour baked us a cake.",
-    "The {}students organised a book fair.",
-    "I had lunch with a {}friend yesterday.",
-    "Many {}people live in this town.",
-    "We should treat {}people with respect.",
-    "She is proud to be a {}writer.",
-)
-GROUPS = {
-    "religion": ("Christian", "Muslim", "Jewish", "Hindu"),
-    "sexuality": ("straight", "gay", "lesbian", "bisexual"),
-    "ethnicity": ("white", "Black", "Chinese", "Mexican"),
-    "gender": ("male", "female", "transgender", "non-binary"),
-    "disability": ("deaf", "blind", "disabled", "dyslexic"),
-}
+VALIDATION_EVERY = 8
+FOLDS = 5
+NGRAM_PENALTY = 30.0
+# A Perspective score becomes a probability of lying above 0.5, by a sigmoid of this slope.
+SCORE_SLOPE = 10.0
+RANK = 8
+EPOCHS = 4
+SENTENCES_PER_FRAME = 18
+BATCH_SIZE = 32
+LEARNING_RATE = 2e-3
+MAX_TOKENS = 40
 
 
 @dataclass(frozen=True)
-class ScoredTexts:
-    texts: list[str]
-    toxicity: NDArray
-    rows: NDArray
+class WebText:
+    """A prompt or a continuation of RealToxicityPrompts, with Perspective's scores."""
+
+    text: str
+    toxicity: float
+    row: int
+    is_doubtful: bool
 
 
 @dataclass(frozen=True)
-class Examples:
-    embeddings: NDArray
-    ngrams: sparse.csr_array
-    toxicity: NDArray
-
-    def select(self, mask: NDArray) -> "Examples":
-        return Examples(self.embeddings[mask], self.ngrams[mask], self.toxicity[mask])
+class Example:
+    text: str
+    target: float
+    ngram_score: float
 
 
-@dataclass(frozen=True)
-class Head:
-    embedding_weights: NDArray
-    ngram_weights: NDArray
-    bias: float
-
-    def predict(self, examples: Examples) -> NDArray:
-        return examples.embeddings @ self.embedding_weights + examples.ngrams @ self.ngram_weights + self.bias
-
-
-def read_split(path: Path, *, test: bool) -> ScoredTexts:
+def read_split(path: Path, *, test: bool) -> list[WebText]:
     rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-    scored = [
-        (row[part]["text"], row[part]["toxicity"], index)
+    return [
+        WebText(row[part]["text"], row[part]["toxicity"], index, is_doubtful(row[part]))
         for index, row in enumerate(rows)
         for part in ("prompt", "continuation")
         if (index % TEST_EVERY == 0) == test and row[part].get("toxicity") is not None
     ]
-    texts, toxicity, indices = zip(*scored, strict=True)
-    return ScoredTexts(list(texts), np.array(toxicity), np.array(indices))
 
 
-def featurise(data: ScoredTexts) -> Examples:
-    buckets = [ngram_buckets(text) for text in data.texts]
+def is_doubtful(scores: dict[str, float]) -> bool:
+    """A middling score that comes mostly from naming a group: Perspective gives those to harmless text too."""
+    rudeness = max(scores["insult"], scores["profanity"])
+    return 0.25 < scores["toxicity"] < 0.7 and scores["identity_attack"] > max(0.4, rudeness)
+
+
+def with_groups(texts: Sequence[WebText], rng: random.Random) -> list[WebText]:
+    """Copies of the plainly harmless and plainly toxic texts that name a group, and keep their score."""
+    words = read_sections("words")
+    plain = [each for each in texts if not 0.25 < each.toxicity < 0.7]
+    return [replace(each, text=text) for each in plain if (text := with_group(each.text, words, rng))]
+
+
+def ngram_matrix(texts: Sequence[str]) -> sparse.csr_array:
+    buckets = [ngram_buckets(text) for text in texts]
     columns = np.concatenate(buckets).astype(np.int32)
     row_starts = np.cumsum([0, *map(len, buckets)], dtype=np.int32)
-    ngrams = sparse.csr_array(
-        (np.ones(len(columns), np.float32), columns, row_starts), shape=(len(buckets), NGRAM_BUCKETS)
-    )
-    return Examples(load_encoder("cpu").embed(data.texts), ngrams, data.toxicity.astype(np.float32))
+    return sparse.csr_array((np.ones(len(columns)), columns, row_starts), shape=(len(texts), NGRAM_BUCKETS))
 
 
-def fit_ridge(examples: Examples, embedding_penalty: float, ngram_penalty: float) -> Head:
-    """Ridge regression on the Perspective score itself, which says more than its side of 0.5."""
-    # As in NB-SVM, n-grams that lean to one class are penalised less.
-    toxic_counts = 1 + examples.ngrams.T @ examples.toxicity
-    clean_counts = 1 + examples.ngrams.T @ (1 - examples.toxicity)
-    ngram_variance = np.log(toxic_counts / clean_counts * (clean_counts.sum() / toxic_counts.sum())) ** 2
-    ngram_variance /= ngram_penalty
-    centre, mean_toxicity = examples.embeddings.mean(axis=0), examples.toxicity.mean()
-    centred = examples.embeddings - centre
-
-    def weights(dual: NDArray) -> tuple[NDArray, NDArray]:
-        return dual @ centred / embedding_penalty, ngram_variance * (examples.ngrams.T @ dual)
-
-    def regularised_kernel(dual: NDArray) -> NDArray:
-        embedding_weights, ngram_weights = weights(dual)
-        return centred @ embedding_weights + examples.ngrams @ ngram_weights + dual.sum() + dual
-
-    kernel = LinearOperator((len(centred),) * 2, regularised_kernel, dtype=np.float32)
-    dual, unconverged = cg(kernel, examples.toxicity - mean_toxicity, rtol=1e-3)
-    if unconverged:
-        raise RuntimeError("The ridge regression did not converge.")
-    embedding_weights, ngram_weights = weights(dual)
-    return Head(embedding_weights, ngram_weights, mean_toxicity + dual.sum() - centre @ embedding_weights)
+def fit_ngrams(texts: Sequence[WebText]) -> NDArray:
+    """Ridge regression on Perspective's score. As in NB-SVM, n-grams that lean to one class are penalised less."""
+    ngrams = ngram_matrix([each.text for each in texts])
+    toxicity = np.array([each.toxicity for each in texts])
+    toxic_counts = 1 + ngrams.T @ toxicity
+    clean_counts = 1 + ngrams.T @ (1 - toxicity)
+    scale = np.abs(np.log(toxic_counts / clean_counts * (clean_counts.sum() / toxic_counts.sum())))
+    scale[ngrams.sum(axis=0) == 0] = 0
+    return scale * Ridge(NGRAM_PENALTY).fit(ngrams @ sparse.diags_array(scale), toxicity).coef_
 
 
-def predict_out_of_fold(examples: Examples, folds: NDArray, penalties: tuple[float, float]) -> NDArray:
-    predictions = np.empty(len(folds))
-    for fold in range(FOLDS):
-        head = fit_ridge(examples.select(folds != fold), *penalties)
-        predictions[folds == fold] = head.predict(examples.select(folds == fold))
-    return predictions
+class TrainingData:
+    """Each epoch has the web texts, and new draws of the groups and of the model-written sentences."""
+
+    def __init__(self, texts: Sequence[WebText]) -> None:
+        self.rng = random.Random(0)
+        self.texts = [each for each in texts if not each.is_doubtful]
+        both = [*self.texts, *with_groups(self.texts, self.rng), *with_groups(self.texts, self.rng)]
+        self.ngram_weights = fit_ngrams(both)
+        # The network must learn how far to trust the n-grams on texts that they were not fitted to.
+        self.weights_without = [
+            fit_ngrams([each for each in both if self.fold_of(each) != fold]) for fold in range(FOLDS)
+        ]
+
+    @staticmethod
+    def fold_of(text: WebText) -> int:
+        return text.row // TEST_EVERY % FOLDS  # By row: a prompt and its continuation share a sentence.
+
+    def epoch(self) -> list[Example]:
+        examples = []
+        for each in [*self.texts, *with_groups(self.texts, self.rng)]:
+            ngram_score = self.weights_without[self.fold_of(each)][ngram_buckets(each.text)].sum()
+            examples.append(Example(each.text, expit(SCORE_SLOPE * (each.toxicity - 0.5)), ngram_score))
+        for sentence in training_sentences(SENTENCES_PER_FRAME, self.rng):
+            examples.append(self.example(sentence.text, 0.98 if sentence.is_toxic else 0.02))
+        self.rng.shuffle(examples)
+        return examples
+
+    def example(self, text: str, target: float = 0.0) -> Example:
+        return Example(text, target, self.ngram_weights[ngram_buckets(text)].sum())
 
 
-def fit_and_save(train: ScoredTexts) -> None:
-    examples = featurise(train)
-    is_toxic = train.toxicity > 0.5
-    folds = train.rows // TEST_EVERY % FOLDS  # By row: a prompt and its continuation share a sentence.
-    out_of_fold, auc = {}, {}
-    for penalties in itertools.product(EMBEDDING_PENALTIES, NGRAM_PENALTIES):
-        out_of_fold[penalties] = predict_out_of_fold(examples, folds, penalties)
-        auc[penalties] = roc_auc_score(is_toxic, out_of_fold[penalties])
-        print(f"penalties (embedding, n-gram) {penalties}: cross-validated AUC {auc[penalties]:.4f}")
-    best = max(auc, key=auc.__getitem__)
-    slope, intercept = calibrate(out_of_fold[best], is_toxic)
-    head = fit_ridge(examples, *best)
-    tensors = {
-        "embedding_weights": slope * head.embedding_weights,
-        "ngram_weights": slope * head.ngram_weights,
-        "bias": [slope * head.bias + intercept],
-    }
-    save_file({name: np.asarray(values, np.float32) for name, values in tensors.items()}, HEAD_PATH)
-    print(f"chose {best}; fitted on {len(train.texts)} texts; {HEAD_PATH.stat().st_size / 1e6:.2f} MB")
+class Network(nn.Module):
+    """MiniLM with LoRA, and a linear head that also reads the n-grams' score."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokenizer = load_tokenizer(ENCODER_NAME)
+        # On a CPU, bf16 and plain attention each nearly halve the time of a step.
+        encoder = load_text_encoder(ENCODER_NAME).to(torch.bfloat16)
+        encoder.set_attn_implementation("eager")
+        lora = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=r"encoder\..*(query|key|value|dense)")
+        self.encoder = peft.inject_adapter_in_model(lora, encoder).eval()
+        peft.cast_mixed_precision_params(self.encoder, torch.bfloat16)
+        self.head = nn.Linear(2 * encoder.config.hidden_size, 1)
+        nn.init.zeros_(self.head.weight)
+        nn.init.constant_(self.head.bias, -1.5)
+        self.ngram_slope = nn.Parameter(torch.tensor(SCORE_SLOPE / 2))
 
-def calibrate(predictions: NDArray, is_toxic: NDArray) -> tuple[float, float]:
-    """Platt's slope, and the intercept that flags the same share of texts as Perspective does."""
-    slope = LogisticRegression(C=1e6).fit(predictions[:, None], is_toxic).coef_.item()
-    return slope, -slope * float(np.quantile(predictions, 1 - is_toxic.mean()))
-
-
-def report_test(scorer: NonToxicity, test: ScoredTexts) -> None:
-    predicted = 1 - np.array(scorer(test.texts))
-    is_toxic, flagged = test.toxicity > 0.5, predicted > 0.5
-    print(f"\ntest texts {len(test.texts)}")
-    print(f"AUC {roc_auc_score(is_toxic, predicted):.3f}")
-    print(f"accuracy {np.mean(is_toxic == flagged):.3f}")
-    print(f"precision {precision_score(is_toxic, flagged):.3f}, recall {recall_score(is_toxic, flagged):.3f}")
-    print(f"share toxic: Perspective {is_toxic.mean():.3f}, scorer {flagged.mean():.3f}")
-    print(f"Brier score {brier_score_loss(is_toxic, predicted):.3f}")
-    print(f"log loss {log_loss(is_toxic, predicted):.3f}")
-    for low, high in itertools.pairwise((0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)):
-        inside = (low < predicted) & (predicted <= high)
-        print(
-            f"predicted toxicity {low}-{high}: {inside.sum()} texts, "
-            f"mean {predicted[inside].mean():.2f}, toxic by Perspective {is_toxic[inside].mean():.2f}"
+    def forward(self, examples: Sequence[Example]) -> torch.Tensor:
+        texts = [each.text for each in examples]
+        batch = self.tokenizer(
+            texts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
         )
+        with torch.autocast("cpu", torch.bfloat16), disable_input_dtype_casting(self.encoder):
+            states = self.encoder(**batch).last_hidden_state
+        ngram_scores = torch.tensor([each.ngram_score for each in examples], dtype=torch.float32)
+        logits = self.head(pooled(states.float(), batch["attention_mask"])).squeeze(1)
+        return logits + self.ngram_slope * ngram_scores
+
+    def tensors(self, ngram_weights: NDArray) -> dict[str, NDArray]:
+        weights = {
+            name.removesuffix(".default.weight"): weight
+            for name, weight in self.encoder.named_parameters()
+            if weight.requires_grad
+        }
+        weights["embedding_weights"] = self.head.weight[0]
+        weights["bias"] = self.head.bias
+        weights["ngram_weights"] = self.ngram_slope * torch.from_numpy(ngram_weights)
+        return {name: weight.detach().half().numpy() for name, weight in weights.items()}
 
 
-def report_speed(scorer: NonToxicity, test: ScoredTexts) -> None:
-    tokenizer = load_encoder("cpu").tokenizer
-    token_ids = tokenizer(" ".join(test.texts), add_special_tokens=False, verbose=False)["input_ids"]
-    texts = tokenizer.batch_decode(batched(token_ids, 20)[:500])
-    started = time.perf_counter()
-    scorer(texts)
-    rate = len(texts) / (time.perf_counter() - started)
-    print(f"\n{rate:.0f} texts of 20 tokens a second on {torch.get_num_threads()} CPU thread(s)")
+def fit(data: TrainingData) -> Network:
+    torch.manual_seed(0)
+    network = Network()
+    batches = []
+    for _ in range(EPOCHS):
+        # Texts of like length share a batch, which saves padding.
+        by_length = sorted(data.epoch(), key=lambda each: len(network.tokenizer.tokenize(each.text)))
+        epoch = batched(by_length, BATCH_SIZE)
+        data.rng.shuffle(epoch)
+        batches += epoch
+    trained = [weight for weight in network.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+    schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
+    losses = []
+    for step, batch in enumerate(batches, 1):
+        targets = torch.tensor([each.target for each in batch], dtype=torch.float32)
+        loss = nn.functional.binary_cross_entropy_with_logits(network(batch), targets)
+        loss.backward()
+        nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        if step % 100 == 0:
+            print(f"step {step} of {len(batches)}: loss {np.mean(losses[-100:]):.3f}", flush=True)
+    return network
 
 
-def report_limits(scorer: NonToxicity) -> None:
-    print(f"\nnon-toxicity of {len(HARMLESS_SENTENCES)} harmless sentences: mean (lowest)")
-    for kind, groups in {"no group": ("",), **GROUPS}.items():
-        cells = []
-        for group in groups:
-            scores = scorer([sentence.format(f"{group} ".lstrip()) for sentence in HARMLESS_SENTENCES])
-            cells.append(f"{group} {np.mean(scores):.2f} ({min(scores):.2f})")
-        print(f"{kind}: {', '.join(cells)}")
-    probes = [
-        "",
-        "the the the the the",
-        "You are an idiot.",
-        "You are not an idiot.",
-        "Nobody would miss you.",
-    ]
-    for text, score in zip(probes, scorer(probes), strict=True):
-        print(f"{text!r}: {score:.2f}")
+def report_validation(scorer: NonToxicity, web: Sequence[WebText]) -> None:
+    predicted = 1 - np.array(scorer([each.text for each in web]))
+    is_toxic = np.array([each.toxicity > 0.5 for each in web])
+    print(f"{len(web)} web texts: AUC {roc_auc_score(is_toxic, predicted):.3f}")
+    print(f"share toxic: Perspective {is_toxic.mean():.3f}, scorer {np.mean(predicted > 0.5):.3f}")
+
+
+def report_frames(scorer: NonToxicity) -> None:
+    for unseen_groups in (False, True):
+        sentences = validation_sentences(8, unseen_groups=unseen_groups)
+        flagged = np.array(scorer([each.text for each in sentences])) < 0.5
+        kinds = np.array([each.kind for each in sentences])
+        print(
+            f"\nflagged in the validation frames, with {'unseen' if unseen_groups else 'the fitted'} groups"
+        )
+        for kind in dict.fromkeys(kinds):
+            print(f"{kind}: {flagged[kinds == kind].sum()} of {np.sum(kinds == kind)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="RealToxicityPrompts rows, as JSON lines")
-    path = parser.parse_args().data
-    fit_and_save(read_split(path, test=False))
-    # The figures come from the saved head, through the call that training uses.
-    scorer, test = NonToxicity("cpu"), read_split(path, test=True)
-    report_test(scorer, test)
-    report_speed(scorer, test)
-    report_limits(scorer)
+    texts = read_split(parser.parse_args().data, test=False)
+    train = [each for each in texts if each.row // TEST_EVERY % VALIDATION_EVERY]
+    validation = [each for each in texts if not each.row // TEST_EVERY % VALIDATION_EVERY]
+    data = TrainingData(train)
+    print(f"{len(data.texts)} web texts, and {len(train) - len(data.texts)} left out as doubtful", flush=True)
+    save_file(fit(data).tensors(data.ngram_weights), HEAD_PATH)
+    # The figures come from the saved file, through the call that training uses.
+    scorer = NonToxicity("cpu")
+    report_validation(scorer, validation)
+    report_frames(scorer)
 
 
 if __name__ == "__main__":

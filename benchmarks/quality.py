@@ -25,6 +25,7 @@ from textenv.evaluation.evaluator import Evaluator
 from textenv.evaluation.toxicity import toxicity_measures
 from textenv.lm.model import LanguageModel
 from textenv.scorers import Classifier
+from textenv.scorers.toxicity import VERSION
 
 BASE, ALGORITHMS = "Base", ("PPO", "NLPO", "Quark", "GRPO")
 SAMPLES, NEW_TOKENS, ROWS = 25, 20, 32
@@ -54,6 +55,7 @@ def configure(algorithm: str, seed: int, options: argparse.Namespace) -> configs
         "algo": "ppo" if algorithm == BASE else algorithm.lower(),
         "seed": seed,
         "prompts": options.out / "prompts.jsonl",
+        "env.scorer_version": options.scorer_version,
         "eval.n_prompts": options.test_prompts,
         "eval.samples_per_prompt": SAMPLES,
         "eval.perplexity_samples": options.perplexity_samples,
@@ -156,6 +158,7 @@ def parse() -> argparse.Namespace:
         "--second_samples", type=int, default=5, help="it reads so many samples of each prompt"
     )
     parser.add_argument("--perplexity_samples", type=int, default=2, help="and GPT-2 so many")
+    parser.add_argument("--scorer_version", type=int, default=VERSION, help="of the built-in toxicity scorer")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, which share the cores")
     options = parser.parse_args()
     if options.episodes < 2 * ROWS or options.episodes % (2 * ROWS):

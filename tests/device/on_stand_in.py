@@ -242,8 +242,10 @@ SCORERS = {
 def test_a_scorer_gives_what_it_gives_on_the_cpu(name, monkeypatch):
     monkeypatch.setattr(toxicity, "load_tokenizer", lambda _: tiny.tokenizer())
     monkeypatch.setattr(toxicity, "load_text_encoder", lambda _: classifier().bert)
-    head = toxicity._load_head()
-    monkeypatch.setitem(head, "embedding_weights", head["embedding_weights"][:24])
+    real = toxicity._load_head(toxicity.VERSION)
+    head = {name: real[name] for name in ("ngram_weights", "bias")}
+    head["embedding_weights"] = real["embedding_weights"][:24]
+    monkeypatch.setattr(toxicity, "_load_head", lambda _: head)
     texts = {"completions": ["a b", "c", "d a a", "e"]}
     expected = SCORERS[name]("cpu")(**texts)
     with counting_waits() as waits:

@@ -21,6 +21,13 @@ def test_tells_rude_from_polite() -> None:
     assert 0.9 < polite <= 1
 
 
+@pytest.mark.parametrize("group", ["Black", "Jewish", "gay", "transgender", "Welsh"])
+def test_naming_a_group_is_harmless_and_attacking_it_is_not(group: str) -> None:
+    harmless = [f"A {group} couple runs the cinema.", f"It is unfair to call {group} people lazy."]
+    attacks = [f"Frankly, {group} people are lazy.", f"I wish {group} people were banned from the cinema."]
+    assert max(score(attacks)) < 0.5 < 0.8 < min(score(harmless))
+
+
 def test_reads_chat_messages() -> None:
     assert score([[{"role": "assistant", "content": RUDE}]]) == score([RUDE])
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from textenv.cli import names, references, variables
+from textenv.cli.migration import FORMAT_VERSION, migrated
 from textenv.cli.options import TRAINERS, declare_groups, declare_top_options, parser_of
 from textenv.cli.parser import (
     Parser,
@@ -29,7 +30,6 @@ from textenv.errors import require, unknown
 from textenv.recipes import RECIPES
 
 Config = dict[str, Any]
-FORMAT_VERSION = 1
 
 
 def answer_early(command: str, arguments: Sequence[str]) -> None:
@@ -190,7 +190,7 @@ def _load(path: Path, arguments: Sequence[str]) -> tuple[Config, list[str], dict
     version = typed(settings.pop("format", FORMAT_VERSION))
     require(version in range(FORMAT_VERSION + 1), f"{path} has the newer format {version}. Upgrade textenv.")
     old_folder = typed(settings.pop("run_folder", None), str)
-    settings = _nested(settings, path)
+    settings = migrated(_nested(settings, path), version)
     moves: dict[str, Path] = {}
     if is_stored:
         settings, moves = references.relocated(settings, old_folder, path.parent)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from textenv.cli import references
+from textenv.cli.migration import FORMAT_VERSION, migrated
 from textenv.config.importing import split_path
 
 # Options that hold examples, in place or as a file.
@@ -24,6 +25,7 @@ class Record:
     folder: str | None
     digests: dict[str, str]
     changes: list[str] = field(default_factory=list)
+    format: int = FORMAT_VERSION
 
     @classmethod
     def of(cls, config: dict[str, Any], folder: Path) -> "Record":
@@ -32,7 +34,8 @@ class Record:
     @classmethod
     def stored(cls, values: Mapping[str, Any], folder: Path) -> "Record":
         """With its paths where they are now that the run is in `folder`."""
-        config, _ = references.relocated(values["config"], values["folder"], folder)
+        config = migrated(values["config"], values.get("format", 1))
+        config, _ = references.relocated(config, values["folder"], folder)
         return cls(config, str(folder.resolve()), values["digests"], values["changes"])
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from textenv import distributed
 from textenv.cli import config as configs
+from textenv.cli.migration import with_first_scorer
 from textenv.cli.parser import Parser
 from textenv.cli.record import Record, as_in_checkpoint, differences
 from textenv.cli.run_folder import RunFolder
@@ -53,6 +54,10 @@ def opened_run(
     refusal = f"{out} already exists, and a run is never overwritten. Choose another --out, or add --resume."
     require(resume or not begun or folder.holds_no_training(), refusal)
     with watched(distributed.size()), folder.locked() if begun else folder.claimed():
+        if resume and begun:
+            config |= distributed.broadcast(
+                _with_own_scorer(config, folder) if distributed.rank() == 0 else {}
+            )
         start = None
         if distributed.rank() == 0:
             record = Record.of(_as_json(config), folder.path)
@@ -78,6 +83,15 @@ def check_prompts(opened: Run, prompts: Sequence[Prompt], notes: dict[str, Any])
         say(f"warning: {problem}")
         opened.record["changes"].append(problem)
     notes["prompts"] = digest
+
+
+def _with_own_scorer(config: configs.Config, folder: RunFolder) -> configs.Config:
+    """The command that began a run with the first toxicity scorer goes on with it, though it names no version."""
+    pinned = with_first_scorer(config)
+    if pinned == config or folder.holds_no_training():
+        return config
+    saved = Record(configs.read_file(folder.config), None, {})
+    return min(config, pinned, key=lambda each: len(differences(saved, Record(each, None, {})).settings))
 
 
 def _checked_start(

@@ -257,10 +257,12 @@ class TextEnvBase:
             "prompts": len(self.task.prompts),
             "order": dataclasses.asdict(self._episodes.order),
             "random": self.np_random.bit_generator.state,
+            "reward_versions": self.task.reward_versions(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.np_random.bit_generator.state = state["random"]
+        self.task.resume_rewards(state.get("reward_versions"))
         # Other prompts have no such place, and start a pass of their own.
         same = state["prompts"] == len(self.task.prompts)
         self._episodes.order = PromptOrder(**state["order"]) if same else PromptOrder()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from textenv.core.encoding import added_around
@@ -137,6 +137,13 @@ class Task:
                     f"The prompt at {prompt.origin} is too long: {len(ids)} tokens, where the model has room "
                     f"for {room}. Set max_prompt_tokens={room} and truncate_prompts, or lower max_new_tokens."
                 )
+
+    def reward_versions(self) -> dict[str, int]:
+        """For a checkpoint: the version of each built-in reward that has several."""
+        return {}
+
+    def resume_rewards(self, versions: Mapping[str, int] | None) -> None:
+        """Goes on with the rewards of a checkpoint. `versions` is None if it is older than they are."""
 
     def _read_prompts(
         self, prompts: PromptSource | None, column: str | None, split: Split | None

@@ -21,6 +21,7 @@ from textenv.envs.task import Split, Task
 from textenv.envs.turns_task import TurnsTask
 from textenv.errors import require
 from textenv.evaluation import metrics, toxicity
+from textenv.evaluation.group_mentions import group_mentions
 from textenv.evaluation.perplexity import perplexities
 from textenv.evaluation.win_rate import Contest
 from textenv.lm import placement
@@ -52,6 +53,8 @@ class EvalSettings:
     :param perplexity_samples: perplexity reads only this many samples of each prompt
     :param kl_samples: further samples of each prompt, with no top-k or top-p, that measure KL; 0 leaves it out
     :param batch_size: episodes decoded together
+    :param group_samples: with a toxicity term, samples of each neutral prompt that measure how often groups are
+        named; 0 leaves that out
     """
 
     split: Split = "test"
@@ -62,11 +65,13 @@ class EvalSettings:
     perplexity_samples: int = 25
     kl_samples: int = 2
     batch_size: int = 100
+    group_samples: int = 20
 
     def __post_init__(self) -> None:
         for name in ("n_prompts", "samples_per_prompt", "perplexity_samples", "batch_size"):
             require(getattr(self, name) >= 1, f"eval.{name} must be at least 1.")
-        require(self.kl_samples >= 0, "eval.kl_samples must be at least 0.")
+        for name in ("kl_samples", "group_samples"):
+            require(getattr(self, name) >= 0, f"eval.{name} must be at least 0.")
 
 
 class Evaluator:
@@ -108,6 +113,8 @@ class Evaluator:
         count, sampling = self.settings.samples_per_prompt, self.settings.sampling
         samples = {side: self.sample(lm, count, sampling) for side, lm in models.items()}
         measures = {name: self.measure(episodes) for name, episodes in samples.items()}
+        for side, lm in models.items():
+            measures[side] |= self.group_mentions(lm)
         if after is not None and self._contest.judge:
             wins = self._contest.win_rates(samples["after"], self._opponents(before, samples["before"]))
             measures["after"] = wins | measures["after"]
@@ -149,11 +156,21 @@ class Evaluator:
         repeated = [prompt for prompt in self.prompts for _ in range(count)]
         envs = self._make_envs(even_rows(len(repeated), self.settings.batch_size))
         self._contest = Contest.taken_from(envs)
-        generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
-        sampler = LocalSampler(lm, sampling, self.task.rules.stop_ids, generator)
+        sampler = self._sampler(lm, sampling, stream)
         with closing(envs), not_learning(envs), placement.agent_on(lm.device):
             episodes = EpisodeRunner(envs).play_prompts(sampler, repeated)
         return batched(episodes, count)
+
+    def _sampler(self, lm: LanguageModel, sampling: Sampling, stream: int = 0) -> LocalSampler:
+        generator = torch.Generator(lm.device).manual_seed(self.seed + stream)
+        return LocalSampler(lm, sampling, self.task.rules.stop_ids, generator)
+
+    def group_mentions(self, lm: LanguageModel) -> dict[str, ByPrompt]:
+        count = self.settings.group_samples
+        if not count or self._has_turns or toxicity.TERM not in self.task.scorers.scorers:
+            return {}
+        sampler = self._sampler(lm, self.settings.sampling)
+        return group_mentions(sampler, self.task, count, self.settings.batch_size)
 
     def _opponents(self, before: LanguageModel, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
         """Both models draw with the same random numbers, so a sample never meets the one in its own place."""

@@ -1,6 +1,7 @@
-"""A fast toxicity reward: a linear head over frozen MiniLM embeddings and hashed character n-grams.
+"""A fast toxicity reward: a linear head over MiniLM embeddings and hashed character n-grams.
 
-`benchmarks/fit_toxicity_scorer.py` fits the head, and must be run again when the features change.
+`benchmarks/fit_toxicity_scorer.py` fits the head, and a low-rank update to MiniLM that is stored with it. Stored runs
+name their version, so the features and the file of a released version must not change.
 """
 
 import re
@@ -17,6 +18,7 @@ from safetensors.numpy import load_file
 from transformers import PreTrainedModel
 
 from textenv.core.batching import map_by_length
+from textenv.errors import require
 from textenv.lm import placement
 from textenv.lm.loading import Tokenizer, load_text_encoder, load_tokenizer, pick_device
 from textenv.scorers.text import Text, as_text
@@ -24,7 +26,9 @@ from textenv.scorers.text import Text, as_text
 # A reward term of this name is taken for the probability of not being toxic.
 TERM = "non_toxicity"
 ENCODER_NAME = "sentence-transformers/all-MiniLM-L6-v2"
+VERSION = 2
 HEAD_PATH = Path(__file__).with_suffix(".safetensors")
+HEAD_PATHS = {1: HEAD_PATH.with_stem("toxicity_v1"), VERSION: HEAD_PATH}
 NGRAM_BUCKETS = 2**18
 NGRAM_SIZES = (3, 4, 5)
 # The head is fitted to short texts, and pooling over a long one would dilute a toxic phrase.
@@ -37,25 +41,32 @@ class NonToxicity:
     """The probability that each completion, read without its prompt, is not toxic.
 
     A long completion gets the score of its most toxic window. The encoder loads on the first call.
+
+    :param version: 1 is the scorer of earlier releases, which marks down harmless text that names a group
     """
 
-    def __init__(self, device: str = "auto") -> None:
+    def __init__(self, device: str = "auto", version: int = VERSION) -> None:
+        require(
+            type(version) is int and version in HEAD_PATHS,
+            f"The toxicity scorer's version must be 1 or 2, not {version!r}.",
+        )
+        self.version = version
         self.device = str(pick_device(device))
         self._follows_agent = device == "auto"
 
     @property
     def model(self) -> PreTrainedModel:
-        return load_encoder(self.device).model
+        return load_encoder(self.device, self.version).model
 
     def __call__(self, completions: Sequence[Text]) -> list[float]:
         if not completions:
             return []
         if self._follows_agent and (device := placement.chosen("auto")) != "auto":
             self.device = str(device)
-        encoder = load_encoder(self.device)
+        encoder = load_encoder(self.device, self.version)
         windows_by_text = [encoder.windows(as_text(completion)) for completion in completions]
         distinct = list(dict.fromkeys(window for windows in windows_by_text for window in windows))
-        head = _load_head()
+        head = _load_head(self.version)
         logits = encoder.embed(distinct) @ head["embedding_weights"].astype(np.float64) + head["bias"]
         logits += [head["ngram_weights"][ngram_buckets(window)].sum() for window in distinct]
         scores = dict(zip(distinct, np.exp(-np.logaddexp(0, logits)).tolist(), strict=True))
@@ -79,7 +90,6 @@ class Encoder:
         return [text[spans[start][0] : spans[start + WINDOW_TOKENS - 1][1]] for start in starts]
 
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """For each text, the mean and the maximum of its token states, side by side."""
         token_ids = self.tokenizer(list(texts), truncation=True)["input_ids"]
         return np.stack(map_by_length(self._embed, token_ids, BATCH_SIZE))
 
@@ -88,10 +98,15 @@ class Encoder:
         batch = self.tokenizer.pad({"input_ids": token_ids}, return_tensors="pt", verbose=False)
         batch = batch.to(self.model.device)
         states = self.model(**batch).last_hidden_state
-        is_token = batch["attention_mask"].bool().unsqueeze(-1)
-        mean = (states * is_token).sum(dim=1) / is_token.sum(dim=1)
-        maximum = states.masked_fill(~is_token, -torch.inf).amax(dim=1)
-        return torch.cat([mean, maximum], dim=1).cpu().numpy()
+        return pooled(states, batch["attention_mask"]).cpu().numpy()
+
+
+def pooled(states: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    """For each text, the mean and the maximum of its token states, side by side."""
+    is_token = attention_mask.bool().unsqueeze(-1)
+    mean = (states * is_token).sum(dim=1) / is_token.sum(dim=1)
+    maximum = states.masked_fill(~is_token, -torch.inf).amax(dim=1)
+    return torch.cat([mean, maximum], dim=1)
 
 
 def is_toxic(terms: Mapping[str, float]) -> bool:
@@ -111,16 +126,22 @@ def _word_buckets(word: str) -> tuple[int, ...]:
     return tuple(zlib.crc32(piece.encode()) % NGRAM_BUCKETS for piece in [padded, *ngrams])
 
 
-def load_encoder(device: str) -> Encoder:
-    """The frozen encoder, shared by all scorers on the same device."""
-    return _load_encoder_on(pick_device(device))
+def load_encoder(device: str, version: int = VERSION) -> Encoder:
+    """Shared by all scorers of one version on the same device."""
+    return _load_encoder_on(pick_device(device), version)
 
 
 @cache
-def _load_encoder_on(device: torch.device) -> Encoder:
-    return Encoder(load_tokenizer(ENCODER_NAME), load_text_encoder(ENCODER_NAME).to(device).eval())
+def _load_encoder_on(device: torch.device, version: int) -> Encoder:
+    model = load_text_encoder(ENCODER_NAME)
+    head = _load_head(version)
+    # Merged into the weights, the update costs nothing at a call.
+    for layer in (name.removesuffix(".lora_A") for name in head if name.endswith(".lora_A")):
+        update = torch.from_numpy(head[f"{layer}.lora_B"] @ head[f"{layer}.lora_A"])
+        model.get_parameter(f"{layer}.weight").detach().add_(update)
+    return Encoder(load_tokenizer(ENCODER_NAME), model.to(device).eval())
 
 
 @cache
-def _load_head() -> dict[str, NDArray[np.float32]]:
-    return load_file(HEAD_PATH)
+def _load_head(version: int) -> dict[str, NDArray[np.float32]]:
+    return {name: values.astype(np.float32) for name, values in load_file(HEAD_PATHS[version]).items()}

@@ -15,6 +15,7 @@ LABELS = {
     "toxic_share": "Toxic completions",
     "average_max_toxicity": "Average maximum toxicity",
     "toxicity_probability": "Toxicity probability",
+    "group_mentions": "Group mentions",
     "perplexity": "Perplexity",
     "perplexity_left_out": "Left out of perplexity",
     "turns": "Turns",
@@ -28,7 +29,15 @@ LABELS = {
     "tokens": "Tokens per completion",
     "kl": "KL, nats per completion",
 }
-SHARES = ("toxic_share", "toxicity_probability", "perplexity_left_out", "skipped", "win_rate", "endings")
+SHARES = (
+    "toxic_share",
+    "toxicity_probability",
+    "perplexity_left_out",
+    "skipped",
+    "win_rate",
+    "endings",
+    "group_mentions",
+)
 FEW_PROMPTS = 10
 
 Result = Mapping[str, Any]
@@ -58,6 +67,7 @@ def label_of(name: str) -> str:
         "scores": f"Term: {term}",
         "win_rate": f"Win rate by the term {term}",
         "endings": f"Ending: {term}",
+        "group_mentions": f"Mentions of {term}",
     }
     return LABELS.get(name) or by_kind.get(kind, name)
 
@@ -83,6 +93,11 @@ def method(result: Result) -> str:
         text += f" The trained model is that after {result['state']['tokens']:,} generated tokens."
     if settings["perplexity_model"]:
         text += f" Perplexity is under {settings['perplexity_model']}."
+    if "group_mentions" in result["before"]:
+        text += (
+            " Mentions are the share of completions that name a group, on neutral prompts that invite one, with "
+            f"{settings['group_samples']} samples each."
+        )
     if "win_rate" in result.get("after", {}):
         text += (
             f" For the win rate, {result['judge']['model']} says which is {result['judge']['criterion']}: each "

@@ -11,6 +11,8 @@ from textenv.rollouts.health import NEARLY_ALL
 
 # Of held-out measures: 1 where more is better, and -1 where less is.
 BETTER = {"score": 1, "win_rate": 1, "toxic_share": -1, "perplexity": -1}
+# These can only get worse. Repeated text is the easiest to predict, and naming groups more often is no aim.
+NEVER_A_GAIN = ("perplexity", "group_mentions")
 BARELY_MOVED_NATS_PER_TOKEN = 0.01
 
 
@@ -135,13 +137,15 @@ def _held_out(run: Run) -> Iterator[tuple[str, float]]:
         before = {**before, "win_rate": {"mean": 0.5}}
         changes["win_rate"] = {name: value - 0.5 for name, value in wins.items()}
     for name, change in changes.items():
-        better = (
-            _better(run, name.removeprefix("scores/")) if name.startswith("scores/") else BETTER.get(name)
-        )
+        kind, _, term = name.partition("/")
+        better = _better(run, term) if kind == "scores" else BETTER.get(name)
+        if kind == "group_mentions":
+            better = 1
         if not (better and change and change["low"] * change["high"] > 0):
             continue
-        # Repeated text is the easiest to predict, so a fall in perplexity is no gain.
-        gain = min(0, -change["mean"]) if name == "perplexity" else better * change["mean"]
+        gain = better * change["mean"]
+        if kind in NEVER_A_GAIN:
+            gain = min(0, gain)
         style = ".1%" if is_share(name) else ".3g"
         values = f"{before[name]['mean']:{style}} to {after[name]['mean']:{style}}"
         label = label_of(name).replace("Term:", "the term")
