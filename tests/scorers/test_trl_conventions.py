@@ -97,7 +97,9 @@ def test_trainer_state_counts_the_steps_and_knows_the_last(algorithm, options, b
     agent = tiny.agent(tiny.envs(scorer=reward), None, algorithm, **options)
     agent.learn(callback=Validation(tiny.envs(6, scorer=reward), every=3), **budget)
     last, per_epoch = agent.policy.updates, 6 * options.get("group_size", 1)
-    assert states == [(last * rollout // 3, last, 8 * rollout / per_epoch) for rollout in range(4)]
+    # Quark validates twice: under its best token and under its worst.
+    rollouts = [0, 1, 2, 3, 3] if algorithm is Quark else [0, 1, 2, 3]
+    assert states == [(last * rollout // 3, last, 8 * rollout / per_epoch) for rollout in rollouts]
 
 
 def test_kwargs_hold_trainer_state_only_for_a_scorer_that_spells_it():
