@@ -86,6 +86,10 @@ def timed(job: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def print_ratios(ratios: list[float]) -> None:
+    print(f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+
+
 def trl_rollout(work: Work, prompts: list[Any], trainer: Any) -> dict[str, Any]:
     """Four turns, each a call of `generate` on the whole transcript, as in TRL's own loop over tool calls."""
     tokenizer = trainer.processing_class
@@ -156,18 +160,18 @@ def beside_trl(work: Work, iterations: int, folder: str) -> None:
         rollout_func=lambda prompts, trainer: trl_rollout(work, prompts, trainer),
     ).train()
     # The first iteration warms up.
-    ratios = [slow / fast for slow, fast in zip(theirs[1:], ours[1:], strict=True)]
     print(f"textenv {statistics.median(ours[1:]):.2f} s, TRL {statistics.median(theirs[1:]):.2f} s")
-    print(f"ratio {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+    print_ratios([slow / fast for slow, fast in zip(theirs[1:], ours[1:], strict=True)])
 
 
-def growth() -> None:
+def growth(iterations: int) -> None:
     work = WORKS["guess"]._replace(episodes=GROUP, new_tokens=4)
-    for turns in (4, 40):
-        agent = our_agent(work, turns)
-        if turns == 4:
-            agent.collect_rollout()
-        print(f"{turns} turns: a rollout takes {timed(agent.collect_rollout):.2f} s")
+    agents = [our_agent(work, turns) for turns in (4, 40)]
+    # The first iteration warms up.
+    pairs = [[timed(agent.collect_rollout) for agent in agents] for _ in range(iterations + 1)][1:]
+    short, long = map(statistics.median, zip(*pairs, strict=True))
+    print(f"a rollout takes {short:.2f} s with 4 turns, and {long:.2f} s with 40")
+    print_ratios([slow / fast for fast, slow in pairs])
 
 
 def sleep() -> None:
@@ -183,11 +187,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=["trl", "growth", "sleep"])
     parser.add_argument("--work", choices=WORKS, default="guess", help="for the case trl")
-    parser.add_argument("--iterations", type=int, default=3, help="for the case trl")
+    parser.add_argument("--iterations", type=int, default=3, help="for the cases trl and growth")
     arguments = parser.parse_args()
     torch.set_num_threads(2)
     if arguments.case == "trl":
         with tempfile.TemporaryDirectory() as scratch:
             beside_trl(WORKS[arguments.work], arguments.iterations, scratch)
+    elif arguments.case == "growth":
+        growth(arguments.iterations)
     else:
-        {"growth": growth, "sleep": sleep}[arguments.case]()
+        sleep()

@@ -14,6 +14,7 @@ import torch
 
 from textenv.core.transcript import Ids, Transcript
 from textenv.lm.cpu.group_decoding import GroupDecoder
+from textenv.lm.cpu.shared_keys import SharedKeysDecoder, shares_keys
 from textenv.lm.decoding import Decoder, SplitDecoder
 from textenv.lm.graph_decoding import GraphDecoder
 from textenv.lm.model import LanguageModel, is_same
@@ -56,9 +57,11 @@ def _fastest(lm: LanguageModel, transcripts: Sequence[Transcript]) -> type[Decod
         fits = len(lm.prefix) + max(len(each.ids) for each in transcripts) < lm.widest_row
         return GraphDecoder if fits and not why_no_graphs(lm) else Decoder
     # In bf16, torch's attention keeps its scores in fp32, and plain products would not.
-    if lm.device.type == "cpu" and lm.precision == "fp32" and _gains_from_groups(transcripts):
-        return Decoder if _fault(lm, GroupDecoder) else GroupDecoder
-    return Decoder
+    if lm.device.type != "cpu" or lm.precision != "fp32":
+        return Decoder
+    if _gains_from_groups(transcripts) and not _fault(lm, GroupDecoder):
+        return GroupDecoder
+    return SharedKeysDecoder if shares_keys(lm) and not _fault(lm, SharedKeysDecoder) else Decoder
 
 
 def _gains_from_groups(transcripts: Sequence[Transcript]) -> bool:
@@ -83,7 +86,7 @@ def _compare(lm: LanguageModel, kind: type[Decoder]) -> str | None:
         return "it cannot be given a mask with gaps in it."
     if lm.rope_switch:
         return "LongRoPE chooses its table in Python."
-    if kind is GroupDecoder and lm.model.config.get_text_config()._attn_implementation != "sdpa":
+    if kind is not GraphDecoder and lm.model.config.get_text_config()._attn_implementation != "sdpa":
         return "its attention may do more than torch's."
     with lm.probing():
         expected = _decoded(Decoder(lm, _PROMPTS, prepack=False))

@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 
 from textenv.core.transcript import Ids
 from textenv.errors import require
+from textenv.lm.cpu.shared_keys import attending_by
 from textenv.lm.decoding import Decoder, States
 from textenv.lm.kv_cache import PreallocatedLayer
 from textenv.lm.layout import causal_mask
@@ -44,13 +45,8 @@ class GroupDecoder(Decoder):
             return super()._append(ids, real)
         mask = torch.cat([self._mask, real], dim=1)
         self._groups.mask = None if mask.all() else causal_mask(mask, torch.tensor([mask.shape[1] - 1]))
-        config = self.lm.model.config.get_text_config()
-        own = config._attn_implementation
-        config._attn_implementation = _ATTENTION
-        try:
+        with attending_by(self.lm, _ATTENTION):
             return super()._append(ids, real)
-        finally:
-            config._attn_implementation = own
 
 
 class _Groups:
