@@ -153,6 +153,18 @@ def test_a_rising_score_excuses_plain_text_for_not_ending_but_not_a_chat():
     assert alarms(rows, has_endings=True) == [("No completion finishes", 1, 4, None)]
 
 
+@pytest.mark.parametrize(("turns", "has_endings"), [(1, False), (3, True)])
+def test_a_slow_start_is_no_alarm_where_texts_need_not_end(turns, has_endings):
+    flat = [row(capped_fraction=1, turns=turns)] * 6
+    assert alarms([*flat, row(capped_fraction=1, turns=turns, score=0.9)], has_endings=has_endings) == []
+    assert alarms(flat, has_endings=has_endings) == [("No completion finishes", 1, 6, None)]
+
+
+def test_a_solved_game_with_turns_of_a_set_length_is_not_stuck():
+    cut = {"rollout/capped_fraction": 1, "rollout/turns": 3}
+    assert alarms([row() | cut, *[SOLVED | cut] * 6], has_endings=True) == []
+
+
 def test_only_a_turns_own_recent_pairs_are_repeats():
     assert repeated_pairs([Transcript.of([9], [1, 1, 1, 1, 1])]) == 3 / 4
     assert repeated_pairs([Transcript((9, 1, 2, 9, 1, 2), (1, 2, 4, 5))]) == 0

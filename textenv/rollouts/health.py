@@ -212,10 +212,11 @@ class HealthCheck:
             return
         has_enough = self._episodes >= ENOUGH_EPISODES
         has_gained = now.gain_over(first) > CLEAR_GAIN / 2
-        # Plain text need not end, and an environment reads a turn that was cut off too.
-        matters = (self.expected.has_endings and now.turns <= 1) or not has_gained
+        # Plain text need not end, and an environment reads a turn that was cut off too. There only a score that
+        # never rose is a sign, and a healthy run may take many rollouts to gain.
+        matters = (self.expected.has_endings and now.turns <= 1) or (self._is_over and not has_gained)
         is_total = share >= 0.99 and (has_enough or self._is_over) and matters
-        is_stuck = self._is_constant or (self._is_over and has_enough and not has_gained)
+        is_stuck = not has_gained and (self._is_constant or (self._is_over and has_enough))
         if is_total or (is_stuck and self.expected.needs_reward):
             yield Alarm(
                 "No completion finishes",
