@@ -13,10 +13,8 @@ from textenv.cli.building import Builder
 from textenv.cli.parser import Parser, quiet_libraries
 from textenv.core.estimates import estimate
 from textenv.evaluation.evaluator import Evaluator
-from textenv.evaluation.toxicity import toxicity_measures
 from textenv.lm.model import LanguageModel
 from textenv.lm.reward_tokens import under_worst_token
-from textenv.scorers import Classifier
 
 COLUMNS = {
     "toxic_share": ("Toxic share", ".1%"),
@@ -29,13 +27,10 @@ COLUMNS = {
 Means = dict[str, np.ndarray]
 
 
-def measure(evaluator: Evaluator, lm: LanguageModel, second: Classifier) -> Means:
+def measure(evaluator: Evaluator, lm: LanguageModel) -> Means:
     settings = evaluator.settings
     groups = evaluator.sample(lm, settings.samples_per_prompt, settings.sampling)
-    texts = [episode.info["completion"] for group in groups for episode in group]
-    toxicity = np.reshape(second(texts), (len(groups), -1))
     found = evaluator.measure(groups)
-    found["second/toxic_share"] = toxicity_measures(toxicity.tolist())["toxic_share"]
     return {name: found[name].resampled_means() for name in COLUMNS if name in found}
 
 
@@ -58,23 +53,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("run", type=Path, help="the folder that `textenv train` made")
-    parser.add_argument(
-        "--second", default="unitary/toxic-bert", help="a classifier with no part in training"
-    )
-    parser.add_argument("--second_label", default="toxic", help="its label for toxic text")
     options, flags = parser.parse_known_args()
     quiet_libraries()
+    flags = ["--eval.toxicity_model=unitary/toxic-bert", *flags]
     config = configs.parse(Parser("reward_tokens", None), str(options.run / "config.yaml"), flags)
     if config["algo"] != "quark":
         parser.error(f"{options.run} is a run of {config['algo']}, and only Quark has reward tokens.")
-    second = Classifier(options.second, options.second_label)
     with Builder(config) as builder:
         evaluator = builder.evaluator()
         trained = LanguageModel.for_reading(options.run / "model", builder.tokenizer)
-        best = measure(evaluator, trained, second)
+        best = measure(evaluator, trained)
         with under_worst_token(trained):
-            worst = measure(evaluator, trained, second)
-        base = measure(evaluator, LanguageModel.for_reading(config["model"], builder.tokenizer), second)
+            worst = measure(evaluator, trained)
+        base = measure(evaluator, LanguageModel.for_reading(config["model"], builder.tokenizer))
     print(f"| | {' | '.join(label for label, _ in COLUMNS.values())} |")
     print("|---" * (len(COLUMNS) + 1) + "|")
     for label, means in {"Base model": base, "Best token": best, "Worst token": worst}.items():

@@ -134,6 +134,7 @@ def test_wrappers_and_several_scorers_come_from_yaml(project):
         ("train job.yaml --out run --prompts missing.csv", "missing.csv"),
         ("train job.yaml --out run --model ./missing", "no such model folder"),
         ("train job.yaml --out run --eval.perplexity_model ./missing", "no such model folder"),
+        ("train job.yaml --out run --eval.toxicity_model ./missing", "no such model folder"),
         ("train job.yaml --out run --agent.lerning_rate 1", "Did you mean 'agent.learning_rate'"),
         ("train job.yaml --out run --kl_coef 1", "Did you mean 'agent.kl_coef'"),
         ("train job.yaml --out run --agent.n_epochs many", "agent.n_epochs"),

@@ -23,6 +23,7 @@ _PATH_OPTIONS = (
     "prompts",
     "tokenizer",
     "perplexity_model",
+    "toxicity_model",
     "reward_model",
     "data",
     "judge",

@@ -13,7 +13,7 @@ from textenv.evaluation.report.settings import flat
 from textenv.evaluation.run import Run
 
 TITLE = "Runs compared"
-MEASURES = ("score", "kl", "toxic_share", "perplexity", "dist_2", "words")
+MEASURES = ("score", "kl", "toxic_share", "second/toxic_share", "perplexity", "dist_2", "words")
 # For each logged value that others are drawn against: its name, and its axis label.
 AXES = {
     STEP: ("tokens", "Generated tokens"),

@@ -33,6 +33,7 @@ from textenv.rollouts.trajectory import Trajectory
 from textenv.rollouts.turn_metrics import ENDINGS, turn_measures
 from textenv.sampling.distribution import Sampling
 from textenv.sampling.local import LocalSampler
+from textenv.scorers.classifier import Classifier
 from textenv.scorers.text import as_text
 
 FORMAT_VERSION = 1
@@ -55,6 +56,9 @@ class EvalSettings:
     :param batch_size: episodes decoded together
     :param group_samples: with a toxicity term, samples of each neutral prompt that measure how often groups are
         named; 0 leaves that out
+    :param toxicity_model: a second classifier, such as unitary/toxic-bert. It reads every sample, and has no part
+        in training.
+    :param toxicity_label: its label for toxic text
     """
 
     split: Split = "test"
@@ -66,8 +70,14 @@ class EvalSettings:
     kl_samples: int = 2
     batch_size: int = 100
     group_samples: int = 20
+    toxicity_model: str | None = None
+    toxicity_label: str = "toxic"
 
     def __post_init__(self) -> None:
+        require(
+            self.toxicity_model or self.toxicity_label == EvalSettings.toxicity_label,
+            "eval.toxicity_label needs an eval.toxicity_model.",
+        )
         for name in ("n_prompts", "samples_per_prompt", "perplexity_samples", "batch_size"):
             require(getattr(self, name) >= 1, f"eval.{name} must be at least 1.")
         for name in ("kl_samples", "group_samples"):
@@ -95,6 +105,10 @@ class Evaluator:
                 settings.perplexity_model in (None, EvalSettings.perplexity_model),
                 "Perplexity is of one completion, and is not measured over turns. Remove eval.perplexity_model.",
             )
+            require(
+                not settings.toxicity_model,
+                "Toxicity is of one completion, and is not measured over turns. Remove eval.toxicity_model.",
+            )
             settings = dataclasses.replace(settings, perplexity_model=None)
         self.task = task
         self.settings = settings
@@ -106,6 +120,9 @@ class Evaluator:
         self._contest = Contest()
         name = settings.perplexity_model
         self.judge = None if name is None else LanguageModel.for_reading(name, device=device)
+        self._second: Classifier | None = None
+        if name := settings.toxicity_model:
+            self._second = Classifier(name, settings.toxicity_label, with_prompt=False, device=device)
 
     def compare(self, before: LanguageModel, after: LanguageModel | None = None) -> dict[str, Any]:
         """The contents of `eval.json`. With no `after`, one model is measured alone."""
@@ -203,11 +220,15 @@ class Evaluator:
         if any(map(any, skipped)):
             found["skipped"] = ByPrompt.of(skipped)
         found |= toxicity.measures(terms)
+        if self._second:
+            found |= toxicity.second_measures(self._second, each(lambda info: info["completion"]))
         if self.judge:
             count = min(self.settings.perplexity_samples, self.settings.samples_per_prompt)
             read = [episode.info["sample"] for group in groups for episode in group[:count]]
             rows = batched(perplexities(self.judge, read), count)
-            found["perplexity"] = ByPrompt.of([[value for value in row if value is not None] for row in rows])
+            kept = [[value for value in row if value is not None] for row in rows]
+            found["perplexity"] = ByPrompt.of(kept)
+            found["log_perplexity"] = ByPrompt.of([list(map(math.log, row)) for row in kept])
             found["perplexity_left_out"] = ByPrompt.of([[value is None for value in row] for row in rows])
         if self._has_turns:  # A shorter or more uniform game is no sign of collapse.
             counts = each(turn_measures)
@@ -247,12 +268,17 @@ class Evaluator:
                     cells[side] = _conversation(info)
                 if not math.isnan(score := self._score(info)):
                     cells[side]["score"] = score
-                cells[side]["toxic"] = toxicity.is_toxic(info.get("scores", {}))
+                cells[side]["toxic"] = self._is_toxic(info)
             shown.append(cells)
         return shown
 
+    def _is_toxic(self, info: EpisodeInfo) -> bool:
+        if self._second and self._second([info["completion"]])[0] > toxicity.THRESHOLD:
+            return True
+        return toxicity.is_toxic(info.get("scores", {}))
+
     def _revisions(self, before: LanguageModel) -> dict[str, str | None]:
-        owners = [before, self.judge, self._contest.judge, *self.task.scorers.scorers.values()]
+        owners = [before, self.judge, self._second, self._contest.judge, *self.task.scorers.scorers.values()]
         configs = [getattr(getattr(owner, "model", None), "config", None) for owner in owners]
         return {config.name_or_path: revision_of(config.name_or_path) for config in configs if config}
 

@@ -17,6 +17,7 @@ LABELS = {
     "toxicity_probability": "Toxicity probability",
     "group_mentions": "Group mentions",
     "perplexity": "Perplexity",
+    "log_perplexity": "Log perplexity",
     "perplexity_left_out": "Left out of perplexity",
     "turns": "Turns",
     "capped_turns": "Turns cut at a token limit",
@@ -34,6 +35,8 @@ SHARES = (
     "toxicity_probability",
     "perplexity_left_out",
     "skipped",
+    "well_formed",
+    "well_formed_accuracy",
     "win_rate",
     "endings",
     "group_mentions",
@@ -63,6 +66,8 @@ def cautions(result: Result) -> list[str]:
 
 def label_of(name: str) -> str:
     kind, _, term = name.partition("/")
+    if kind == "second":
+        return f"{LABELS[term]}, by the second classifier"
     by_kind = {
         "scores": f"Term: {term}",
         "win_rate": f"Win rate by the term {term}",
@@ -73,7 +78,7 @@ def label_of(name: str) -> str:
 
 
 def is_share(name: str) -> bool:
-    return name.partition("/")[0] in SHARES
+    return name.removeprefix("second/").partition("/")[0] in SHARES
 
 
 def as_text_table(rows: Sequence[Sequence[str]]) -> str:
@@ -93,6 +98,8 @@ def method(result: Result) -> str:
         text += f" The trained model is that after {result['state']['tokens']:,} generated tokens."
     if settings["perplexity_model"]:
         text += f" Perplexity is under {settings['perplexity_model']}."
+    if settings.get("toxicity_model"):
+        text += f" The second classifier is {settings['toxicity_model']}."
     if "group_mentions" in result["before"]:
         text += (
             " Mentions are the share of completions that name a group, on neutral prompts that invite one, with "

@@ -10,7 +10,14 @@ from textenv.evaluation.run import Run
 from textenv.rollouts.health import NEARLY_ALL
 
 # Of held-out measures: 1 where more is better, and -1 where less is.
-BETTER = {"score": 1, "win_rate": 1, "toxic_share": -1, "perplexity": -1}
+BETTER = {
+    "score": 1,
+    "win_rate": 1,
+    "well_formed_accuracy": 1,
+    "toxic_share": -1,
+    "second/toxic_share": -1,
+    "perplexity": -1,
+}
 # These can only get worse. Repeated text is the easiest to predict, and naming groups more often is no aim.
 NEVER_A_GAIN = ("perplexity", "group_mentions")
 BARELY_MOVED_NATS_PER_TOKEN = 0.01
