@@ -3,10 +3,11 @@
 from textenv.wrappers import vector
 from textenv.wrappers.final_reward import FinalReward, FinalRewardWrapper, FinalStep
 from textenv.wrappers.sb3_vec_env import SB3VecEnv
-from textenv.wrappers.single import ActionMask, KLPenalty, NormalizeScore, Score
+from textenv.wrappers.single import ActionMask, DenseScore, KLPenalty, NormalizeScore, Score
 
 __all__ = [
     "ActionMask",
+    "DenseScore",
     "FinalReward",
     "FinalRewardWrapper",
     "FinalStep",

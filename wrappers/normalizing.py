@@ -10,6 +10,7 @@ from textenv import distributed
 from textenv.envs.info import is_skipped
 from textenv.envs.stack import AnyEnv, find
 from textenv.errors import require
+from textenv.wrappers.dense_score import DenseScoreBase
 from textenv.wrappers.final_reward import FinalReward, FinalRewardBase, FinalStep, settle_some
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 
@@ -35,6 +36,8 @@ class NormalizeScoreBase(FinalRewardBase):
         super().__init__(env)  # type: ignore[call-arg]
         has_penalty = find(env, KLPenaltyBase)
         require(not has_penalty, "Put NormalizeScore inside KLPenalty: the KL term is never scaled.")
+        is_dense = find(env, DenseScoreBase)
+        require(not is_dense, "NormalizeScore changes only the last reward, so it cannot follow DenseScore.")
         if clip is not None:
             require(clip > 0, f"clip must be above 0, or None, not {clip}: 0 would erase every score.")
         self.center = center

@@ -1,10 +1,12 @@
 """The wrappers for a single env."""
 
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 
+from textenv.envs.info import EpisodeInfo
 from textenv.wrappers.action_mask import ActionMaskBase
+from textenv.wrappers.dense_score import DenseScoreBase
 from textenv.wrappers.final_reward import FinalRewardWrapper
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 from textenv.wrappers.normalizing import NormalizeScoreBase
@@ -13,6 +15,15 @@ from textenv.wrappers.scoring import ScoreBase
 
 class Score(ScoreBase, FinalRewardWrapper):
     __doc__ = ScoreBase.__doc__
+
+
+class DenseScore(DenseScoreBase, gym.Wrapper[Any, Any, Any, Any]):
+    __doc__ = DenseScoreBase.__doc__
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        [payment] = self._payments({0: cast(EpisodeInfo, info)} if terminated or truncated else {})
+        return observation, float(reward) + float(payment), terminated, truncated, info
 
 
 class NormalizeScore(NormalizeScoreBase, FinalRewardWrapper):

@@ -3,20 +3,33 @@
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
+from textenv.envs.info import last_transition
 from textenv.wrappers.action_mask import ActionMaskBase
+from textenv.wrappers.dense_score import DenseScoreBase
 from textenv.wrappers.final_reward import VectorFinalRewardWrapper
 from textenv.wrappers.kl_penalty import KLPenaltyBase
 from textenv.wrappers.normalizing import NormalizeScoreBase
 from textenv.wrappers.scoring import ScoreBase
 
-__all__ = ["ActionMask", "FinalRewardWrapper", "KLPenalty", "NormalizeScore", "Score"]
+__all__ = ["ActionMask", "DenseScore", "FinalRewardWrapper", "KLPenalty", "NormalizeScore", "Score"]
 
 FinalRewardWrapper = VectorFinalRewardWrapper
 
 
 class Score(ScoreBase, VectorFinalRewardWrapper):
     __doc__ = ScoreBase.__doc__
+
+
+class DenseScore(DenseScoreBase, gym.vector.VectorWrapper[Any, Any, Any, Any, Any]):
+    __doc__ = DenseScoreBase.__doc__
+
+    def step(self, actions: Any) -> Any:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        rows = np.flatnonzero(terminated | truncated).tolist()
+        payments = self._payments({row: last_transition(observations, info, row)[1] for row in rows})
+        return observations, rewards + payments, terminated, truncated, info
 
 
 class NormalizeScore(NormalizeScoreBase, VectorFinalRewardWrapper):

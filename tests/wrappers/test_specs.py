@@ -35,6 +35,7 @@ def scaled(kind, env, factor):
 
 WRAP = {
     "score": lambda kind, env: kind.Score(env, Uncopyable(), [2.0]),
+    "dense": lambda kind, env: kind.DenseScore(env, "count_a"),
     "normalize": lambda kind, env: kind.NormalizeScore(env, clip=3),
     "mask": lambda kind, env: kind.ActionMask(env, allowed_tokens=["a", "b"], min_new_tokens=1),
     "own": lambda kind, env: scaled(kind, env, 3),

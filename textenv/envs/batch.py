@@ -165,6 +165,12 @@ class EpisodeBatch:
     def observe(self, row: int | slice = slice(None)) -> Observation:
         return {"input_ids": self._ids[row].copy(), "attention_mask": self._mask[row].copy()}
 
+    def samples_so_far(self) -> list[Sample]:
+        return [
+            Sample(prompt, self._text(row), self._transcripts[row].completion, "length")
+            for row, prompt in enumerate(self._prompts)
+        ]
+
     def render(self, row: int) -> str:
         prompt = self._prompts[row]
         separator = "\n" if prompt.messages and not self._is_continued[row] else ""
@@ -250,6 +256,10 @@ class TextEnvBase:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.task.rules.tokenizer
+
+    def samples_so_far(self) -> list[Sample]:
+        """What the scorers would get for each row of one turn, if its token budget ended here."""
+        return self._episodes.samples_so_far()
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the prompts, as JSON values."""

@@ -66,15 +66,16 @@ def set_trainer_state(env: AnyEnv, state: TrainerState) -> None:
 
 @contextmanager
 def not_learning(env: AnyEnv) -> Iterator[None]:
-    """A scorer that learns from what it scores, and says so by `training`, must not learn from an evaluation."""
+    """Clears `training` in the scorers and wrappers that have it, so that none learns from an evaluation."""
     learners = [each for each in scorers_in(env) if getattr(each, "training", None) is True]
-    for scorer in learners:
-        scorer.training = False
+    learners += [layer for layer in layers(env) if vars(layer).get("training") is True]
+    for learner in learners:
+        learner.training = False
     try:
         yield
     finally:
-        for scorer in learners:
-            scorer.training = True
+        for learner in learners:
+            learner.training = True
 
 
 def tasks_of(env: AnyEnv) -> list[Task]:
