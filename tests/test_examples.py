@@ -5,7 +5,9 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import tiny
 import torch
+import transformers
 
 from textenv.cli import main
 from textenv.tasks import exact
@@ -43,3 +45,30 @@ def test_the_custom_algorithm_is_short_and_learns_from_its_yaml_file(tmp_path):
     assert json.loads((tmp_path / "run/eval.json").read_text())["change"]["score"]["mean"] > 0.2
     algorithm = runpy.run_path(str(EXAMPLES / "custom_algorithm.py"))["BestOf"]
     assert algorithm.load(next((tmp_path / "run/checkpoints").iterdir())).keep == 0.2
+
+
+def test_reasoning_gyms_problems_are_split_by_their_numbers_and_a_right_start_earns_its_share():
+    example = runpy.run_path(str(EXAMPLES / "reasoning_gym_task.py"))
+    numbers = {"train": set(), "test": set()}
+    for row in example["problems"](2000):
+        first, sign, second = row["question"].split()[-4:-1]
+        assert int(row["answer"]) == int(first) + int(sign + second)
+        numbers[row["split"]].add(frozenset([first, second]))
+    assert numbers["test"]
+    assert numbers["train"].isdisjoint(numbers["test"])
+    assert example["right_start"]([" -28", " -21", " 28", ""], ["-28"] * 4) == [1, 2 / 3, 0, 0]
+
+
+def test_the_reasoning_gym_recipe_lets_any_model_write_only_numbers(tmp_path):
+    rows = runpy.run_path(str(EXAMPLES / "reasoning_gym_task.py"))["problems"](40)
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(tmp_path / "model")
+    tiny.model("llama", vocab_size=len(tokenizer), eos_token_id=2).save_pretrained(tmp_path / "model")
+    flags = f"--model {tmp_path}/model --prompts {tmp_path}/sums.jsonl --out {tmp_path}/run"
+    flags += " --total_rollouts 1 --agent.n_envs 16 --agent.batch_size 16"
+    assert main(["train", str(EXAMPLES / "reasoning_gym_task.yaml"), *flags.split()]) == 0
+    result = json.loads((tmp_path / "run/eval.json").read_text())
+    assert {"scores/right_start", "well_formed_accuracy"} <= set(result["after"])
+    written = set("".join(sample["before"]["text"] for sample in result["samples"]))
+    assert set() < written <= set(" -0123456789")
