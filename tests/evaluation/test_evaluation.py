@@ -78,7 +78,9 @@ def test_perplexity_reads_only_the_completion_and_leaves_out_blanks_and_outliers
 def test_log_perplexity_is_the_mean_of_each_completions_logarithm():
     measuring = evaluator(samples_per_prompt=2)
     measuring.judge = lm(torch.eye(len(tiny.WORDS))[A] * math.log(15))  # "a" has 1/2, and each other 1/30.
-    likely, unlikely = (measuring.sample(always(token), 1, measuring.settings.sampling) for token in (A, A + 1))
+    likely, unlikely = (
+        measuring.sample(always(token), 1, measuring.settings.sampling) for token in (A, A + 1)
+    )
     found = measuring.measure([first + second for first, second in zip(likely, unlikely, strict=True)])
     assert mean(found["perplexity"]) == pytest.approx((2 + 30) / 2)
     assert mean(found["log_perplexity"]) == pytest.approx(math.log(2 * 30) / 2)
