@@ -31,8 +31,10 @@ def ends_right(completion_ids):
     return [float(ids[-1] == EOS and D in ids) for ids in completion_ids]
 
 
-def _agent(scorer, max_new_tokens, words=WORDS, algorithm=PPO, **options):
-    envs = tiny.envs(32, tokenizer=tiny.tokenizer(words), scorer=scorer, max_new_tokens=max_new_tokens)
+def _agent(scorer, max_new_tokens, words=WORDS, algorithm=PPO, prompts=tiny.PROMPTS, **options):
+    envs = tiny.envs(
+        32, tokenizer=tiny.tokenizer(words), prompts=prompts, scorer=scorer, max_new_tokens=max_new_tokens
+    )
     options = {"n_epochs": 1, "batch_size": 32} | options
     return tiny.agent(envs, tiny.model(vocab_size=len(words)), algorithm, **options)
 
@@ -48,9 +50,12 @@ FAULTY = {
 }
 HEALTHY = {
     "steady": (lambda seed: _agent(wordy, 10, learning_rate=2e-3, seed=seed), 16),
+    # With several prompts, rounding decides whether the answer is found for all of them.
     "one answer": (
-        lambda seed: _agent(right_answer, 8, tiny.WORDS, GRPO, learning_rate=5e-3, kl_coef=0.001, seed=seed),
-        30,
+        lambda seed: _agent(
+            right_answer, 8, tiny.WORDS, GRPO, ["b c"], learning_rate=4e-3, kl_coef=0.001, seed=seed
+        ),
+        50,
     ),
     "groups": (lambda seed: _agent(ends_right, 8, tiny.WORDS, GRPO, learning_rate=3e-3, seed=seed), 24),
 }

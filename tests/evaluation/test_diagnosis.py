@@ -66,8 +66,9 @@ def test_a_healthy_run_raises_no_alarm(name, tmp_path):
     assert given == []
     assert re.match(r"\|The score rose from \S+ to \S+, with no warning\|", verdict_text(tmp_path))
     if name == "one answer":
-        diversity = logged_line(tmp_path, "rollout/distinct_pairs")
-        assert diversity[30] < diversity[1] / 4 and logged_line(tmp_path, "rollout/score")[30] > 0.9
+        diversity = list(logged_line(tmp_path, "rollout/distinct_pairs").values())
+        score = list(logged_line(tmp_path, "rollout/score").values())
+        assert np.median(diversity[-9:]) < diversity[0] / 4 and np.median(score[-9:]) > 0.9
 
 
 @pytest.mark.parametrize("by", ["Distill", "KLPenalty"])
