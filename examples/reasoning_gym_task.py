@@ -9,7 +9,6 @@ Any generator whose answers are numbers can take the place of `chain_sum`.
 
 import argparse
 import json
-import os
 import re
 import zlib
 from pathlib import Path
@@ -37,8 +36,11 @@ def problems(count: int) -> list[dict[str, str]]:
 
 def right_start(completions: list[str], answer: list[str]) -> list[float]:
     """The share of the answer that is right before the first mistake, so that a right sign already earns some."""
-    pairs = zip(completions, answer, strict=True)
-    return [len(os.path.commonprefix([text.strip(), right])) / len(right) for text, right in pairs]
+    shares = []
+    for text, right in zip(completions, answer, strict=True):
+        starts = [right[:length] for length in range(1, len(right) + 1)]
+        shares.append(sum(map(text.strip().startswith, starts)) / len(right))
+    return shares
 
 
 def main() -> None:

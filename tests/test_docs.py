@@ -173,6 +173,7 @@ def test_training_commands_have_valid_settings(tmp_path, monkeypatch, parsed):
     commands = [line for line in commands if not re.search(r"RECIPE|--algo NAME|FILE|\.\.\.", line)]
     monkeypatch.chdir(tmp_path)
     save_files(DOCS / "guides/turns.md")
+    Path("examples").symlink_to(ROOT / "examples")
     for index, line in enumerate(commands):
         assert main([*shlex.split(line, comments=True), "--out", f"run{index}"]) == 0, line
     assert len(parsed) == len(commands) > 20
