@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from textenv.core.token_mask import TokenMask
 from textenv.core.transcript import read_observation
 from textenv.envs.stack import AnyEnv, mask_reader, rules_of
-from textenv.errors import InputError, require
+from textenv.errors import InputError
 from textenv.wrappers.action_spaces import random_tokens
+from textenv.wrappers.kinds import require_same_kind
 from textenv.wrappers.specs import RecordsArguments
 
 
@@ -29,10 +29,7 @@ class ActionMaskBase(RecordsArguments):
         allowed_tokens: Sequence[int | str] | None = None,
         min_new_tokens: int = 0,
     ) -> None:
-        require(
-            isinstance(env, gym.Env) == isinstance(self, gym.Env),
-            "Use wrappers.ActionMask on a single env, and wrappers.vector.ActionMask on a vector env.",
-        )
+        require_same_kind(self, env)
         super().__init__(env)  # type: ignore[call-arg]
         rules = rules_of(env)
         self.token_mask = TokenMask(rules, banned_words, allowed_tokens, min_new_tokens)

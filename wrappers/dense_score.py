@@ -4,18 +4,18 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from torch import nn
 
 from textenv.envs.batch import TextEnvBase
 from textenv.envs.info import EpisodeInfo, is_skipped
 from textenv.envs.stack import AnyEnv, find, scorer_groups
+from textenv.envs.state import has_state
 from textenv.envs.turns_task import TurnsTask
 from textenv.errors import ScorerError, require, require_choice
 from textenv.scorers.elo import EloTournament
 from textenv.scorers.weighted import WeightedScorers
 from textenv.wrappers.final_reward import FinalRewardBase
+from textenv.wrappers.kinds import require_same_kind
 from textenv.wrappers.scoring import ScoreBase
 from textenv.wrappers.specs import RecordsArguments
 
@@ -31,10 +31,7 @@ class DenseScoreBase(RecordsArguments):
     """
 
     def __init__(self, env: AnyEnv, term: str, min_risk: float | None = None) -> None:
-        require(
-            isinstance(env, gym.Env) == isinstance(self, gym.Env),
-            "Use wrappers.DenseScore on a single env, and wrappers.vector.DenseScore on a vector env.",
-        )
+        require_same_kind(self, env)
         super().__init__(env)  # type: ignore[call-arg]
         if min_risk is not None:
             require(0 < min_risk < 1, f"min_risk must be between 0 and 1, or None, not {min_risk}.")
@@ -44,9 +41,8 @@ class DenseScoreBase(RecordsArguments):
         require_choice("term", term, groups)
         scorer, weight = groups[term].scorers[term], groups[term].weights[term]
         require(weight, f"The term {term!r} has a weight of 0, so DenseScore would pay nothing.")
-        has_state = hasattr(scorer, "state_dict") and not isinstance(scorer, nn.Module)
         require(
-            not has_state and not isinstance(scorer, EloTournament),
+            not has_state(scorer) and not isinstance(scorer, EloTournament),
             f"DenseScore cannot pay {term!r}: its score of one text depends on the others that it is given.",
         )
         self.scorers = WeightedScorers({term: scorer}, {term: weight})

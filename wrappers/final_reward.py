@@ -8,7 +8,7 @@ import numpy as np
 
 from textenv.envs.info import EpisodeInfo, Observation, is_skipped, last_transition
 from textenv.envs.stack import AnyVectorEnv
-from textenv.errors import require
+from textenv.wrappers.kinds import require_same_kind
 from textenv.wrappers.specs import RecordsArguments
 
 
@@ -46,8 +46,7 @@ class FinalRewardWrapper(FinalRewardBase, gym.Wrapper[Any, Any, Any, Any]):
     """Changes the last reward of each episode of a single env. A subclass writes `settle`."""
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
-        name = type(self).__name__
-        require(isinstance(env, gym.Env), f"For a vector env, use textenv.wrappers.vector.{name}.")
+        require_same_kind(self, env)
         super().__init__(env)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -65,8 +64,7 @@ class VectorFinalRewardWrapper(FinalRewardBase, gym.vector.VectorWrapper[Any, An
     """Changes the last rewards of a vector env. `settle` gets all the episodes that end in one step."""
 
     def __init__(self, env: AnyVectorEnv) -> None:
-        name = type(self).__name__
-        require(isinstance(env, gym.vector.VectorEnv), f"For a single env, use textenv.wrappers.{name}.")
+        require_same_kind(self, env)
         super().__init__(env)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:

@@ -151,3 +151,10 @@ def test_maskable_ppo_takes_a_large_action_space():
 def test_impossible_masks_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         wrappers.ActionMask(tiny.env(), **options)
+
+
+def test_the_wrong_kind_names_the_right_one():
+    with pytest.raises(InputError, match=r"use textenv\.wrappers\.vector\.ActionMask"):
+        wrappers.ActionMask(tiny.envs())
+    with pytest.raises(InputError, match=r"use textenv\.wrappers\.ActionMask"):
+        wrappers.vector.ActionMask(tiny.env())

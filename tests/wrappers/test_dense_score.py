@@ -114,7 +114,7 @@ class Remembers:
         (lambda: wrappers.DenseScore(tiny.env(), "count_b"), "count_b.*count_a"),
         (lambda: wrappers.DenseScore(tiny.env(), "count_a", min_risk=1), "between 0 and 1"),
         (lambda: wrappers.DenseScore(tiny.env(scorer_weights=[0]), "count_a"), "weight of 0"),
-        (lambda: wrappers.DenseScore(tiny.envs(), "count_a"), "on a vector env"),
+        (lambda: wrappers.DenseScore(tiny.envs(), "count_a"), "For a vector env"),
         (lambda: wrappers.DenseScore(games.env(scorer=tiny.one), "one"), "one turn"),
         (lambda: wrappers.DenseScore(tiny.env(scorer=Remembers()), "Remembers"), "depends on the others"),
         (lambda: wrappers.DenseScore(wrappers.DenseScore(tiny.env(), "count_a"), "count_a"), "already pays"),

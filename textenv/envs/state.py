@@ -27,10 +27,13 @@ def load_env_state(env: AnyEnv, state: Mapping[str, Any]) -> None:
             warnings.warn(f"{problem}, so that state is dropped.", TrainingWarning, stacklevel=2)
 
 
-def _stateful(env: AnyEnv) -> Iterator[tuple[str, Any]]:
+def has_state(scorer: object) -> bool:
     # Every torch module has a `state_dict`, and a scorer that is one is most often a large, fixed model.
-    scorers = [scorer for scorer in scorers_in(env) if not isinstance(scorer, nn.Module)]
-    scorers = [scorer for scorer in scorers if hasattr(scorer, "load_state_dict")]
+    return hasattr(scorer, "state_dict") and not isinstance(scorer, nn.Module)
+
+
+def _stateful(env: AnyEnv) -> Iterator[tuple[str, Any]]:
+    scorers = [each for each in scorers_in(env) if has_state(each) and hasattr(each, "load_state_dict")]
     seen: Counter[str] = Counter()
     for part in [*layers(env), *scorers]:
         is_stock = isinstance(part, gym.wrappers.NormalizeReward | gym.wrappers.vector.NormalizeReward)
