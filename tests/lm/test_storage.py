@@ -98,6 +98,35 @@ def test_a_head_in_bf16_is_used_in_fp32_slice_by_slice(monkeypatch):
     assert all(torch.allclose(*pair, atol=1e-5) for pair in zip(found, expected, strict=True))
 
 
+class ProductDtypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "addmm", "gemm_4bit"):
+            self.seen.add(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("weights", ["bf16", "nf4"])
+def test_a_cpu_without_bf16_kernels_gets_the_same_results_from_products_in_fp32(weights, monkeypatch):
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 32).bfloat16().requires_grad_(False)
+    if weights == "nf4":
+        nf4.pack(layer, torch.device("cpu"))
+    inputs = torch.randn(2, casting.MIN_WIDENED_TOKENS // 2, 64, requires_grad=True)
+    results = {}
+    for has_kernels, dtype in (True, torch.bfloat16), (False, torch.float32):
+        monkeypatch.setattr(casting, "cpu_multiplies_bf16", lambda answer=has_kernels: answer)
+        with ProductDtypes() as products:
+            with torch.autocast("cpu", torch.bfloat16):
+                outputs = casting.linear(layer, inputs)
+            results[dtype] = outputs, *torch.autograd.grad(outputs.sum(), inputs)
+        assert products.seen == {dtype}
+    torch.testing.assert_close(results[torch.float32], results[torch.bfloat16], rtol=2**-7, atol=2**-7)
+
+
 @pytest.mark.parametrize("weights", ["bf16", "nf4"])
 def test_a_callers_model_still_runs_alone_and_a_borrowed_one_is_unchanged(weights):
     model = tiny.model()

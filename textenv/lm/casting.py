@@ -18,6 +18,8 @@ from textenv.lm.patching import Forwards
 
 # A larger weight, such as a head, is cast in slices.
 WEIGHTS_PER_SLICE = 2**23
+# With fewer tokens, casting a weight to fp32 costs more than its faster product saves.
+MIN_WIDENED_TOKENS = 8
 
 
 def arithmetic(tensor: torch.Tensor) -> torch.dtype:
@@ -36,12 +38,15 @@ def linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     dtype = arithmetic(inputs)
     inputs = inputs.to(dtype)
     bias = None if layer.bias is None else layer.bias.to(dtype)
-    if nf4.is_packed(layer):
-        return nf4.linear(layer, inputs, bias)
-    weight = _matrix(layer)
-    if weight.dtype == dtype or layer.weight.requires_grad:
-        return nn.functional.linear(inputs, weight.to(dtype), bias)
-    return _FrozenLinear.apply(inputs, weight, bias)
+    if _is_faster_in_fp32(layer, inputs):
+        with torch.autocast("cpu", enabled=False):
+            return _product(layer, inputs.float(), None if bias is None else bias.float()).to(dtype)
+    return _product(layer, inputs, bias)
+
+
+@functools.cache
+def cpu_multiplies_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def frozen_linears(modules: Iterable[Any]) -> Forwards:
@@ -58,6 +63,25 @@ def cast_once(layer: Any, dtype: torch.dtype) -> Forwards:
     return {
         layer: functools.partial(nn.functional.linear, weight=_matrix(layer).detach().to(dtype), bias=bias)
     }
+
+
+def _is_faster_in_fp32(layer: Any, inputs: torch.Tensor) -> bool:
+    """Without kernels for bf16, a product takes ten times as long. Either way its sums are in fp32."""
+    if not inputs.is_cpu or inputs.dtype != torch.bfloat16 or cpu_multiplies_bf16():
+        return False
+    if nf4.is_packed(layer):  # At any size, so that sampling and training unpack the same numbers.
+        return True
+    is_narrow = layer.weight.dtype == torch.bfloat16 and not layer.weight.requires_grad
+    return is_narrow and inputs.shape[:-1].numel() >= MIN_WIDENED_TOKENS
+
+
+def _product(layer: Any, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if nf4.is_packed(layer):
+        return nf4.linear(layer, inputs, bias)
+    weight = _matrix(layer)
+    if weight.dtype == inputs.dtype or layer.weight.requires_grad:
+        return nn.functional.linear(inputs, weight.to(inputs.dtype), bias)
+    return _FrozenLinear.apply(inputs, weight, bias)
 
 
 def _matrix(layer: Any) -> torch.Tensor:
