@@ -4,6 +4,7 @@ python benchmarks/memory.py formula     # prints the table for 1.5B and 7B weigh
 python benchmarks/memory.py measure     # trains random models of SmolLM2's shapes, each in new processes
 python benchmarks/memory.py weights     # a whole LoRA run on SmolLM2-360M in fp32, bf16 and nf4
 python benchmarks/memory.py growth      # 2,000 updates of a tiny model
+python benchmarks/memory.py prompts csv # reads a million prompts; or jsonl
 
 It reads /proc, so it needs Linux.
 """
@@ -14,6 +15,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ import torch
 import transformers
 
 from textenv.agents import PPO
+from textenv.data import load_prompts
 from textenv.lm import memory, nf4
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 
@@ -203,6 +206,23 @@ def growth() -> None:
     agent.learn(10**9, note)
 
 
+def read_prompts(suffix: str) -> None:
+    header, row = {
+        "csv": ("prompt,number\n", "{},{}\n"),
+        "jsonl": ("", '{{"prompt": "{}", "number": {}}}\n'),
+    }[suffix]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"prompts.{suffix}")
+        with path.open("w", encoding="utf-8") as file:
+            file.write(header)
+            file.writelines(row.format(f"Tell me a story about the number {n:07}", n) for n in range(10**6))
+        libraries = _status("VmRSS")
+        start = time.perf_counter()
+        prompts = load_prompts(path)
+        seconds = time.perf_counter() - start
+    print(f"{len(prompts):,} prompts: {seconds:.0f} s, {1024 * (_status('VmHWM') - libraries):.0f} MiB")
+
+
 def _spread(completion_ids: list[list[int]]) -> list[float]:
     return [sum(ids) % 5 for ids in completion_ids]
 
@@ -213,7 +233,7 @@ def _status(field: str) -> float:
 
 if __name__ == "__main__":
     commands: dict[str, Any] = {"formula": large_models, "measure": measure, "one": one, "growth": growth}
-    commands |= {"weights": narrow_weights, "whole-run": whole_run}
+    commands |= {"weights": narrow_weights, "whole-run": whole_run, "prompts": read_prompts}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])
