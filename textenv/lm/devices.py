@@ -1,6 +1,7 @@
 """Picks a device, copies to and from it, and allocates on the CPU."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -15,6 +16,7 @@ from textenv.errors import InputError, require
 # From this size, numpy asks Linux for huge pages. Torch does not, and its page faults then cost a second a GiB.
 HUGE_BYTES = 2**22
 _ALIGNMENT = 64
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
@@ -90,10 +92,22 @@ def as_bits(marks: torch.Tensor) -> torch.Tensor:
     return (octets * values).sum(2, dtype=torch.uint8)
 
 
+@functools.cache
+def keep_freed_memory() -> None:
+    """Makes glibc keep a pass's activations for the next pass, since new pages can cost more than the arithmetic."""
+    _set_malloc_option(_M_TRIM_THRESHOLD, -1)
+    _set_malloc_option(_M_MMAP_THRESHOLD, 2**25)
+
+
 def return_freed_memory(from_bytes: int) -> None:
     """Makes glibc return freed blocks of this size or more to the system, from now on."""
+    keep_freed_memory()  # It acts only once, so it cannot undo this later.
+    _set_malloc_option(_M_MMAP_THRESHOLD, from_bytes)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, from_bytes)
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def empty_on_cpu(*shape: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from textenv.lm.adapters import LowRank, low_rank_of, replaceable_modules
-from textenv.lm.devices import empty_on_cpu
+from textenv.lm.devices import empty_on_cpu, keep_freed_memory
 from textenv.lm.forward.linear import Linear, add_low_rank, is_large, onednn_beats_mkl, onednn_product
 from textenv.lm.modules import Forwards
 from textenv.lm.sharding import own_rows
@@ -58,6 +58,7 @@ def in_place_layers(model: nn.Module) -> Forwards:
     """Returns the forwards. There are none with gradients outside `gradients_in_place`."""
     if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and _graph.get() is None):
         return {}
+    keep_freed_memory()
     forwards: Forwards = {}
     for module in replaceable_modules(model):
         if _is_watched(getattr(module, "weight", None)):

@@ -90,7 +90,9 @@ def pack_sequences(episodes: Sequence[Transcript], device: torch.device, lazy: b
 
 
 def split_by_tokens(texts: Sequence[Sequence[Ids]], budget: int, shares: bool = True) -> list[range]:
-    """Cuts texts, in order, into runs of at most `budget` tokens. A text is the keys of its segments.
+    """Cuts texts into runs of at most `budget` tokens. A text is the keys of its segments.
+
+    The largest run comes first, so that the others fit in the memory that it frees.
 
     :param shares: a start that a key has in common with the one before it counts once
     """
@@ -104,7 +106,7 @@ def split_by_tokens(texts: Sequence[Sequence[Ids]], budget: int, shares: bool = 
     while (start := runs[-1].stop) < len(texts):
         fits = max(start + 1, int(before.searchsorted(before[start] + budget - lost[start], "right")) - 1)
         runs.append(range(start, min(range(fits, (start + fits) // 2, -1), key=lambda at: lost[at])))
-    return runs[1:]
+    return sorted(runs[1:], key=lambda run: before[run.start] - lost[run.start] - before[run.stop])
 
 
 def split_by_length(lengths: dict[int, int], budget: int) -> list[list[int]]:
