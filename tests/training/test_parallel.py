@@ -23,7 +23,7 @@ from textenv.agents.callbacks import Validation
 from textenv.errors import PeerError
 from textenv.lm.sharding import is_sharded, local
 from textenv.sampling import VLLM
-from textenv.supervised import SFT, RewardTrainer
+from textenv.supervised import DPO, SFT, RewardTrainer
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +89,7 @@ def trainers(**options):
     return {
         "sft": SFT("start-t5", PAIRS, **options),
         "reward": RewardTrainer("start-gpt2", PAIRS, lm_coef=0.5, **options),
+        "dpo": DPO("start-gpt2", PAIRS, **options),
     }
 
 

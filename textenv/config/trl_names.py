@@ -49,8 +49,13 @@ OURS = {
     "use_vllm": "agent.engine",
     "value_model": "agent.critic.model",
 }
-# Those of `sft` and `train-reward` that differ.
-_SUPERVISED = {"num_train_epochs": "n_epochs", "train_dataset": "data", "max_length": "max_tokens"}
+# Those of `sft`, `train-reward` and `dpo` that differ.
+_SUPERVISED = {
+    "num_train_epochs": "n_epochs",
+    "train_dataset": "data",
+    "max_length": "max_tokens",
+    "eval_steps": "eval_every",
+}
 
 
 def unknown_option(name: str, known: Collection[str]) -> InputError:

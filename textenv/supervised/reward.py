@@ -3,17 +3,16 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from textenv.config.options import option
-from textenv.core.estimates import ByPrompt, Estimate, estimate
+from textenv.core.estimates import Estimate
 from textenv.core.prompt_format import as_conversation, template_options
 from textenv.core.transcript import Ids, Transcript, shared_length
-from textenv.data import Pair, Prompt, PromptSource, load_pairs
+from textenv.data import Pair, PromptSource, load_pairs
 from textenv.errors import require
 from textenv.lm.export.model import round_to
 from textenv.lm.load.dtypes import kept_in_fp32
@@ -23,7 +22,7 @@ from textenv.lm.modules import light_copy
 from textenv.lm.reward_models import ClassifierReward, DecoderReward, is_decoder_only
 from textenv.scorers.classifier import encode_text, shortened, token_limit
 from textenv.scorers.text import Text
-from textenv.supervised.trainer import Trainer
+from textenv.supervised.trainer import Trainer, preference_measures, split_key
 from textenv.training.learner import LossTerm
 
 
@@ -60,13 +59,7 @@ class RewardTrainer(Trainer[EncodedPair]):
 
     def evaluate(self) -> dict[str, Estimate | None]:
         """Measures the loss, and the share of pairs whose chosen answer scores higher. A tie counts as half."""
-        with torch.no_grad():
-            margins = torch.tensor(self._measured(lambda pairs: self._read(pairs)[0].tolist()))
-        measures = {"accuracy": (margins.sign() + 1) / 2, "loss": -torch.nn.functional.logsigmoid(margins)}
-        return {
-            name: estimate(ByPrompt.of(values[:, None].tolist()).resampled_means())
-            for name, values in measures.items()
-        }
+        return preference_measures(torch.tensor(self._measured(lambda pairs: self._read(pairs)[0].tolist())))
 
     def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes what `AutoModelForSequenceClassification` and `Classifier` load."""
@@ -102,8 +95,7 @@ class RewardTrainer(Trainer[EncodedPair]):
         self.data_summary = loaded.summary()
         if self._cut:
             self.data_summary += f"; cut {self._cut} to {self._limit} tokens"
-        prompts = [replace(pair.prompt or Prompt(pair.chosen), fields=pair.fields) for pair in loaded.items]
-        self._split(encoded, prompts)
+        self._split(encoded, [split_key(pair) for pair in loaded.items])
 
     def _encode(self, pair: Pair) -> EncodedPair:
         prompt = pair.prompt and (as_conversation(pair.prompt) if self.as_chat else pair.prompt)

@@ -1,22 +1,18 @@
 """Supervised fine-tuning (behaviour cloning): the start that reinforcement learning improves on."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from textenv.core.answers import AnswerFormat
 from textenv.core.estimates import ByPrompt, Estimate, estimate
-from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
 from textenv.data import PromptSource, load_demonstrations
-from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of
+from textenv.lm.loading import ModelSource, TokenizerSource
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.supervised.trainer import Trainer
-from textenv.training.demonstrations import cross_entropy, encode_demonstrations
+from textenv.training.demonstrations import answer_format_for, cross_entropy, encode_demonstrations
 from textenv.training.learner import LossTerm
 
 
@@ -50,21 +46,13 @@ class SFT(Trainer[Transcript]):
         losses = ByPrompt.of([np.negative(row).tolist() for row in log_probs])
         return {"loss": estimate(losses.resampled_means())}
 
-    def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
-        self.network.save_pretrained(folder, dtype)
-
     def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
         loaded = load_demonstrations(*self._data)
         examples = loaded.items
         self.data_summary = loaded.summary()
         self.network = lm = LanguageModel(self._model, tokenizer, self.device, self.weights)
-        prompt_format = PromptFormat(lm.tokenizer, self.as_chat, None, self.chat_template_kwargs)
-        prompt_format = prompt_format.for_prompts(example.prompt for example in examples)
-        lm.tokenizer = prompt_format.tokenizer_to_save(lm.tokenizer)
-        answer_format = AnswerFormat(prompt_format, stop_ids_of(lm.model, lm.tokenizer))
-        if self.as_chat or any(example.prompt.messages for example in examples):
-            answer_format = answer_format.with_end_of_turn()
-        lm.stop_ids = answer_format.stop_ids
+        prompts = [example.prompt for example in examples]
+        answer_format = answer_format_for(lm, prompts, self.as_chat, self.chat_template_kwargs)
         limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
         self._split(*encode_demonstrations(lm, answer_format, examples, limit))
 

@@ -1,13 +1,15 @@
-"""The base of supervised fine-tuning and reward-model training: options, the held-out split and the loop."""
+"""The base of the trainers that learn from a fixed data set: options, the held-out split and the loop."""
 
 import dataclasses
 import hashlib
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import configure_logger
 from tqdm.auto import tqdm
@@ -15,8 +17,8 @@ from tqdm.auto import tqdm
 from textenv import distributed
 from textenv.config.options import option
 from textenv.core.batching import batched
-from textenv.core.estimates import Estimate
-from textenv.data import Prompt
+from textenv.core.estimates import ByPrompt, Estimate, estimate
+from textenv.data import Pair, Prompt
 from textenv.data.splits import split_labels
 from textenv.errors import require
 from textenv.lm.loading import TokenizerSource
@@ -67,6 +69,8 @@ class Trainer(Trainable, Generic[Example]):
         self._shuffled_from = self.random.bit_generator.state
         self.steps = 0
         self._restored = False
+        # What a subclass has computed from the starting weights, as JSON. Checkpoints keep it.
+        self._cache: dict[str, Any] = {}
 
     @property
     def updates(self) -> int:
@@ -79,6 +83,7 @@ class Trainer(Trainable, Generic[Example]):
         logger = self.logger or Logger(None, [])
         if self.logger is None and self.tensorboard_log and is_first:
             logger = configure_logger(0, str(self.tensorboard_log), type(self).__name__)
+        self._before_weights_change(progress_bar)
         batches = self._minibatches()
         hidden = not (progress_bar and is_first)
         left = batches[self.steps :]
@@ -93,6 +98,9 @@ class Trainer(Trainable, Generic[Example]):
                     logger.record("train/grad_norm", update.grad_norm)
                     logger.record("train/learning_rate", self.optimizer.param_groups[0]["lr"])
                     logger.record("train/n_updates", self.updates, exclude="tensorboard")
+                    if self.held_out and self._is_evaluation_due():
+                        for name, measure in self.evaluate().items():
+                            logger.record(f"eval/{name}", measure and measure["mean"])
                     logger.dump(self.updates)
                 if any(distributed.all_gather([should_stop()])):
                     break
@@ -104,7 +112,7 @@ class Trainer(Trainable, Generic[Example]):
         """Writes the trained weights, the optimiser and the place in the data, but not the starting model."""
         values, tensors = self.learner.training_state()
         values |= {"steps": self.steps, "random": self._shuffled_from, "notes": self.notes}
-        values |= {"weights": self.weights, "base_sha256": self._base_digest()}
+        values |= {"weights": self.weights, "base_sha256": self._base_digest(), "cache": self._cache}
         checkpoint.write(path, {"trainer_format": FORMAT_VERSION, "work": self._work(), **values}, tensors)
 
     def restore(self, path: PathLike, new_data: bool = False) -> Self:
@@ -125,6 +133,9 @@ class Trainer(Trainable, Generic[Example]):
             require(
                 new_data or len(digests) < 2, f"{path} was trained on another starting model than this one."
             )
+            if not new_data:
+                self._cache |= values.get("cache", {})
+            self._before_weights_change()
             self.learner.load_training_state(values, tensors)
         self._shuffled_from = values["random"]
         self.steps = values["steps"]
@@ -142,6 +153,16 @@ class Trainer(Trainable, Generic[Example]):
 
     @abstractmethod
     def _loss(self, examples: Sequence[Example]) -> LossTerm: ...
+
+    def _before_weights_change(self, progress_bar: bool = False) -> None:
+        """Fills `_cache` with whatever needs the starting weights."""
+
+    def _is_evaluation_due(self) -> bool:
+        """Returns whether to log the held-out measures after this step."""
+        return False
+
+    def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
+        self.network.save_pretrained(folder, dtype)
 
     def _minibatches(self) -> list[list[int]]:
         if self._restored:
@@ -178,8 +199,37 @@ class Trainer(Trainable, Generic[Example]):
     def _measured(self, measure: Callable[[Sequence[Example]], list[Any]]) -> list[Any]:
         """Applies `measure` to each held-out example."""
         require(self.held_out, "No example is held out to measure on. Raise test_share.")
-        batches = batched(distributed.own_share(self.held_out), self.micro_batch_size or self.batch_size)
-        return distributed.all_gather([value for batch in batches for value in measure(batch)])
+        return self._map(measure, self.held_out)
+
+    @torch.no_grad()
+    def _map(
+        self,
+        measure: Callable[[Sequence[Example]], list[Any]],
+        examples: Sequence[Example],
+        bar_title: str | None = None,
+    ) -> list[Any]:
+        """Applies `measure` to batches, which the processes share, and returns a value for each example."""
+        batches = batched(distributed.own_share(examples), self.micro_batch_size or self.batch_size)
+        bar = tqdm(batches, bar_title, disable=not bar_title or distributed.rank() > 0)
+        return distributed.all_gather([value for batch in bar for value in measure(batch)])
 
     def _new_seed(self) -> int:
         return int(self.random.integers(2**63))
+
+
+def split_key(pair: Pair) -> Prompt:
+    """Returns the prompt by which a pair is put in a split."""
+    return dataclasses.replace(pair.prompt or Prompt(pair.chosen), fields=pair.fields)
+
+
+def preference_measures(logits: torch.Tensor, **others: torch.Tensor) -> dict[str, Estimate | None]:
+    """Estimates accuracy, loss and the means of `others`. `logits` are the log-odds that the chosen answers win."""
+    measures = {
+        "accuracy": (logits.sign() + 1) / 2,
+        "loss": -torch.nn.functional.logsigmoid(logits),
+        **others,
+    }
+    return {
+        name: estimate(ByPrompt.of(values[:, None].tolist()).resampled_means())
+        for name, values in measures.items()
+    }

@@ -1,8 +1,9 @@
 """Texts to imitate, as the ids that an episode with that text would have, and their loss."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,9 +12,55 @@ from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
 from textenv.data import Demonstration, Prompt
 from textenv.errors import require
+from textenv.lm.loading import stop_ids_of
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.model import LanguageModel
 from textenv.training.learner import LossTerm
+
+
+def answer_format_for(
+    lm: LanguageModel,
+    prompts: Sequence[Prompt],
+    as_chat: bool,
+    chat_template_kwargs: Mapping[str, Any] | None,
+) -> AnswerFormat:
+    """Returns the format of answers to these prompts, and gives `lm` its template and stop tokens to export."""
+    prompt_format = PromptFormat(lm.tokenizer, as_chat, None, chat_template_kwargs).for_prompts(prompts)
+    lm.tokenizer = prompt_format.tokenizer_to_save(lm.tokenizer)
+    answer_format = AnswerFormat(prompt_format, stop_ids_of(lm.model, lm.tokenizer))
+    if as_chat or any(prompt.messages for prompt in prompts):
+        answer_format = answer_format.with_end_of_turn()
+    lm.stop_ids = answer_format.stop_ids
+    return answer_format
+
+
+def encode_answers(
+    lm: LanguageModel, answer_format: AnswerFormat, examples: Sequence[Demonstration]
+) -> list[Answer]:
+    """Encodes each example whole, and warns of what the chat template does to it."""
+    prompt_format = replace(answer_format.prompt_format, is_encoder_decoder=lm.is_encoder_decoder)
+    prompt_format.warn_of_unused([example.prompt for example in examples])
+    answers = replace(answer_format, prompt_format=prompt_format).encode(examples)
+    _warn_of_template(examples, answers)
+    for example, answer in zip(examples, answers, strict=True):
+        lm.check_readable(answer.asked + answer.ids, f"The example at {example.prompt.origin}")
+    return answers
+
+
+def cut_to_fit(
+    prompt_format: PromptFormat, prompt: Prompt, answer: Answer, limit: int, room: int = 0
+) -> Transcript:
+    """Cuts an example to `limit` tokens: first its prompt, down to half of them, and then its answer's end.
+
+    :param room: shorten the prompt as if the answer had at least this many tokens
+    """
+    room = max(room, len(answer.ids))
+    ids = answer.asked[: answer.start]
+    if len(ids) + room > limit:
+        left_out = min(len(answer.asked) - answer.start, limit // 4)
+        ids = prompt_format.shorten(prompt, answer.asked, max(limit // 2, limit - room))
+        ids = ids[: max(1, len(ids) - left_out)]
+    return Transcript.of(ids, answer.ids[: limit - len(ids)])
 
 
 def encode_demonstrations(
@@ -24,31 +71,21 @@ def encode_demonstrations(
     An answer joins the example before it if the model would read just that example and then more. Each ends with a
     stop token, unless it had to be cut to fit `limit` tokens with its prompt.
     """
-    prompt_format = replace(answer_format.prompt_format, is_encoder_decoder=lm.is_encoder_decoder)
+    prompt_format = answer_format.prompt_format
     examples = [replace(example, prompt=prompt_format.as_chat(example.prompt)) for example in examples]
-    prompt_format.warn_of_unused([example.prompt for example in examples])
-    answers = replace(answer_format, prompt_format=prompt_format).encode(examples)
-    _warn_of_template(examples, answers)
     encoded: list[Transcript] = []
     firsts: list[Prompt] = []
     earlier = None
     cut = 0
-    for example, answer in zip(examples, answers, strict=True):
-        prompt = answer.asked[: answer.start]
-        ids = answer.ids
-        lm.check_readable(prompt + ids, f"The example at {example.prompt.origin}")
+    for example, answer in zip(examples, encode_answers(lm, answer_format, examples), strict=True):
         goes_on = earlier is not None and _goes_on(earlier, example.prompt)
         first = firsts[-1] if goes_on else example.prompt
         earlier = example.prompt
-        fits = len(prompt) + len(ids) <= limit
-        if not fits:
-            cut += 1
-            left_out = min(len(answer.asked) - answer.start, limit // 4)
-            prompt = prompt_format.shorten(example.prompt, answer.asked, max(limit // 2, limit - len(ids)))
-            prompt = prompt[: max(1, len(prompt) - left_out)]
-        transcript = Transcript.of(prompt, ids[: limit - len(prompt)])
+        fits = answer.start + len(answer.ids) <= limit
+        cut += not fits
+        transcript = cut_to_fit(prompt_format, example.prompt, answer, limit)
         history = encoded[-1] if goes_on and fits and not lm.is_encoder_decoder else None
-        if history is not None and prompt[: len(history.ids)] == history.ids:
+        if history is not None and transcript.prompt[: len(history.ids)] == history.ids:
             encoded[-1] = Transcript(transcript.ids, history.actions + transcript.actions)
         else:
             encoded.append(transcript)
