@@ -32,7 +32,7 @@ from textenv.wrappers.vector import Score
         (says(5), "the observation 5"),
         (says(None), "the observation None"),
         (says([{"role": "assistant", "content": "x"}]), "only the model writes"),
-        (says([{"role": "user", "content": [{"type": "image"}]}]), "where text or a list of messages"),
+        (says([{"role": "user", "content": [{"type": "audio"}]}]), "where text or a list of messages"),
         (says("x", math.nan), "the reward nan"),
         (says("x", "1"), "the reward '1'"),
         (says("x", None), "the reward None"),

@@ -106,7 +106,7 @@ class AnswerFormat:
         whole = self.prompt_format.render(prompt, messages)
         if not whole.startswith(question):
             whole = self._with_served_history(prompt, messages, question)
-        ids = template.encode(whole)
+        ids = template.with_images(template.encode(whole), [*(prompt.messages or []), *messages])
         start = shared_length(asked, ids)
         if start < len(asked) and whole.startswith(question):
             # The two share a token. A model that is served reads the prompt's ids, and must go on from those.

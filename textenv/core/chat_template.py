@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from textenv.core.encoding import continuation_ids, text_ids
-from textenv.core.transcript import Ids
+from textenv.core.image_tokens import ImageFormat
+from textenv.core.transcript import Ids, shared_length
+from textenv.data.images import images_of, is_image_part
 from textenv.data.messages import content_text
 from textenv.errors import InputError, require
 
@@ -31,12 +33,15 @@ Message = Mapping[str, Any]
 BREAK = "904417263580137759216648"
 # Contents that show where a template puts a message.
 FIRST, SECOND = "718830529461", "365092718445"
+# Stands for an image in a tool's result, which few templates can show.
+IMAGE_MARK = "583190274466021938857302"
 
 PLAIN_TOOLS = Path(__file__).with_name("plain_tools.jinja")
 
 QUESTION = {"role": "user", "content": "?"}
 SYSTEM = {"role": "system", "content": FIRST}
 ANSWER = {"role": "assistant", "content": FIRST}
+_WITH_IMAGE = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": FIRST}]}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {}}}
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "?"}
@@ -66,7 +71,15 @@ class ChatTemplate:
         chat = [self._escaped_message(self._readable(each)) for each in messages]
         for role in self._left_out.intersection(each["role"] for each in chat):
             warnings.warn(f"The chat template leaves out messages of the role {role!r}.", stacklevel=1)
-        return str(self.tokenizer.apply_chat_template(cast(Any, chat), tokenize=False, **options))
+        text = str(self.tokenizer.apply_chat_template(cast(Any, chat), tokenize=False, **options))
+        if images := images_of(messages):
+            return self._image_format.expand(text.replace(IMAGE_MARK, self._image_text), images)
+        return text
+
+    def with_images(self, ids: Ids, messages: Sequence[Message]) -> Ids:
+        """Gives the placeholders in the encoded `messages` their images."""
+        images = images_of(messages)
+        return self._image_format.attach(ids, images) if images else ids
 
     def encode(self, rendered: str, is_start: bool = True) -> Ids:
         """Encodes what `render` gave or, without `is_start`, a later part of it."""
@@ -166,13 +179,25 @@ class ChatTemplate:
         )
 
     @cached_property
+    def _image_format(self) -> ImageFormat:
+        return ImageFormat(self.tokenizer)
+
+    @cached_property
+    def _image_text(self) -> str:
+        """What the template writes for an image."""
+        without = self.probe([QUESTION | {"content": FIRST}])
+        text = self.probe([_WITH_IMAGE]).partition(FIRST)[0]
+        return text[shared_length(text, without) :]
+
+    @cached_property
     def _turn_pattern(self) -> re.Pattern[str]:
-        """Finds the control tokens that end an answer, or begin another role's message."""
+        """Finds the control tokens that end an answer, begin another role's message, or stand for an image."""
         answered = self.probe([QUESTION, ANSWER])
         ends = answered.partition(FIRST)[2] + self.between_turns
         ends += f"{self.tokenizer.bos_token} {self.tokenizer.eos_token}"
         own = answered + self.probe([QUESTION, calling({"a": FIRST})])
         others = self.probe([SYSTEM, QUESTION]) + self.probe([QUESTION, CALL, RESULT])
+        others += self._image_text + str(getattr(self.tokenizer, "image_token", ""))
         tokens = self.control_tokens
         return _any_of([token for token in tokens if token in ends or (token in others and token not in own)])
 
@@ -195,8 +220,8 @@ class ChatTemplate:
     def _escaped_message(self, message: Message) -> Message:
         pattern = self._turn_pattern if message["role"] == "assistant" else self._control_pattern
         escaped = _escaped(message, pattern)
-        if _is_text_parts(escaped.get("content")):
-            _break_between(escaped["content"], pattern)
+        if isinstance(content := escaped.get("content"), list):
+            _break_between([part for part in content if _is_text_parts([part])], pattern)
         return escaped
 
     def _readable(self, message: Message) -> Message:
@@ -205,6 +230,10 @@ class ChatTemplate:
             calls = [with_arguments(call, self._takes_json_arguments) for call in calls]
             message = {**message, "tool_calls": calls}
         content = message.get("content")
+        if isinstance(content, list) and any(map(is_image_part, content)):
+            mark = _as_parts(IMAGE_MARK)[0] if message["role"] == "tool" else {"type": "image"}
+            content = [mark if is_image_part(part) else part for part in content]
+            message = {**message, "content": content}
         if not isinstance(content, str) and not _is_text_parts(content):
             return message
         forms = self._forms_of(message["role"])

@@ -10,6 +10,7 @@ from typing import Any, TypedDict, cast
 
 import numpy as np
 
+from textenv.core.image_tokens import PlacedImage, find_images
 from textenv.core.stop_rules import FinishReason, Sample
 from textenv.core.transcript import Ids, Transcript, turn_start
 from textenv.errors import require
@@ -24,6 +25,8 @@ class EpisodeInfo(TypedDict, total=False):
     """At a reset: the text, or the chat messages."""
     task: str
     """In a mix, at a reset and at the last step: the name of the episode's task."""
+    images: tuple[PlacedImage, ...]
+    """With each observation that holds images' placeholders: those images, and their positions in the context."""
     active: bool
     """At each step of the batched env: whether the row made a real transition."""
     waiting: bool
@@ -87,7 +90,8 @@ def last_transition(info: dict[str, Any], row: int) -> tuple[Observation | None,
     own = row_info(info, row)
     if "final_obs" not in own:
         return None, cast(EpisodeInfo, own)
-    outer = {key: value for key, value in own.items() if key not in ("final_obs", "final_info", "prompt")}
+    of_reset = ("final_obs", "final_info", "prompt", "images")
+    outer = {key: value for key, value in own.items() if key not in of_reset}
     return own["final_obs"], cast(EpisodeInfo, outer | own.get("final_info", {}))
 
 
@@ -104,20 +108,28 @@ CHANGED_TOKENS = (
 class Segment:
     """One context while it grows. Adding a token takes constant time, and nothing is tokenised again."""
 
-    def __init__(self, ids: Iterable[int] = (), actions: Iterable[int] = ()) -> None:
+    def __init__(self, ids: Sequence[int] = (), actions: Iterable[int] = ()) -> None:
         self.ids = array("q", ids)
+        self.images = () if isinstance(ids, bytes) else find_images(ids)
         self.actions = array("q", actions)
         # The tokens sampled since the env last wrote.
         self.turn = self.ids[turn_start(len(self.ids), self.actions) :]
 
     @property
     def transcript(self) -> Transcript:
-        return Transcript(tuple(self.ids), tuple(self.actions))
+        return Transcript(self.tokens(), tuple(self.actions))
 
     @property
     def completion(self) -> np.ndarray:
         """The sampled tokens."""
         return np.array(self.ids)[np.array(self.actions)]
+
+    def tokens(self, start: int = 0) -> Ids:
+        """Returns the ids from `start` on. Unlike in `ids`, placeholders have their images."""
+        if not self.images or self.images[-1].positions[-1] < start:
+            return tuple(self.ids[start:])
+        placed = {at: token for token, positions in self.images for at in positions}
+        return tuple(placed.get(at, token) for at, token in enumerate(self.ids[start:], start))
 
     def add(self, action: int, reply: Sequence[int] = ()) -> None:
         """Appends a sampled token, and then whatever the env wrote."""
@@ -125,6 +137,7 @@ class Segment:
         self.ids.append(action)
         self.turn.append(action)
         if reply:
+            self.images += find_images(reply, len(self.ids))
             self.ids.extend(reply)
             self.turn = array("q")
 
@@ -141,11 +154,13 @@ def follow(segments: list[Segment], action: int, seen: Segment) -> Ids:
     end = len(last.ids)
     if seen.actions:
         require(seen.actions[-1] == end and seen.ids[end] == action, CHANGED_TOKENS)
-        last.add(action, seen.ids[end + 1 :])
-        return tuple(seen.ids[end:])
+        gained = seen.tokens(end)
+        last.add(action, gained[1:])
+        return gained
     last.add(action)
-    require(seen.ids and seen.ids[: end + 1] != last.ids, CHANGED_TOKENS)
-    segments.append(Segment(seen.ids))
+    context = seen.tokens()
+    require(context and context[: end + 1] != last.tokens(), CHANGED_TOKENS)
+    segments.append(Segment(context))
     return ()
 
 

@@ -77,10 +77,14 @@ class LazyObservation(UserDict[str, np.ndarray], dict[str, np.ndarray]):  # type
         return dict, (self.data,)
 
 
-def read_segments(observation: Mapping[str, np.ndarray], max_new_tokens: int) -> list[Segment]:
+def read_segments(
+    observation: Mapping[str, np.ndarray], max_new_tokens: int, info: Mapping[str, Any] | None = None
+) -> list[Segment]:
     """Reads the context of each row of an observation. The caller must not change them.
 
     Where there is no `is_action`, the sampled tokens are those in the last `max_new_tokens` columns.
+
+    :param info: that which came with the observation. Only it says which images the placeholders stand for.
     """
     if isinstance(observation, LazyObservation) and (segments := observation.segments()) is not None:
         return segments
@@ -103,4 +107,7 @@ def read_segments(observation: Mapping[str, np.ndarray], max_new_tokens: int) ->
         segments.append(
             Segment(ids[row, text].astype(np.int64).tobytes(), actions.astype(np.int64).tobytes())
         )
+    images = (info or {}).get("images", ())
+    for segment, own in zip(segments, [images] if isinstance(images, tuple) else images, strict=False):
+        segment.images = own or ()
     return segments

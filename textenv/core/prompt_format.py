@@ -1,6 +1,5 @@
 """How a prompt becomes ids."""
 
-import copy
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from textenv.core.chat_template import ChatTemplate, Message, check_template_kwargs
 from textenv.core.encoding import added_around
+from textenv.core.image_tokens import find_images
+from textenv.core.processor import settings_of, with_settings
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
+from textenv.data.images import images_of
 from textenv.data.messages import message_text
 from textenv.errors import InputError, require
 
@@ -57,11 +59,13 @@ class PromptFormat:
         return self.with_tools() if has_tools else self
 
     def tokenizer_to_save(self, own: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
-        """Returns a model's `own` tokenizer, with the chat template that it is trained with."""
-        if self.tokenizer.chat_template in (None, own.chat_template):
+        """Returns a model's `own` tokenizer, with the chat template and the processor that it is trained with."""
+        known = settings_of(own)
+        settings = known and (settings_of(self.tokenizer) or known)
+        if self.tokenizer.chat_template in (None, own.chat_template) and settings == known:
             return own
-        tokenizer = copy.copy(own)
-        tokenizer.chat_template = self.tokenizer.chat_template
+        tokenizer = with_settings(own, settings)
+        tokenizer.chat_template = self.tokenizer.chat_template or own.chat_template
         return tokenizer
 
     def as_chat(self, prompt: Prompt) -> Prompt:
@@ -134,6 +138,11 @@ class PromptFormat:
             f"The chat at {prompt.origin} cannot be cut to {limit} tokens without parting a tool's result from "
             "its call. Allow more tokens.",
         )
+        require(
+            not find_images(ids),
+            f"The chat at {prompt.origin} cannot be cut to {limit} tokens without losing an image. "
+            "Allow more tokens, or give the images fewer with processor_kwargs.",
+        )
         starts = (self.tokenizer.bos_token_id, *self.around[0][:1])
         start = ids[:1] if ids[0] in starts and limit > 1 else ()
         return start + ids[len(start) - limit :]
@@ -152,12 +161,13 @@ class PromptFormat:
         return encoded
 
     def _encode_chat(self, prompt: Prompt) -> Ids:
-        return self.template.encode(self.render(prompt))
+        return self.template.with_images(self.template.encode(self.render(prompt)), prompt.messages or [])
 
 
 def chat_ids(tokenizer: "PreTrainedTokenizerBase", chat: Sequence[Message], **options: Any) -> Ids:
     """Returns the ids of `apply_chat_template(chat, **options)`, in which what the messages spell stays text."""
     template = _template_of(tokenizer, str(tokenizer.chat_template))
+    require(not images_of(chat), "This model reads only text, and the chat holds an image.")
     return template.encode(template.render(chat, **options))
 
 
@@ -202,7 +212,7 @@ def _shorter_chats(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, An
     while any(message["role"] == "tool" for message in kept):
         texts = list(map(message_text, kept))
         longest = texts.index(max(texts, key=len))
-        if len(texts[longest]) < 2:
+        if len(texts[longest]) < 2 or images_of(kept[longest : longest + 1]):
             return
         cut = kept[longest] | {"content": texts[longest][: len(texts[longest]) * 9 // 10]}
         kept = [*kept[:longest], cut, *kept[longest + 1 :]]

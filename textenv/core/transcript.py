@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from textenv.core.image_tokens import PlacedImage, find_images
 from textenv.errors import require
 
 Ids = tuple[int, ...]
@@ -40,6 +41,10 @@ class Transcript:
         if self.is_one_turn:
             return self.ids[len(self.prompt) :]
         return tuple(self.ids[position] for position in self.actions)
+
+    @cached_property
+    def images(self) -> tuple[PlacedImage, ...]:
+        return find_images(self.ids)
 
     @property
     def turn(self) -> Ids:
@@ -77,7 +82,7 @@ def turn_start(length: int, actions: Sequence[int]) -> int:
     return written + bisect.bisect_left(range(len(actions)), written, key=lambda at: actions[at] - at)
 
 
-def shared_length(first: Ids, second: Ids) -> int:
-    """Counts the tokens that both begin with."""
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Counts the items that both begin with."""
     shortest = min(len(first), len(second))
     return next((index for index in range(shortest) if first[index] != second[index]), shortest)

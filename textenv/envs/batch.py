@@ -94,12 +94,14 @@ class Batch:
                 self._deals.pop(row, None)
                 self._names[row] = name
                 self.episodes[row] = self._host(name).begin(row, prompt, ids, seed)
-            infos = [self.episodes[row].start() | self._task_info(row) for row in rows]
+            infos = [self.episodes[row].start() for row in rows]
         if deals and not self.dealer.is_spare(options):
             self._deals.update(zip(rows, deals, strict=True))
         for row in rows:
             self._segments[row] = Segment(self.episodes[row].context)
-        return infos
+        return [
+            info | self.row_info(row) | self._task_info(row) for row, info in zip(rows, infos, strict=True)
+        ]
 
     def read_actions(self, actions: Any) -> list[int]:
         tokens = np.asarray(actions).reshape(-1)
@@ -146,7 +148,7 @@ class Batch:
                     zip(own, self._host(name).finish([self.episodes[row] for row in own]), strict=True)
                 )
         for row in rows:
-            endings[row].info.update(self._task_info(row))
+            endings[row].info.update(self.row_info(row) | self._task_info(row))
         self.dealer.report(
             [(self._deals[row], endings[row].info["score"]) for row in rows if row in self._deals]
         )
@@ -158,6 +160,17 @@ class Batch:
 
     def observe_row(self, row: int) -> Observation:
         return row_observation(LazyObservation(self._columns, self._segments[row : row + 1]), 0)
+
+    def row_info(self, row: int) -> EpisodeInfo:
+        """Returns what goes with each of a row's observations."""
+        return {"images": images} if (images := self._segments[row].images) else {}
+
+    def rows_info(self) -> dict[str, np.ndarray]:
+        """Returns `row_info` for all rows, in a vector env's form."""
+        if not any(segment.images for segment in self._segments):
+            return {}
+        images = np.fromiter((segment.images for segment in self._segments), dtype=object)
+        return {"images": images, "_images": images.astype(bool)}
 
     def render(self, row: int) -> str:
         return self.episodes[row].render() if row in self.episodes else ""
@@ -176,7 +189,7 @@ class Batch:
         token = self.held.pop(row)
         if episode.turn:  # No context follows its last turn.
             segment.add(token)
-        elif episode.context[: len(segment.ids) + 1] == (*segment.ids, token):
+        elif episode.context[: len(segment.ids) + 1] == (*segment.tokens(), token):
             segment.add(token, episode.context[len(segment.ids) + 1 :])
         else:
             self._segments[row] = Segment(episode.context)

@@ -155,9 +155,9 @@ class TextGenEnv(TextEnvBase, gym.Env[Observation, Any]):
             raise gym.error.ResetNeeded("The episode has ended or has not begun. Call reset() before step().")
         [token] = self._batch.read_actions(action)
         if self._batch.act(0, token):
-            return self._batch.observe_row(0), 0.0, False, False, {}
+            return self._batch.observe_row(0), 0.0, False, False, dict(self._batch.row_info(0))
         if rewards := self._batch.take_replies(self._batch.waiting):
-            return self._batch.observe_row(0), rewards[0], False, False, {}
+            return self._batch.observe_row(0), rewards[0], False, False, dict(self._batch.row_info(0))
         self._running = False
         reward, terminated, info = self._batch.finish([0])[0]
         return self._batch.observe_row(0), reward, terminated, not terminated, dict(info)
@@ -227,7 +227,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
             size = options.get("group_size", self.task.group_size)
             self._refilled_together = size if self._lockstep and options.get("refill") else None
         info = self._start(np.flatnonzero(chosen).tolist(), options, {})
-        return self._batch.observe(self._lockstep), info
+        return self._batch.observe(self._lockstep), info | self._batch.rows_info()
 
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         batch = self._batch
@@ -263,7 +263,7 @@ class TextGenVectorEnv(TextEnvBase, VectorEnv[Observation, Any, np.ndarray]):
         info |= {"active": active, "_active": np.ones_like(active)}
         if waiting := batch.waiting:
             info |= {"waiting": np.isin(range(self.num_envs), waiting), "_waiting": np.ones_like(active)}
-        return batch.observe(self._lockstep), rewards, terminated, truncated, info
+        return batch.observe(self._lockstep), rewards, terminated, truncated, info | batch.rows_info()
 
     def close_extras(self, **kwargs: Any) -> None:
         self._batch.close()

@@ -16,6 +16,7 @@ from textenv.core.episode import EpisodeInfo
 from textenv.core.stop_rules import FinishReason, Sample
 from textenv.core.transcript import Ids, shared_length
 from textenv.data import Prompt
+from textenv.data.images import images_of
 from textenv.data.messages import Messages, content_text
 from textenv.envs.completion import host_for
 from textenv.envs.conversation import MOST_CHARACTERS_PER_TOKEN, TurnEpisode, TurnsHost
@@ -150,11 +151,10 @@ class ProgramEpisode(TurnEpisode):
             raise ApiError("The request is too large.", 413, code="request_too_large")
         if self.counts["turns"] >= task.max_turns:
             raise ApiError(f"This episode has had max_turns={task.max_turns}.", code="max_turns_exceeded")
-        chat = task.turn_format.in_own_terms(request.chat)
         variables = {name: value for name, value in request.template_variables.items() if value is not None}
         fields = {"chat_template_kwargs": (self.prompt.fields.get("chat_template_kwargs") or {}) | variables}
-        prompt = Prompt(messages=chat, fields=fields, origin="the request")
         try:
+            prompt = Prompt(None, task.turn_format.in_own_terms(request.chat), fields, "the request")
             self._asked = task.turn_format.opening(prompt, request.schemas)
             context = self._encode(task.prompt_format.render(self._asked))
         except InputError as error:
@@ -184,7 +184,8 @@ class ProgramEpisode(TurnEpisode):
         text = max(filter(rendered.startswith, self._played), key=len, default="")
         template = self.task.prompt_format.template
         earlier = self._played.get(text, (*self.context, *self.turn))
-        return template.encode_after(earlier, rendered) if earlier else template.encode(rendered)
+        ids = template.encode_after(earlier, rendered) if earlier else template.encode(rendered)
+        return template.with_images(ids, self._asked.messages or [])
 
     def _end_turn(self, ending: FinishReason) -> None:
         earlier = self.counts["tool_calls"]
@@ -262,4 +263,4 @@ host_for.register(ProgramTask, ProgramHost)
 def _meaning(message: Mapping[str, Any]) -> object:
     """Leaves out what clients drop or rewrite when they send a reply back."""
     calls = [(call["id"], call["function"]) for call in message.get("tool_calls", ())]
-    return message["role"], content_text(message["content"]).strip(), calls
+    return message["role"], content_text(message["content"]).strip(), calls, images_of([message])

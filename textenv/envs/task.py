@@ -12,6 +12,7 @@ import numpy as np
 from textenv.config.options import Configurable, option
 from textenv.core.batching import batched
 from textenv.core.encoding import added_around
+from textenv.core.processor import with_options
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import Sample, StopRules, token_ids
 from textenv.core.transcript import Ids
@@ -54,7 +55,7 @@ class MixedPrompt(Prompt):
 class Task(Configurable):
     """Continue your own prompts, for your own scorer.
 
-    :param tokenizer: a hub name, a folder or a loaded tokenizer
+    :param tokenizer: a hub name, a folder, or a loaded tokenizer or processor
     :param prompts: a list, a file, a `datasets.Dataset` or `hf://datasets/OWNER/NAME/FILE`
     :param scorer: a function, or a list or dict of them. With none, reward comes only from wrappers.
     :param scorer_weights: a list or dict that weights several scorers
@@ -68,6 +69,7 @@ class Task(Configurable):
     :param stop_strings: texts that end an episode
     :param chat_template_kwargs: variables of the chat template, such as `enable_thinking`. A column of this
         name sets them for its row.
+    :param processor_kwargs: options of a vision-language model's processor, such as `do_image_splitting`
     :param keep_special_tokens: leave special tokens, but for the one that stops it, in a completion's text
     :param prompt_sampling: "shuffled" plays each prompt once in a pass. "learnable" leaves out, at random, most of
         those whose recent episodes got the same score. Each keeps a chance of at least 1 in 20.
@@ -110,6 +112,7 @@ class Task(Configurable):
         prompt_column: str | None = None,
         stop_tokens: Sequence[int | str] = (),
         chat_template_kwargs: dict[str, Any] | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
         keep_special_tokens: bool = False,
         prompt_sampling: PromptSampling = "shuffled",
         **options: Any,
@@ -127,7 +130,7 @@ class Task(Configurable):
         everything, chosen = self._read_prompts(prompts, prompt_column, split)
         self.scorers = self._build_scorers(scorer_weights)
         self.scorers.check_columns(everything, self.extra_scorer_arguments)
-        tokenizer = load_tokenizer(self.tokenizer)
+        tokenizer = with_options(load_tokenizer(self.tokenizer), processor_kwargs)
         self.prompt_format = PromptFormat(
             tokenizer, self.is_chat, self.system_prompt, chat_template_kwargs, _is_encoder_decoder(tokenizer)
         ).for_prompts(everything)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from textenv.core.processor import settings_of
 from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource
 from textenv.data.prompts import load_rows
@@ -81,14 +82,20 @@ class TurnsTask(Task):
         self.has_environment |= bool(environment or factories)
         self.has_tools |= bool(tools or factories)
         require(self.has_environment or tools, "Pass an `environment`, `tools` or an `environment_factory`.")
+        tokenizer = load_tokenizer(tokenizer)
         self.spec = EnvironmentSpec(
-            environment, factories, by_name(tools), environment_timeout, tool_timeout, workers == "threads"
+            environment,
+            factories,
+            by_name(tools),
+            environment_timeout,
+            tool_timeout,
+            uses_threads=workers == "threads",
+            reads_images=bool(settings_of(tokenizer)),
         )
         self.on_error = on_error
         self.system_prompt = system_prompt
         self.max_turns = max_turns
         self.extra_scorer_arguments = ("environments",) if environment or factories else ()
-        tokenizer = load_tokenizer(tokenizer)
         require(tokenizer.chat_template, "Turns need a chat model, or a tokenizer.chat_template of your own.")
         self._limit_is_own = max_total_tokens is not None
         if max_total_tokens is None:

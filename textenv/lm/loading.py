@@ -17,6 +17,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from typing_extensions import TypeIs
 
+from textenv.core import processor
 from textenv.errors import InputError, require
 from textenv.lm import adapters
 from textenv.lm.devices import device_for_reading
@@ -29,7 +30,7 @@ Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
 Name: TypeAlias = str | os.PathLike[str]
 # A loaded one is a transformers model, or peft's wrapper of one.
 ModelSource: TypeAlias = Name | nn.Module
-TokenizerSource: TypeAlias = Name | Tokenizer
+TokenizerSource: TypeAlias = Name | Tokenizer | transformers.ProcessorMixin
 # In an export's generation config: the stop ids that only stand in for a stop string.
 STAND_INS = "stop_string_token_ids"
 _OWN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
@@ -47,6 +48,8 @@ def is_name(source: object) -> TypeIs[Name]:
 def load_tokenizer(source: TokenizerSource) -> Tokenizer:
     if isinstance(source, Tokenizer):
         return source
+    if isinstance(source, transformers.ProcessorMixin):
+        return processor.tokenizer_of(source)
     kind = type(source).__name__
     require(is_name(source), f"A tokenizer is a hub name, a folder or a transformers tokenizer, not {kind}.")
     source = _own_or_base(source, "tokenizer_config.json")
@@ -54,6 +57,7 @@ def load_tokenizer(source: TokenizerSource) -> Tokenizer:
     # From a folder that has only a model, transformers builds a tokenizer with no words in it.
     has_words = len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
     require(has_words, f"{source} holds no tokenizer. Pass one as `tokenizer`.")
+    processor.attach_saved(tokenizer, _located(source))
     return tokenizer
 
 
@@ -77,8 +81,11 @@ def check_same_vocabulary(ours: Tokenizer, theirs: Tokenizer, whose: str) -> Non
     )
 
 
-def load_generator(source: ModelSource, weights: WeightDtype = "fp32") -> nn.Module:
-    """Loads a causal or encoder-decoder language model, with its adapter if `source` is one."""
+def load_generator(source: ModelSource, weights: WeightDtype = "fp32", images: bool = True) -> nn.Module:
+    """Loads a causal or encoder-decoder language model, with its adapter if `source` is one.
+
+    :param images: a model that is stored with a processor keeps its vision tower
+    """
     if not is_name(source):
         plain = adapters.base_model_of(source)
         require(
@@ -89,7 +96,7 @@ def load_generator(source: ModelSource, weights: WeightDtype = "fp32") -> nn.Mod
         return source
     name = _located(source)
     if not adapters.base_of(name):
-        return _load_whole(_generator_class(source), source, "language model", weights)
+        return _load_whole(_generator_class(source, images=images), source, "language model", weights)
     config = adapters.saved_config(name)
     require(
         config.task_type in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
@@ -329,12 +336,13 @@ def _base_of(adapter: Name) -> Iterator[Name]:
             yield view
 
 
-def _generator_class(source: Name, whole: bool = False) -> Any:
-    """Picks the auto class. A model that also reads images is loaded whole if its text has no class."""
+def _generator_class(source: Name, whole: bool = False, images: bool = False) -> Any:
+    """Picks the auto class. A vision-language model is loaded whole for `images`, or if its text has no class."""
     config = load_config(source)
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    whole = whole or bool(images and reads_images and processor.saved_settings(_located(source)))
     if reads_images and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

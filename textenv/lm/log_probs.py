@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from textenv.core.transcript import Ids, Transcript
 from textenv.lm.devices import upload
 from textenv.lm.forward.in_place import current_graph
-from textenv.lm.forward.packing import cache_key, split_by_tokens
+from textenv.lm.forward.packing import split_by_tokens
 from textenv.lm.model import LanguageModel
 
 LOGITS_PER_CHUNK = 2**25  # 128 MiB
@@ -117,7 +117,7 @@ def penalized(logits: torch.Tensor, earlier: Sequence[Ids | np.ndarray], penalty
 
 def passes(episodes: Sequence[Transcript]) -> Iterator[Sequence[Transcript]]:
     """Cuts episodes into consecutive batches whose hidden states take little memory."""
-    for run in split_by_tokens([[cache_key(each)] for each in episodes], TOKENS_PER_PASS):
+    for run in split_by_tokens([[each.ids] for each in episodes], TOKENS_PER_PASS):
         yield episodes[run.start : run.stop]
 
 

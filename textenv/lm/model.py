@@ -17,8 +17,11 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
+from textenv.core import processor
+from textenv.core.image_tokens import ImageToken
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import InputError, require
+from textenv.lm import vision
 from textenv.lm.devices import capacity, device_for_reading, upload
 from textenv.lm.export.origin import Origin, stored_dtype
 from textenv.lm.forward import packing
@@ -40,6 +43,7 @@ MAX_COLUMNS_PAST_WINDOW = 4096
 CPU_ACTIVATION_BYTES = 2**32
 # Recurrent layers use one algorithm for a text and another for a step, and the two round differently.
 _CACHE_TOLERANCE = 2e-4
+_LOW_PRECISION_TOLERANCE = 5e-2
 # The first and the last share their prompt.
 _PROBE = [
     Transcript.of((1, 2, 1), (2, 0, 1)),
@@ -50,10 +54,17 @@ _KV_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 _WINDOWS = ("max_position_embeddings", "sliding_window", "window_size", "attention_chunk_size")
 # Before transformers 5.24, attention and recurrent models each had their own name for the cache.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_NO_IMAGE = (
+    "A text holds an image's placeholder token, but not its image. Give images as parts of chat messages. "
+    "`predict` and stock SB3 see only observations, which hold no images, and a wrapper must pass `info` on."
+)
 
 
 class LanguageModel(Network):
-    """A network that writes text."""
+    """A network that writes text.
+
+    :param images: with False, it will be given none, so a vision tower is left out if the text model has a class
+    """
 
     # False where the head is only a stand-in, as in a critic or a reward model.
     can_write = True
@@ -64,8 +75,9 @@ class LanguageModel(Network):
         tokenizer: TokenizerSource | None = None,
         device: str | torch.device = "auto",
         weights: WeightDtype = "fp32",
+        images: bool = True,
     ) -> None:
-        loaded = load_generator(model, weights)
+        loaded = load_generator(model, weights, images)
         base_dtype = stored_dtype(model)
         super().__init__(loaded, tokenizer_for(model, tokenizer), device, weights)
         self.origin = Origin.of(loaded, model)
@@ -75,6 +87,8 @@ class LanguageModel(Network):
         self._lacks_tokens = len(self.tokenizer) > self.embeddings.weight.shape[0]
         self.rope_switch = settings.rope_switch(self.model.config)
         self._first_position = settings.first_position(self.model)
+        has_tower = images and hasattr(self.model.config, "vision_config") and not self.is_encoder_decoder
+        self.vision = vision.Vision() if has_tower else None
         self.frozen_blocks: FrozenBlockCache | None = None
         self.can_pack = False
         self.can_cache = True
@@ -149,8 +163,17 @@ class LanguageModel(Network):
         each = vectors * self.head.weight.shape[1] * self.compute_dtype.itemsize
         return min(max((room // 4 if room else CPU_ACTIVATION_BYTES) // each, 2**9), 2**15)
 
-    def train_only(self, top_blocks: int | None) -> None:
-        super().train_only(top_blocks)
+    @property
+    def tower_weights(self) -> set[nn.Parameter]:
+        if self.vision is None or not processor.settings_of(self.tokenizer):
+            return set()
+        text = nn.ModuleList([self.model.get_decoder(), self.embeddings, self.head])
+        return set(self.model.parameters()) - set(text.parameters())
+
+    def train_only(self, top_blocks: int | None, vision: bool = False) -> None:
+        super().train_only(top_blocks, vision)
+        if self.vision:
+            self.vision.caches = not vision
         self.frozen_blocks = None
         if top_blocks is not None and top_blocks < len(self.blocks) and not self.is_encoder_decoder:
             with self.probing():
@@ -170,10 +193,36 @@ class LanguageModel(Network):
         require(room >= 1, f"max_new_tokens={max_new_tokens} fills the model's context of {context} tokens.")
         return (context if self.is_encoder_decoder else room) - len(self.prefix)
 
+    def check_images(self, texts: Sequence[Transcript]) -> None:
+        """Refuses images that this model cannot read, and placeholders that have lost their image."""
+        placeholder = getattr(self.model.config, "image_token_id", None)
+        for text in texts:
+            if text.images:
+                self._check_image(text.images[0].token)
+            if self.vision and placeholder in text.ids:
+                require(text.ids.count(placeholder) == text.completion.count(placeholder), _NO_IMAGE)
+
+    def with_images(
+        self, inputs: dict[str, Any], texts: Sequence[Transcript], places: Sequence[np.ndarray]
+    ) -> tuple[dict[str, Any], Forwards]:
+        """Returns the inputs of a pass over whole `texts`, and the layers that put in their images."""
+        if not any(text.images for text in texts):
+            return inputs, {}
+        placed = [(text.images, cells) for text, cells in zip(texts, places, strict=True)]
+        return vision.add_images(self.model.get_decoder(), inputs, placed, self._features)
+
+    def position_offset(self, text: Transcript) -> int:
+        """Returns how far from its column the position of a token after `text` is. Images may take fewer."""
+        if not (text.images and self.vision and self.vision.has_offsets):
+            return 0
+        offsets = vision.position_offsets(text.images, len(text.ids) + 1, self._features)
+        return 0 if offsets is None else int(offsets[-1, -1])
+
     def hidden(self, episodes: Sequence[Transcript], prefixed: bool = True) -> torch.Tensor:
         """Returns the state that predicts each action, episode after episode: [tokens, width]."""
         if self._lacks_tokens:
             self.check_readable([token for episode in episodes for token in episode.ids], "A text")
+        self.check_images(episodes)
         if prefixed and self.prefix:
             episodes = [episode.with_prefix(self.prefix) for episode in episodes]
         if self.rope_switch and any(episode.actions[-1] > self.rope_switch for episode in episodes):
@@ -186,7 +235,7 @@ class LanguageModel(Network):
         """Returns a function that cuts rows into runs whose activations fit. `texts` has each row's segments."""
 
         def split(rows: Sequence[int]) -> list[list[int]]:
-            keys = [[packing.cache_key(each) for each in texts[row]] for row in rows]
+            keys = [[each.ids for each in texts[row]] for row in rows]
             # With room for less than this, a long prompt would be read again for each of its answers.
             least = 3 * max((len(key) for each in keys for key in each), default=0) // 2
             runs = packing.split_by_tokens(keys, max(least, self.tokens_per_pass), self.can_pack)
@@ -201,7 +250,8 @@ class LanguageModel(Network):
         """
         budget = self.tokens_per_pass
         max_width = min(max_width, sys.maxsize if self.uses_sdpa else MAX_DENSE_WIDTH)
-        longest = min(max_width, self.max_row_width) if self.can_pack else 0
+        can_pack = self.can_pack and not (self.vision and self.vision.needs_own_mask(keys))
+        longest = min(max_width, self.max_row_width) if can_pack else 0
         packed = sorted((at for at, key in enumerate(keys) if len(key) <= longest), key=keys.__getitem__)
         width = min(max_width, max([budget, *(3 * len(keys[at]) // 2 for at in packed)]))
         runs = packing.split_by_tokens([[keys[at]] for at in packed], width)
@@ -276,6 +326,29 @@ class LanguageModel(Network):
     def _unchanging(self) -> list[object]:
         return [self.frozen_blocks, *super()._unchanging()]
 
+    def _features(self, token: ImageToken) -> vision.Features:
+        assert self.vision is not None
+        return self.vision.features(self, token)
+
+    def _check_image(self, token: ImageToken) -> None:
+        """Compares the first image's result with that of the model's own forward pass."""
+        name = type(self.model).__name__
+        if self.vision is None:
+            raise InputError(
+                f"A text holds an image, but {name} is a text model. Use a vision-language model."
+            )
+        require(not self.shards, "A sharded model cannot read images. Set sharding='none'.")
+        if self.vision.is_checked:
+            return
+        with torch.no_grad():
+            ids, plain = self.vision.first_pass(self, token, lambda inputs: self.run({}, **inputs)[0][0, -1])
+            own = self._hidden_in_passes([Transcript.of(ids, (0,))])[0]
+        require(
+            is_close(plain, own, _CACHE_TOLERANCE if self.precision == "fp32" else _LOW_PRECISION_TOLERANCE),
+            f"textenv cannot give images to {name}: its own forward pass reads them in another way.",
+        )
+        self.vision.is_checked = True
+
     def _arrange(self, episodes: Sequence[Transcript], packs: bool) -> packing.PassInputs:
         if self.is_encoder_decoder:
             return packing.encoder_decoder(episodes, self.start_id, self.device)
@@ -287,7 +360,7 @@ class LanguageModel(Network):
         self, episodes: Sequence[Transcript], frozen: FrozenBlockCache | None = None
     ) -> torch.Tensor:
         width = max(self.max_row_width, MAX_COLUMNS_PAST_WINDOW) if self.uses_sdpa else self.max_row_width
-        plan = self.plan_passes([packing.input_key(each) for each in episodes], width)
+        plan = self.plan_passes([each.inputs for each in episodes], width)
         if self.shards and len(plan) > 1:  # Every process must run as many passes.
             fits = sum(each.actions[-1] for each in episodes) <= width and self.uses_sdpa
             plan = [(list(range(len(episodes))), fits and all(packs for _, packs in plan))]
@@ -310,14 +383,15 @@ class LanguageModel(Network):
             for episode, places in zip(episodes, packed.places, strict=True)
         ]
         wanted = torch.from_numpy(np.concatenate(before_actions))
-        layers = self.in_place_layers()
+        inputs, layers = self.with_images(packed.inputs, episodes, packed.places)
+        layers |= self.in_place_layers()
         if self._last_mlp:
             read = torch.zeros(packed.inputs["input_ids"].shape, dtype=torch.bool)
             read.view(-1)[wanted] = True
             layers |= self.last_mlp_only_at(read)
         known = frozen.outputs(episodes, packed) if frozen else None
         with frozen.skipped(self.blocks, known) if frozen and known is not None else nullcontext():
-            states, _ = self.run(layers, **packed.inputs, use_cache=False)
+            states, _ = self.run(layers, **inputs, use_cache=False)
         return states.flatten(0, 1).index_select(0, upload(wanted, self.device))
 
     def _hidden_across_switch(self, episodes: Sequence[Transcript], switch: int) -> torch.Tensor:
@@ -418,7 +492,7 @@ class LanguageModel(Network):
             plain = self._hidden(probe, packed)
         if not isinstance(seen[0], torch.Tensor):
             return None
-        frozen.recordings.append(Recording(list(packing.input_key(probe[0])), [seen[0][0]]))
+        frozen.recordings.append(Recording(list(probe[0].inputs), [seen[0][0]]))
         try:
             return FrozenBlockCache(depth) if is_close(plain, self._hidden(probe, packed, frozen)) else None
         except (RuntimeError, KeyError):  # Its upper blocks need more from the lower ones.

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedModel
 
 from textenv import distributed
+from textenv.core import processor
 from textenv.errors import InputError, require, require_choice
 from textenv.lm import adapters
 from textenv.lm.adapters import LoRA
@@ -117,6 +118,11 @@ class Network(nn.Module):
         """The (decoder's) transformer blocks."""
         return self.stacks[-1]
 
+    @property
+    def tower_weights(self) -> set[nn.Parameter]:
+        """The weights that only images pass through."""
+        return set()
+
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode: with dropout, the policy that is trained is not the one that was sampled."""
         return super().train(False)
@@ -129,8 +135,11 @@ class Network(nn.Module):
                 self._adapted = [adapters.with_new_adapter(self.model, lora, self._top(top_blocks), seed)]
             self.eval()
 
-    def train_only(self, top_blocks: int | None) -> None:
-        """Trains the last `top_blocks` blocks, or with None, everything. With an adapter, only its part of that."""
+    def train_only(self, top_blocks: int | None, vision: bool = False) -> None:
+        """Trains the last `top_blocks` blocks, or with None, everything. With an adapter, only its part of that.
+
+        :param vision: train the vision tower too
+        """
         part = self.model if top_blocks is None else nn.ModuleList(self._top(top_blocks))
         chosen = set(part.parameters())
         if self._adapted:
@@ -138,6 +147,11 @@ class Network(nn.Module):
         else:
             adapters.check_unadapted(self.model)
             require(self.weights != "nf4", "Weights in nf4 cannot be trained. Set lora, or weights='bf16'.")
+        require(
+            not vision or chosen & self.tower_weights,
+            "train_vision needs a vision-language model that is trained whole, with no lora or trainable_blocks.",
+        )
+        chosen -= set() if vision else self.tower_weights
         for weight in self.model.parameters():
             weight.requires_grad_(weight in chosen)
         dtypes.keep_fp32_masters(self.model)
@@ -311,7 +325,7 @@ class Network(nn.Module):
         """Exports a plain model."""
         with self.writing_to(folder, dtype) as network:
             write_model(network.plain_model(dtype=dtype), folder, self.generation_config(), dtype)
-        self.tokenizer.save_pretrained(folder)
+        processor.save_tokenizer(self.tokenizer, folder)
 
     def save_adapter(self, folder: Path) -> None:
         require(self._adapted, "This model has no adapter to export. Train with `lora`, or export it whole.")
@@ -321,7 +335,7 @@ class Network(nn.Module):
         else:
             export_adapter(self.unsharded("cpu").adapted, folder)
         write_generation_config(self.generation_config(), folder)
-        self.tokenizer.save_pretrained(folder)
+        processor.save_tokenizer(self.tokenizer, folder)
 
     def matched_origin(self) -> Origin:
         """Returns the files that hold this network's frozen weights, or raises an error that says why none do."""
@@ -331,7 +345,12 @@ class Network(nn.Module):
             require(not self.shards, f"a sharded model cannot be compared with {self.origin.name}")
             trained = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
             model = self.plain_model(merge=False, dtype=None)
-            self.origin.match(model, trained, functools.partial(write_configs, model))
+
+            def describe(folder: Path) -> None:
+                write_configs(model, folder)
+                processor.save_settings(processor.settings_of(self.tokenizer), folder)
+
+            self.origin.match(model, trained, describe)
         return self.origin
 
     def save_as_is(self, folder: Path, adapter_folder: Path | None = None, base: bool = True) -> None:
@@ -345,7 +364,7 @@ class Network(nn.Module):
                 write_model(model, folder, self.model.generation_config)
         else:
             write_configs(self.model, folder)
-        self.tokenizer.save_pretrained(folder)
+        processor.save_tokenizer(self.tokenizer, folder)
         if self._adapted and adapter_folder:
             write_adapter(self.meta_copy().adapted, adapter_folder)
 

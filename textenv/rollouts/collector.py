@@ -159,8 +159,7 @@ class _Rows:
 
     def play(self, count: int, seed: int | None = None) -> list[Episode]:
         """Returns `count` episodes, in the order in which they were dealt."""
-        observations, _ = self._env.played.reset(seed=seed, options=dict(self._options))
-        self._begin(range(self._env.rows), observations)
+        self._begin(range(self._env.rows), *self._env.played.reset(seed=seed, options=dict(self._options)))
         self._advance({})
         try:
             while self._running:
@@ -174,10 +173,10 @@ class _Rows:
             self._env.pass_log_probs(None)
         return self._dealt
 
-    def _begin(self, rows: Iterable[int], observations: Observation) -> None:
-        contexts = read_segments(observations, self._env.rules.max_new_tokens)
+    def _begin(self, rows: Iterable[int], observations: Observation, info: dict[str, Any]) -> None:
+        contexts = read_segments(observations, self._env.rules.max_new_tokens, info)
         for row in rows:
-            self._running[row] = Episode([Segment(contexts[row].ids)])
+            self._running[row] = Episode([Segment(contexts[row].tokens())])
             self._dealt.append(self._running[row])
             self._new_rows.append(row)
 
@@ -202,7 +201,7 @@ class _Rows:
                 self._actions[row] = self._filler(None if masks is None else masks[row])
         env.pass_log_probs([running[row].log_probs if row in running else None for row in range(env.rows)])
         observations, rewards, terminated, truncated, info = env.played.step(self._actions.copy())
-        contexts = read_segments(observations, env.rules.max_new_tokens)
+        contexts = read_segments(observations, env.rules.max_new_tokens, info)
         done = terminated | truncated
         has_moved = (info.get("active", True) | done).tolist()
         is_waiting = info.get("waiting", np.zeros_like(done))
@@ -232,7 +231,7 @@ class _Rows:
         episode = self._running.pop(row)
         final_observation, info = last_transition(infos, row)
         if final_observation is not None:
-            [context] = read_segments(final_observation, self._env.rules.max_new_tokens)
+            [context] = read_segments(final_observation, self._env.rules.max_new_tokens, info)
         follow(episode.segments, int(self._actions[row]), context)
         require(episode.segments[-1].matches(context), CHANGED_TOKENS)
         episode.info = info
@@ -250,8 +249,7 @@ class _Rows:
         free = [row for group in groups if self._running.keys().isdisjoint(group) for row in group]
         if rows := free[: count - len(self._dealt)]:
             chosen = np.isin(range(self._env.rows), rows)
-            observations, _ = self._env.played.reset(options=self._options | {"reset_mask": chosen})
-            self._begin(rows, observations)
+            self._begin(rows, *self._env.played.reset(options=self._options | {"reset_mask": chosen}))
 
     def _advance(self, new_ids: dict[int, Ids]) -> None:
         if self._new_rows and not self._stream.can_add_rows:  # It must read every row again.

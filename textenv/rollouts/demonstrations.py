@@ -8,6 +8,7 @@ from typing import Any
 
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import Sample
+from textenv.data.images import with_data_urls
 from textenv.data.messages import says_something
 from textenv.envs.stack import AnyEnv, tasks_of
 from textenv.envs.turns_task import TurnsTask
@@ -44,7 +45,7 @@ def write_demonstrations(
     with atomically(Path(path)) as new, new.open("w", encoding="utf-8") as file:
         for info in whole:
             row = _row(info["sample"], tasks[0].prompt_format) | {"score": info["score"]}
-            print(json.dumps(row, default=str), file=file)
+            print(json.dumps(with_data_urls(row), default=str), file=file)
     return len(whole)
 
 

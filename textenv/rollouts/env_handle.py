@@ -14,6 +14,8 @@ from textenv.core.batching import batched
 from textenv.core.episode import Episode
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.token_mask import TokenMask
+from textenv.core.transcript import Ids, Transcript
+from textenv.data.images import image_parts
 from textenv.envs import stack
 from textenv.envs.env import TextEnvBase, TextGenVectorEnv
 from textenv.envs.stack import AnyEnv, AnyVectorEnv, all_tasks, find, layers, rules_of, tasks_of
@@ -72,6 +74,14 @@ class EnvHandle:
         return list({str(mask.settings): mask for mask in self._gather(_token_masks)}.values())
 
     @property
+    def image_prompt(self) -> Ids:
+        """The first prompt that holds an image, or none. Those in replies show only when they come."""
+        pairs = (
+            pair for task in all_tasks(self.envs) for pair in zip(task.prompts, task.prompt_ids, strict=True)
+        )
+        return next((ids for prompt, ids in pairs if image_parts(prompt.messages or ())), ())
+
+    @property
     def kl_coef(self) -> float:
         """The present strength of the KL penalty, or 0 without one."""
         return sum(penalty.coef for penalty in self.penalties) / max(1, len(self.penalties))
@@ -103,6 +113,7 @@ class EnvHandle:
             self._gather(functools.partial(_configure_for_model, lm.is_encoder_decoder, stop_ids))
             self.rules = rules_of(self.envs)
         self.check_fits(lm)
+        lm.check_images([Transcript(self.image_prompt)])
         lm.check_readable(self.rules.stop_ids, "stop_tokens")
         for task in self.tasks if lm.vocab_size < len(lm.tokenizer) else ():
             for prompt, ids in zip(task.prompts, task.prompt_ids, strict=True):

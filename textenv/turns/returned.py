@@ -7,11 +7,13 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from textenv.data.messages import Messages, content_text
+from textenv.data.images import as_parts, is_image, is_image_part, read_parts
+from textenv.data.messages import Content, Messages, content_text
 
 
 class WrongReturn(Exception):
@@ -28,17 +30,32 @@ class Reply(NamedTuple):
     failed_calls: int = 0
 
 
+class TextWithImages(str):
+    """A tool's result that has a note in place of each image. A model that reads images gets its `parts`."""
+
+    parts: list[Any]
+
+
 def read_opening(returned: object) -> Messages:
     if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)):
         raise WrongReturn(f"{returned!r:.80}, where (text, info) is expected")
     return [] if returned[0] is None else _messages(returned[0])
 
 
-def read_added_text(returned: Any) -> str:
+def read_added_content(returned: Any) -> Content:
     """Returns what the `reset` of one of TRL's environments adds to the prompt."""
-    if returned is not None and not _is_text(returned):
+    if returned is not None and not _is_content(returned):
         raise WrongReturn(f"{returned!r:.80}, where text or None is expected")
-    return encodable(content_text(returned))
+    has_images = isinstance(returned, list) and any(map(is_image_part, returned))
+    return _read_content(returned, Path()) if has_images else encodable(content_text(returned))
+
+
+def joined(first: Content, second: Content) -> Content:
+    return (
+        first + second
+        if isinstance(first, str) and isinstance(second, str)
+        else as_parts(first) + as_parts(second)
+    )
 
 
 def read_step(returned: object) -> Reply:
@@ -60,6 +77,39 @@ def read_reward(reward: Any) -> float:
     if not is_number or not math.isfinite(reward):
         raise WrongReturn(f"the reward {reward!r:.80}, where a finite number is expected")
     return float(reward)
+
+
+def read_result(result: Any, reads_images: bool) -> Content:
+    """Returns a tool's result as a message's content. No text in it is taken for a path: a model may choose it."""
+    if isinstance(result, TextWithImages) and reads_images:
+        result = result.parts
+    items = list(result) if isinstance(result, list | tuple) else [result]
+    if not any(is_image(item) or _holds_image(item, reads_images) for item in items):
+        return encodable(result_text(result))
+    return _read_content([_as_part(item) for item in items], folder=None)
+
+
+def _holds_image(item: Any, reads_images: bool) -> bool:
+    """Tells an image part from a search result, say, that has the type "image" and a title or an address."""
+    if not is_image_part(item):
+        return False
+    given = [
+        value for value in item.values() if isinstance(value, np.ndarray | bytes | Path) or is_image(value)
+    ]
+    return bool(given) or (reads_images and any("data:image/" in str(value)[:30] for value in item.values()))
+
+
+def _as_part(item: Any) -> Any:
+    if is_image(item):
+        return {"type": "image", "image": item}
+    return item if _is_content([item]) else {"type": "text", "text": result_text(item)}
+
+
+def _read_content(content: Any, folder: Path | None) -> Any:
+    if not isinstance(content, list):
+        return encodable(content) if isinstance(content, str) else copy.deepcopy(content)
+    parts = read_parts(content, "An image part", folder)
+    return [{**part, "text": encodable(part["text"])} if "text" in part else part for part in parts]
 
 
 def result_text(result: Any) -> str:
@@ -104,12 +154,16 @@ def encodable(text: str) -> str:
 
 
 def _messages(text: object) -> Messages:
-    messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    text = [_as_part(text)] if is_image(text) else text
+    is_parts = bool(isinstance(text, list) and text and _is_content(text) and "role" not in text[0])
+    messages = [{"role": "user", "content": text}] if isinstance(text, str) or is_parts else text
     if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
         raise WrongReturn(f"the observation {text!r:.80}, where text or a list of messages is expected")
     return [
         {
-            key: encodable(value) if isinstance(value, str) else copy.deepcopy(value)
+            key: _read_content(value, Path())
+            if isinstance(value, str) or key == "content"
+            else copy.deepcopy(value)
             for key, value in message.items()
         }
         for message in messages
@@ -119,11 +173,14 @@ def _messages(text: object) -> Messages:
 def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
-    return _is_text(message.get("content")) or bool(message.get("tool_calls"))
+    return _is_content(message.get("content")) or bool(message.get("tool_calls"))
 
 
-def _is_text(content: object) -> bool:
-    """Text, or a list of text parts. A template would print an image's part as it stands."""
+def _is_content(content: object) -> bool:
+    """Text, or a list of text and image parts. A template would print any other part as it stands."""
     if not isinstance(content, list):
         return isinstance(content, str)
-    return all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content)
+    return all(
+        is_image_part(part) or (isinstance(part, Mapping) and isinstance(part.get("text"), str))
+        for part in content
+    )

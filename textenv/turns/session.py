@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from textenv.config.keys import redact
 from textenv.core.user_code import USER_ERRORS, Timeout, user_lines
 from textenv.data import Prompt
-from textenv.data.messages import content_text
+from textenv.data.messages import Content
 from textenv.data.records import is_empty
 from textenv.errors import EnvironmentFailure, TrainingWarning, require, require_choice
 from textenv.turns.calls import Job, Runner, Value, move, result_of
@@ -22,11 +22,12 @@ from textenv.turns.returned import (
     Reply,
     WrongReturn,
     encodable,
-    read_added_text,
+    joined,
+    read_added_content,
     read_opening,
+    read_result,
     read_reward,
     read_step,
-    result_text,
 )
 from textenv.turns.tools import Tool, ToolSession, by_name, public_methods
 from textenv.turns.turn_format import Turn
@@ -78,6 +79,7 @@ class EnvironmentSpec:
     environment_timeout: float | None
     tool_timeout: float | None
     uses_threads: bool = False
+    reads_images: bool = False
     plain_time: PlainCallTime = field(default_factory=PlainCallTime)
 
 
@@ -176,11 +178,11 @@ class Session:
             data = {name: value for name, value in data.items() if name in parameters}
         if "seed" in parameters:
             data.setdefault("seed", seed)
-        added = await self._call(self.instance.reset, read_added_text, **data)
+        added = await self._call(self.instance.reset, read_added_content, **data)
         if not added:
             return row
         *earlier, last = row.messages or [{"role": "user", "content": row.text or ""}]
-        last = last | {"content": content_text(last.get("content")) + added}
+        last = last | {"content": joined(last.get("content") or "", added)}
         return replace(row, text=None, messages=[*earlier, last])
 
     async def _make(self, factory: Factory, *methods: str) -> None:
@@ -208,8 +210,8 @@ class Session:
         self._answered = self.spec.plain_time.now()
         return reply
 
-    async def _use_tool(self, call: Mapping[str, Any]) -> tuple[str, bool]:
-        """Returns the text for the model, and whether the call failed."""
+    async def _use_tool(self, call: Mapping[str, Any]) -> tuple[Content, bool]:
+        """Returns the content for the model, and whether the call failed."""
         if (tool := self.tools.get(call["name"])) is None:
             known = ", ".join(self.tools)
             return f"Error: there is no tool {call['name']!r:.80}. The tools are: {known}.", True
@@ -219,7 +221,8 @@ class Session:
         if session:
             function = partial(session.call, tool.name, arguments)
         try:
-            return encodable(result_text(await self._run(function, self.spec.tool_timeout, tool.name))), False
+            result = await self._run(function, self.spec.tool_timeout, tool.name)
+            return read_result(result, self.spec.reads_images), False
         except Timeout:
             await self._ready_session(tool)  # A server that has frozen is not the model's fault.
             return f"Error: no answer within {self.spec.tool_timeout:g} s.", True

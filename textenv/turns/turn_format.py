@@ -11,7 +11,7 @@ from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules, cut_at_stop
 from textenv.core.transcript import Ids
 from textenv.data import Prompt
-from textenv.data.messages import Messages
+from textenv.data.messages import Content, Messages
 from textenv.errors import require
 from textenv.turns.call_parsers import CALL_FORMS, CallForm, checked_call, reasoning_form_of
 from textenv.turns.returned import encodable
@@ -42,11 +42,11 @@ class Turn:
     def calls(self) -> list[dict[str, Any]]:
         return self.message.get("tool_calls", [])
 
-    def result_messages(self, texts: Sequence[str]) -> Messages:
+    def result_messages(self, contents: Sequence[Content]) -> Messages:
         return [
-            {"role": "tool", "name": encodable(call["function"]["name"]), "content": text}
+            {"role": "tool", "name": encodable(call["function"]["name"]), "content": content}
             | ({"tool_call_id": call["id"]} if "id" in call else {})
-            for call, text in zip(self.calls, texts, strict=True)
+            for call, content in zip(self.calls, contents, strict=True)
         ]
 
     def error_message(self) -> dict[str, Any]:
@@ -98,7 +98,8 @@ class TurnFormat:
         :param ids: the last context and the turn that was sampled. The result begins with them, unless the
             template writes that part of the conversation differently now.
         """
-        return self._template.encode_after(ids, self.prompt_format.render(conversation))
+        context = self._template.encode_after(ids, self.prompt_format.render(conversation))
+        return self._template.with_images(context, conversation.messages or [])
 
     def in_own_terms(self, messages: Messages) -> Messages:
         """Gives a client's messages the template's own names for reasoning, and for the role `developer`."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -11,7 +12,7 @@ from textenv.core.transcript import Ids, Transcript
 from textenv.lm.decode import kv_cache
 from textenv.lm.devices import upload
 from textenv.lm.forward.linear import only_at
-from textenv.lm.forward.packing import cache_key, causal_mask, pack_sequences, pad
+from textenv.lm.forward.packing import causal_mask, pack_sequences, pad
 from textenv.lm.model import LanguageModel
 from textenv.lm.modules import Forwards
 
@@ -73,7 +74,7 @@ class Runner:
         :param splits: the model's caches can be joined, so it may read in several passes of bounded size
         """
         lm = self.lm
-        keys = [cache_key(text) for text in texts]
+        keys = [text.ids for text in texts]
         distinct = dict(zip(keys, texts, strict=True))
         known = list(distinct)
         # A cache keeps one column fewer than its window.
@@ -103,7 +104,8 @@ class Runner:
         for row, places in enumerate(packed.places):
             mask[row, places] = 1
             last[0, places[-1]] = True
-        states, frozen, cache = self._run(None, self.layers | lm.last_mlp_only_at(last), packed.inputs)
+        inputs, layers = lm.with_images(packed.inputs, texts, packed.places)
+        states, frozen, cache = self._run(None, self.layers | layers | lm.last_mlp_only_at(last), inputs)
         for layer in cache.layers:
             layer.keys, layer.values = (
                 each.expand(len(texts), -1, -1, -1) for each in (layer.keys, layer.values)
@@ -124,7 +126,10 @@ class Runner:
             inputs = _encoder_decoder_inputs(torch.full_like(ids[:, :1], lm.start_id), encoded, mask)
             layers = self.layers
         else:
-            inputs = lm.step_inputs(ids, mask)
+            ends = range(ids.shape[1], ids.numel() + 1, ids.shape[1])
+            places = [np.arange(end - len(text.ids), end) for text, end in zip(texts, ends, strict=True)]
+            inputs, with_images = lm.with_images(lm.step_inputs(ids, mask), texts, places)
+            layers = layers | with_images
         (last, frozen), cache = self.run(None, layers, **inputs)
         found = [
             States(last[row], None if frozen is None else frozen[row, -len(text.ids) :])
@@ -151,6 +156,8 @@ class Batch:
         self.cache, self.mask, sources, self._encoded = prefill
         self.width = self.mask.shape[1]
         self._has_gaps = False
+        # For the present `append`, how far each row's positions are from its columns: [rows, 1], on the CPU.
+        self.offsets: torch.Tensor | None = None
         # A sliding window counts columns, so it would count gaps as tokens.
         self._max_width = self.lm.max_row_width if self.lm.can_pack else 0
         self._columns_per_pass = max(MIN_COLUMNS, self.lm.tokens_per_pass // len(sources))
@@ -170,8 +177,12 @@ class Batch:
         if self._encoded is not None:
             self._encoded = self._encoded[index]
 
-    def append(self, new_ids: Sequence[Ids]) -> States:
-        """Reads each row's new tokens. The states of a row that gets none are meaningless."""
+    def append(self, new_ids: Sequence[Ids], offsets: Sequence[int] = ()) -> States:
+        """Reads each row's new tokens, which are text. The states of a row that gets none are meaningless.
+
+        :param offsets: what each row's images add to its later positions
+        """
+        self.offsets = torch.tensor(offsets)[:, None] if any(offsets) else None
         ids, real = pad(new_ids, CPU, left=True)
         self._has_gaps |= not real.all()
         frozen: list[Any] = []
@@ -220,6 +231,8 @@ class Batch:
         return causal_mask(self.mask, torch.arange(self.width, self.mask.shape[1], device=self.mask.device))
 
     def _run(self, real: torch.Tensor, inputs: dict[str, Any]) -> States:
+        if self.offsets is not None:
+            inputs["position_ids"] = inputs["position_ids"] + upload(self.offsets, self.lm.device)
         states, self.cache = self.runner.run(self.cache, self.runner.layers_at(real), **inputs)
         return states
 

@@ -2,18 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from textenv.core.image_tokens import find_images
 from textenv.core.transcript import Ids, Transcript
 from textenv.lm.decode.batch import Batch, Runner
 from textenv.lm.decode.choice import can_merge, fastest_batch, max_padding, stores_prompts_once
 from textenv.lm.decode.layers import prepare_layers
 from textenv.lm.devices import upload
 from textenv.lm.forward.frozen_blocks import Recording
-from textenv.lm.forward.packing import cache_key
 from textenv.lm.model import LanguageModel
 from textenv.lm.modules import Forwards
 
@@ -25,20 +25,20 @@ STEPS_BEFORE_COPYING = 4
 class _Row:
     """One text that is being decoded.
 
-    :param key: the `cache_key` of `start`, and then the ids that were appended
+    :param key: the ids of `start`, and then those that were appended
     :param new_ids: those of the last `advance`; none if the row is paused
+    :param offset: what its images add to its later positions
     """
 
     start: Transcript
     key: list[int]
     new_ids: Ids = ()
+    offset: int = 0
     recording: Recording | None = None
 
     def transcript(self) -> Transcript:
-        """Returns all its tokens. Of the actions it keeps the first, which ends an encoder's input."""
-        ids = (*self.start.ids, *self.key[len(self.start.ids) :])
-        first = len(self.start.prompt)
-        return replace(self.start, ids=ids, actions=(first,) if len(ids) > first else ())
+        """Returns all its tokens. Those after the prompt, which is an encoder's input, count as actions."""
+        return Transcript.of(self.start.prompt, self.key[len(self.start.prompt) :])
 
 
 @dataclass(eq=False)
@@ -110,7 +110,8 @@ class Decoder:
     @torch.no_grad()
     def add(self, transcripts: Sequence[Transcript]) -> None:
         """Appends new rows after the present ones, which are not read again."""
-        rows = [_Row(each, list(cache_key(each))) for each in transcripts]
+        self.lm.check_images(transcripts)
+        rows = [_Row(each, list(each.ids)) for each in transcripts]
         found = _Hidden(list(self._live), [self.hidden])
         self._prefill(rows, found)
         self._rows += rows
@@ -130,6 +131,10 @@ class Decoder:
             self._prepare(len(self._rows))
         found = _Hidden([], [self.hidden[:0]])
         kept = set(self._rows)
+        # Only a pass over whole texts takes images, so a row that gets one is read again.
+        with_images = [row for row in self._live if len(row.new_ids) > 1 and find_images(row.new_ids)]
+        self.lm.check_images([row.transcript() for row in with_images])
+        kept.difference_update(with_images)
         for running in self._running:
             self._step(running, kept, found)
         self._running = [running for running in self._running if running.rows]
@@ -159,7 +164,7 @@ class Decoder:
             batch.select(places)
         if not any(row.new_ids for row in rows):
             return
-        last, frozen = batch.append([row.new_ids for row in rows])
+        last, frozen = batch.append([row.new_ids for row in rows], [row.offset for row in rows])
         found.add(rows, last)
         for at, row in enumerate(rows):
             if frozen is not None and row.recording and row.new_ids:
@@ -210,8 +215,10 @@ class Decoder:
         """Puts `rows` in a new batch, which takes over a running one if it can. Returns their states."""
         lm, runner = self.lm, self._runner
         merges = can_merge(lm)
-        states, prefill = runner.prefill([row.transcript().with_prefix(lm.prefix) for row in rows], merges)
-        for row, (_, frozen) in zip(rows, states, strict=True):
+        texts = [row.transcript().with_prefix(lm.prefix) for row in rows]
+        states, prefill = runner.prefill(texts, merges)
+        for row, text, (_, frozen) in zip(rows, texts, states, strict=True):
+            row.offset = lm.position_offset(text)
             if runner.frozen_blocks and frozen is not None:
                 row.recording = Recording([*lm.prefix, *row.key], [frozen])
                 runner.frozen_blocks.recordings.append(row.recording)

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from textenv.core.transcript import Transcript
-from textenv.lm.forward.packing import PassInputs, input_key
+from textenv.lm.forward.packing import PassInputs
 from textenv.lm.modules import forwards_replaced
 
 
 @dataclass
 class Recording:
-    """One text as it is decoded: its `cache_key`, and the frozen blocks' output, in pieces of [tokens, width]."""
+    """One text as it is decoded: its ids, and the frozen blocks' output, in pieces of [tokens, width]."""
 
     key: list[int]
     pieces: list[torch.Tensor]
@@ -30,7 +30,7 @@ class FrozenBlockCache:
     def outputs(self, episodes: Sequence[Transcript], packed: PassInputs) -> torch.Tensor | None:
         """Returns the frozen blocks' output on `packed`, or None unless every episode was recorded."""
         known = {tuple(recording.key): recording for recording in self.recordings}
-        keys = [input_key(episode) for episode in episodes]
+        keys = [episode.inputs for episode in episodes]
         if not all(key in known for key in keys):
             return None
         shape = packed.inputs["input_ids"].shape

@@ -29,16 +29,7 @@ class PassInputs:
 
 
 def cache_key(transcript: Transcript) -> Ids:
-    """Returns a number for each token. Where two keys begin alike, the model's states are the same.
-
-    Everything that shares or reuses computation compares these, never the ids themselves.
-    """
     return transcript.ids
-
-
-def input_key(episode: Transcript) -> Ids:
-    """Returns the `cache_key` of the tokens that a pass reads: all before the last action."""
-    return cache_key(episode)[: episode.actions[-1]]
 
 
 def one_per_row(episodes: Sequence[Transcript], device: torch.device) -> PassInputs:
@@ -67,7 +58,7 @@ def pack_sequences(episodes: Sequence[Transcript], device: torch.device, lazy: b
 
     :param lazy: the model's attention is torch's, which can do without the dense mask
     """
-    keys = [input_key(episode) for episode in episodes]
+    keys = [episode.inputs for episode in episodes]
     ids: list[int] = []
     position_ids: list[int] = []
     # A token is seen from its own column up to this one, where its subtree ends.
@@ -80,7 +71,7 @@ def pack_sequences(episodes: Sequence[Transcript], device: torch.device, lazy: b
         if known < len(previous):
             branches.append(start)
         previous = keys[index]
-        ids += episodes[index].inputs[known:]
+        ids += previous[known:]
         position_ids += range(known, len(previous))
         places[index] = columns = np.concatenate([columns[:known], np.arange(start, len(ids))])
         seen_until[columns] = len(ids)

@@ -8,6 +8,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from textenv.data.images import read_image
+from textenv.data.messages import Content
 from textenv.errors import InputError, require
 
 # A run of ANSI colour codes, and the text after it.
@@ -27,12 +29,13 @@ def from_gymnasium(
 ) -> Callable[[], "GymnasiumEnvironment"]:
     """Turns a Gymnasium env with `Discrete` actions into an `environment`.
 
-    :param env: An id, or a function that makes the env with `render_mode="ansi"`.
+    :param env: An id, or a function that makes the env with `render_mode="ansi"` or `"rgb_array"`.
     :param actions: A name for each action, in order. The last one that a turn names is played.
     :param instructions: What the model is told before the first state.
-    :param describe: Turns an observation into text, in place of the env's own rendering.
+    :param describe: Turns an observation into text, in place of the env's own text, or beside its frame.
     :param invalid_reward: The reward of a turn that names no action. The env is not stepped.
-    :param kwargs: Passed to `gym.make`, or to the function.
+    :param kwargs: Passed to `gym.make`, or to the function. With `render_mode="rgb_array"`, the model is shown
+        each frame.
     """
     require(not isinstance(actions, str), f"actions must be a list of names, not the text {actions!r}.")
     names = [str(name).strip() for name in actions]
@@ -51,8 +54,8 @@ def from_gymnasium(
             raise InputError(f"from_gymnasium needs Discrete actions, and those of {name} are {space}.")
         require(space.n == len(names), f"{name} has {space.n} actions, but {len(names)} were named: {names}.")
         require(
-            describe or probe.render_mode == "ansi",
-            f"{name} does not render as text. Make it with render_mode='ansi', or pass describe=.",
+            describe or probe.render_mode in ("ansi", "rgb_array"),
+            f"{name} does not render as text. Make it with render_mode='ansi' or 'rgb_array', or pass describe=.",
         )
     return functools.partial(GymnasiumEnvironment, make, names, instructions, describe, invalid_reward)
 
@@ -73,27 +76,31 @@ class GymnasiumEnvironment:
         choices = "|".join(f"(?P<action{index}>{re.escape(name)})" for index, name in ordered)
         self.pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE)
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[str, dict]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Content, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
-        parts = [self.instructions, self._text(observation), self.request]
-        return "\n\n".join(filter(None, parts)), info
+        return self._shown(observation, self.instructions, self.request), info
 
-    def step(self, text: str) -> tuple[str, float, bool, bool, dict]:
+    def step(self, text: str) -> tuple[Content, float, bool, bool, dict]:
         named = [str(match.lastgroup) for match in self.pattern.finditer(text)]
         if not named:
             return f"That is not an action. {self.request}", self.invalid_reward, False, False, {}
         action = getattr(self.env.action_space, "start", 0) + int(named[-1].removeprefix("action"))
         observation, reward, terminated, truncated, info = self.env.step(int(action))
-        return self._text(observation), float(reward), bool(terminated), bool(truncated), info
+        return self._shown(observation), float(reward), bool(terminated), bool(truncated), info
 
     def close(self) -> None:
         self.env.close()
 
-    def _text(self, observation: object) -> str:
-        text: object = self.describe(observation) if self.describe else self.env.render()
+    def _shown(self, observation: object, before: str = "", after: str = "") -> Content:
+        has_frame = self.env.render_mode == "rgb_array"
+        text: object = self.describe(observation) if self.describe else "" if has_frame else self.env.render()
         if not isinstance(text, str):
             raise InputError(f"render() or describe must return text, not {type(text).__name__}.")
-        return spell_colours(text).strip("\n")
+        text = "\n\n".join(filter(None, [before, spell_colours(text).strip("\n"), after]))
+        if not has_frame:
+            return text
+        frame = {"type": "image", "image": read_image(self.env.render(), "The env's frame")}
+        return [frame, {"type": "text", "text": text}] if text else [frame]
 
 
 def spell_colours(text: str) -> str:

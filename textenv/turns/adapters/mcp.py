@@ -17,6 +17,7 @@ from textenv.config.keys import find_keys, hide, public_url, redact, unlogged
 from textenv.core.event_loop import wait_for
 from textenv.core.extras import import_extra
 from textenv.errors import EnvironmentFailure, InputError, require, require_choice, require_positive
+from textenv.turns.returned import TextWithImages
 from textenv.turns.tools import Tool
 
 # If every row started its server at once, all might miss `start_timeout`.
@@ -161,7 +162,9 @@ class Session:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise MCPToolError(hide(text, self.server.keys))
-        return hide(text, self.server.keys)
+        shown = TextWithImages(hide(text, self.server.keys))
+        shown.parts = [_image_part(block) or hide(_text(block), self.server.keys) for block in result.content]
+        return shown if any(map(_image_part, result.content)) else str(shown)
 
     async def close(self) -> None:
         """Ends an episode's use of the session."""
@@ -258,11 +261,19 @@ def _schema(tool: Any) -> dict[str, Any]:
 
 
 def _text(block: Any) -> str:
-    """Returns a content block's text or, since the model reads only text, a note of what it holds."""
+    """Returns a content block's text, or a note of what it holds."""
     part = block.resource if block.type == "resource" else block
     if hasattr(part, "text"):
         return part.text
     return f"[{block.type}: {getattr(part, 'uri', None) or part.mime_type}]"
+
+
+def _image_part(block: Any) -> dict[str, str] | None:
+    """Returns the image that a block holds. A link to one is never followed."""
+    part = block.resource if block.type == "resource" else block
+    data = getattr(part, "data", None) or getattr(part, "blob", None)
+    is_image = data and (part.mime_type or "").startswith("image/")
+    return {"type": "image", "image": f"data:image/*;base64,{data}"} if is_image else None
 
 
 @functools.cache

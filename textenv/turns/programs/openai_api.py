@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from textenv.core.answers import REASONING_KEYS
 from textenv.core.chat_template import with_arguments
+from textenv.data.images import read_parts
 from textenv.data.messages import Messages
 
 Json = dict[str, Any]
@@ -68,6 +69,11 @@ class _Text(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["image_url", "input_image"]
+    image_url: str | dict[str, str | None]
+
+
 class _Function(BaseModel):
     name: str
     arguments: str | Json
@@ -81,7 +87,7 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
     name: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -91,7 +97,10 @@ class _Message(BaseModel):
     def as_chat(self) -> Json:
         message = {key: value for key, value in self.model_dump().items() if value}
         if isinstance(self.content, list):
-            message["content"] = [{"type": "text", "text": part.text} for part in self.content]
+            parts = [
+                part | {"type": "text"} if "text" in part else part for part in message.get("content", ())
+            ]
+            message["content"] = read_parts(parts, "A message")
         if self.tool_calls:
             message["tool_calls"] = [with_arguments(call, as_text=False) for call in message["tool_calls"]]
         if "reasoning" in message:

@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 from textenv.config.keys import hide, redact
 from textenv.core import event_loop, user_code
 from textenv.data import Prompt
+from textenv.data.images import with_data_urls
 from textenv.turns.calls import frames_of
 from textenv.turns.programs.server import Mailbox, Server
 
@@ -44,7 +45,7 @@ class ProgramRun:
         self._process: subprocess.Popen[bytes] | None = None
         self._where: Callable[[], list[str]] = list
         self._thread: threading.Thread | None = None
-        given = copy.deepcopy({"seed": seed, **row.fields, "prompt": row.content or None})
+        given = with_data_urls(copy.deepcopy({"seed": seed, **row.fields, "prompt": row.content or None}))
         if not callable(program):
             self._start_command(program, server.base_url, given)
             return
