@@ -18,6 +18,7 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from textenv.core.episode import Segment
 from textenv.core.observation import read_segments
 from textenv.core.transcript import Transcript
 from textenv.envs.stack import AnyEnv
@@ -31,17 +32,22 @@ __all__ = ["LMActorCriticPolicy", "LMDQNPolicy"]
 
 
 class LMFeatures(BaseFeaturesExtractor):
-    """The hidden state that predicts the next token."""
+    """The hidden state that predicts the next token. A `LanguageModel` is trained in place."""
+
+    # Finite, since TRPO's KL has no gradient at minus infinity.
+    BARRED_LOGIT = -1e4
 
     def __init__(
         self,
         observation_space: spaces.Space[Any],
-        model: ModelSource,
+        model: ModelSource | LanguageModel,
         tokenizer: TokenizerSource | None,
         trainable_blocks: int | None,
         max_new_tokens: int | None,
     ) -> None:
-        lm = load_copy(model, tokenizer)
+        if not isinstance(lm := model, LanguageModel):
+            lm = load_copy(lm, tokenizer)
+            lm.train_only(trainable_blocks)
         require(
             max_new_tokens or not lm.is_encoder_decoder,
             "An encoder-decoder must tell prompt from completion: add the env's max_new_tokens to policy_kwargs.",
@@ -50,7 +56,6 @@ class LMFeatures(BaseFeaturesExtractor):
         size = min([len(lm.tokenizer), *lm.prefix])
         require(tokens == size, f"The model has another vocabulary ({size}) than the env ({tokens}).")
         super().__init__(observation_space, lm.head.weight.shape[1])
-        lm.train_only(trainable_blocks)
         self.lm = lm
         self._max_new_tokens = max_new_tokens or 1
         self._lacking = size - lm.vocab_size
@@ -58,15 +63,17 @@ class LMFeatures(BaseFeaturesExtractor):
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """One for each action. Tokens that the model lacks are never chosen."""
         logits = self.lm.logits(hidden)
-        return nn.functional.pad(logits, (0, self._lacking), value=-1e4) if self._lacking else logits
+        return nn.functional.pad(logits, (0, self._lacking), value=self.BARRED_LOGIT) if self._lacking else logits
 
     def forward(self, observations: dict[str, torch.Tensor]) -> torch.Tensor:
         # SB3 has cast the ids to float32, which holds them exactly.
         arrays = {key: values.cpu().numpy() for key, values in observations.items()}
-        contexts = [segment.transcript for segment in read_segments(arrays, self._max_new_tokens)]
+        return self.hidden(read_segments(arrays, self._max_new_tokens))
+
+    def hidden(self, contexts: list[Segment]) -> torch.Tensor:
         # TRPO differentiates twice, which the fused attention kernels cannot.
         with sdpa_kernel(SDPBackend.MATH):
-            return self.lm.next_hidden(contexts)
+            return self.lm.next_hidden([each.transcript for each in contexts])
 
 
 class LMPolicy:
@@ -78,6 +85,7 @@ class LMPolicy:
     :param max_new_tokens: the env's; needed only for an encoder-decoder
     """
 
+    features_class = LMFeatures
     features_extractor_kwargs: dict[str, Any]
     optimizer_class: Any
     optimizer_kwargs: dict[str, Any]
@@ -105,7 +113,7 @@ class LMPolicy:
             action_space,
             lr_schedule,
             net_arch=[],
-            features_extractor_class=LMFeatures,
+            features_extractor_class=self.features_class,
             features_extractor_kwargs=extractor_kwargs,
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from textenv.agents.stock import NAMES, PREFIX
 from textenv.cli.parser import CommandLine
 from textenv.config.importing import ALGORITHMS
 from textenv.recipes import RECIPES
@@ -14,4 +15,4 @@ def run(arguments: Sequence[str]) -> None:
     for name, path in RECIPES.items():
         print(f"  {name:<22}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
     print("Envs", *env_ids(), sep="\n  ")
-    print("Algorithms", *ALGORITHMS, sep="\n  ")
+    print("Algorithms", *ALGORITHMS, *(PREFIX + name for name in NAMES.values()), sep="\n  ")

@@ -50,7 +50,8 @@ class Setting(NamedTuple):
         """The name that is imported, if the value is the import path of code outside textenv."""
         where, symbol = split_path(self.text)
         is_file = where.endswith(".py") and (self.option in _CODE or symbol.isidentifier())
-        is_module = self.option in _CODE and where and "/" not in where and not is_ours(self.text)
+        is_built_in = is_ours(self.text) or (self.option == "algo" and where.lower() == "sb3")
+        is_module = self.option in _CODE and where and "/" not in where and not is_built_in
         return symbol if is_file or is_module else ""
 
     @property

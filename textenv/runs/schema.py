@@ -8,6 +8,7 @@ from typing import Any, Literal
 from textenv import agents
 from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Checkpoints, Validation
+from textenv.agents.stock import PREFIX, stock_agent
 from textenv.config.importing import ALGORITHMS, imported, is_ours
 from textenv.config.options import REQUIRED, Option, options_of
 from textenv.data import PromptSource
@@ -28,7 +29,7 @@ TRAINERS = {"sft": SFT, "train-reward": RewardTrainer}
 TOP_OPTIONS: Schema = {
     "model": Option(ModelSource, "distilbert/distilgpt2", "a hub name or a folder"),
     "prompts": Option(list[str | Any] | PromptSource, None, "a file or a list; by default the env's own"),
-    "algo": Option(str, DEFAULT_ALGORITHM, f"{', '.join(ALGORITHMS)}, or the import path of your own"),
+    "algo": Option(str, DEFAULT_ALGORITHM, f"{', '.join(ALGORITHMS)}, sb3:NAME, or the import path of your own"),
     "seed": Option(int, 0, "the same seed gives the same run", {"ge": 0}),
     "total_timesteps": Option(int | None, 20_000, "tokens to generate in training"),
     "total_rollouts": Option(int, None, "instead, rollouts to learn from"),
@@ -79,6 +80,8 @@ def output_schema(trained: type) -> Schema:
 
 def algorithm(name: str, imports_code: bool = True) -> type[Agent]:
     """The agent class that `algo` names. Without `imports_code`, `PolicyGradient` stands in for a user's own."""
+    if name.lower().startswith(PREFIX):
+        return stock_agent(name)
     if "." not in name and ":" not in name:
         require_choice("algorithm", name.lower(), ALGORITHMS)
         return getattr(agents, ALGORITHMS[name.lower()])
