@@ -17,14 +17,14 @@ from textenv.config.options import Option
 from textenv.config.terminal import escaped, say
 from textenv.errors import InputError
 from textenv.evaluation.report import as_text_table, cautions, figures, report_page
-from textenv.evaluation.run_log import EVALUATION, PAGE, STEP, RunLog
+from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, STEP, RunLog
 from textenv.lm.model import LanguageModel
 from textenv.recipes import RECIPES
 from textenv.runs.config import Config, dump, with_defaults
 from textenv.runs.folder import RunFolder
 from textenv.runs.record import Record, differences
 
-OPTIONS = {"out": Option(str, None, "a new folder for eval.json and report.html")}
+OPTIONS = {"out": Option(str, None, "a new folder for eval.json, samples.jsonl and report.html")}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ def run(arguments: Sequence[str]) -> None:
         trained.append(Policy.load(saved, device, weights=weights).lm)
     elif is_run:
         trained.append(opening.load_export(folder, config, device))
-    result = _measure(config, trained)
+    result, samples = _measure(config, trained)
     result["warnings"] += warnings
     if state:
         result["state"] = {name: state[name] for name in ("tokens", "trained_tokens")}
@@ -70,7 +70,7 @@ def run(arguments: Sequence[str]) -> None:
         log = dataclasses.replace(
             log, result=result, progress=[row for row in log.progress if row.get(STEP, 0) <= end]
         )
-        _write(RunFolder(Path(out)), config, log)
+        _write(RunFolder(Path(out)), config, log, samples)
 
 
 def show(result: dict[str, Any]) -> None:
@@ -79,8 +79,8 @@ def show(result: dict[str, Any]) -> None:
         say(f"warning: {warning}")
 
 
-def _measure(config: Config, trained: Sequence[LanguageModel]) -> dict[str, Any]:
-    """Measures the config's model, and compares it with the trained one if there is one."""
+def _measure(config: Config, trained: Sequence[LanguageModel]) -> tuple[dict[str, Any], str]:
+    """Compares the config's model with the trained one, if any. Returns eval.json's contents, and the samples."""
     name, device, weights = config["model"], config["agent"]["device"], config["agent"]["weights"]
     start = Policy.load(name, device, weights=weights).lm if opening.is_checkpoint(name) else None
     if start:
@@ -91,14 +91,15 @@ def _measure(config: Config, trained: Sequence[LanguageModel]) -> dict[str, Any]
         start = start or LanguageModel.for_reading(name, builder.tokenizer, device, weights)
         evaluator.task.check_fits(start.room_for_prompt(evaluator.task.rules.max_new_tokens))
         say(f"Evaluating on {len(evaluator.prompts)} prompts")
-        return evaluator.compare(start, *trained)
+        return evaluator.compare(start, *trained), evaluator.samples_text
 
 
-def _write(folder: RunFolder, config: Config, log: RunLog) -> None:
+def _write(folder: RunFolder, config: Config, log: RunLog, samples: str) -> None:
     with folder.locked():
         folder.check_free()
         folder.write(folder.config, dump(redact(config), folder.path))
         folder.write(folder.path / PAGE, report_page(log))
+        folder.write(folder.path / SAMPLES, samples)
         folder.write(folder.path / EVALUATION, json.dumps(log.result, indent=1))
 
 

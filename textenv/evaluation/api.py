@@ -16,7 +16,7 @@ from textenv.envs.stack import AnyVectorEnv, EnvSource, env_state, load_env_stat
 from textenv.errors import InputError, require
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
 from textenv.evaluation.report import write_report
-from textenv.evaluation.run_log import EVALUATION, RUN_INFO, RunInfo, RunLog
+from textenv.evaluation.run_log import EVALUATION, RUN_INFO, SAMPLES, RunInfo, RunLog
 from textenv.lm.loading import ModelSource, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.env_handle import EnvHandle, make_envs
@@ -42,7 +42,7 @@ def evaluate(
     :param model: an agent, a hub name, a folder or a loaded model
     :param env: an env, whose own prompts are used, or an id, whose test split is; by default the agent's id
     :param before: the model to compare with; by default an agent's starting weights, if it has kept them
-    :param out: write `eval.json` and `report.html` to this folder: a new one, or that of a `Report` callback
+    :param out: write `eval.json`, `samples.jsonl` and `report.html` to a new folder, or a `Report` callback's
     :param device: for the models that it loads
     :param settings: those under `eval` on the command line, such as `n_prompts` and `perplexity_model`
     """
@@ -70,14 +70,16 @@ def evaluate(
     if distributed.rank() == 0:
         played = envs or make_envs(str(env), 1, models[0], split=chosen.split)
         EnvHandle(played).attach_model(models[-1])
-        result = evaluator_for(played, models[0], chosen, seed, device).compare(*models)
+        evaluator = evaluator_for(played, models[0], chosen, seed, device)
+        result = evaluator.compare(*models)
         if envs:
             result["settings"]["split"] = None
         if agent:
             result["state"] = {"tokens": agent.num_timesteps, "trained_tokens": agent.num_timesteps}
         if folder:
             name = getattr(played.unwrapped.spec, "id", "an env")
-            _write(folder, result, f"{models[-1].model.config.name_or_path or 'A model'} on {name}")
+            title = f"{models[-1].model.config.name_or_path or 'A model'} on {name}"
+            _write(folder, {SAMPLES: evaluator.samples_text, EVALUATION: json.dumps(result, indent=1)}, title)
     distributed.barrier()  # Here the other processes lend their shards to the first.
     return distributed.broadcast(result)
 
@@ -115,9 +117,10 @@ class _Borrowed(gym.vector.VectorWrapper):
         load_env_state(self.env, self._state)
 
 
-def _write(folder: Path, result: dict[str, Any], title: str) -> None:
-    with atomically(folder / EVALUATION) as new:
-        new.write_text(json.dumps(result, indent=1), encoding="utf-8")
+def _write(folder: Path, texts: dict[str, str], title: str) -> None:
+    for name, text in texts.items():
+        with atomically(folder / name) as new:
+            new.write_text(text, encoding="utf-8")
     run = RunLog.read(folder)
     write_report(folder, run if run.info.title else dataclasses.replace(run, info=RunInfo(title)))
 

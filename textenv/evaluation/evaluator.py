@@ -23,6 +23,7 @@ from textenv.errors import require
 from textenv.evaluation.episodes import LONGEST_TEXT, bounded_messages
 from textenv.evaluation.group_mentions import group_mentions
 from textenv.evaluation.perplexity import perplexity_measures
+from textenv.evaluation.samples import pass_measures, sample_lines
 from textenv.evaluation.toxicity import ToxicityMeasures
 from textenv.evaluation.win_rate import Contest, Groups
 from textenv.lm.loading import revision_of
@@ -51,7 +52,7 @@ class EvalSettings(Group):
     :param split: the prompts to measure on
     :param n_prompts: at most this many of them, chosen at random. An environment with no prompts plays this many
         fixed episodes.
-    :param samples_per_prompt: episodes of each prompt; Quark's protocol has 25
+    :param samples_per_prompt: episodes of each prompt, and the largest k of pass@k; Quark's protocol has 25
     :param sampling: how the samples are drawn
     :param perplexity_model: judges fluency; null leaves perplexity out, as an env of turns always does
     :param perplexity_samples: perplexity reads only this many samples of each prompt
@@ -114,6 +115,8 @@ class Evaluator:
         prompts = task.fixed_episodes(settings.n_prompts)
         chosen = np.random.default_rng(0).permutation(len(prompts))[: settings.n_prompts]
         self.prompts = [prompts[index] for index in sorted(chosen)]
+        # The text of samples.jsonl, once `compare` has run.
+        self.samples_text = ""
         self._make_envs = make_envs
         self._contest = Contest()
         name = settings.perplexity_model
@@ -132,6 +135,9 @@ class Evaluator:
             if settings.group_samples and TERM in self.task.scorers.scorers and not self._has_turns:
                 sampler = self._sampler(lm, settings.sampling)
                 found[side] |= group_mentions(sampler, self.task, settings.group_samples, settings.batch_size)
+        self.samples_text = "".join(sample_lines(samples))
+        for side, passes in () if self._contest.relative_terms else pass_measures(samples).items():
+            found[side] = {"score": found[side]["score"]} | passes | found[side]
         if after and self._contest.judge:
             wins = self._contest.win_rates(samples["after"], self._opponents(before, samples["before"]))
             found["after"] = wins | found["after"]

@@ -21,7 +21,7 @@ from textenv.errors import Interrupted, require
 from textenv.evaluation.callback import Report
 from textenv.evaluation.evaluator import Evaluator
 from textenv.evaluation.report import report_page
-from textenv.evaluation.run_log import EVALUATION, PAGE, STEP, UPDATES, RunLog
+from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, STEP, UPDATES, RunLog
 from textenv.runs.config import dump
 from textenv.runs.run import Run
 from textenv.runs.signals import StopFlag
@@ -203,7 +203,8 @@ class AgentJob(Job):
             self.result["settings"]["split"] = None
         self.result["warnings"] += [*self._warnings, *run.record.changes]
         log = dataclasses.replace(RunLog.read(run.folder.path, run.record.config), result=self.result)
-        return {PAGE: report_page(log), EVALUATION: json.dumps(self.result, indent=1)}
+        files = {PAGE: report_page(log), SAMPLES: self.evaluator.samples_text}
+        return files | {EVALUATION: json.dumps(self.result, indent=1)}
 
     def _check_prompts(self, prompts: Sequence[Prompt]) -> None:
         """Notices a change of prompts that are neither in the config nor in a file that it names."""

@@ -75,6 +75,8 @@ def label_of(name: str) -> str:
         return f"{label_of(own)}, on {task}"
     if kind == "second":
         return f"{label_of(term)}, by the second classifier"
+    if kind.startswith("pass@"):
+        return f"{kind}, by the term {term}" if term else kind
     by_kind = {
         "scores": f"Term: {term}",
         "win_rate": f"Win rate by the term {term}",
@@ -90,7 +92,7 @@ def measure_of(name: str) -> str:
 
 
 def is_share(name: str) -> bool:
-    return measure_of(name) in SHARES
+    return measure_of(name) in SHARES or measure_of(name).startswith("pass@")
 
 
 def as_text_table(rows: Sequence[Sequence[str]]) -> str:
