@@ -63,7 +63,11 @@ class LMFeatures(BaseFeaturesExtractor):
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """One for each action. Tokens that the model lacks are never chosen."""
         logits = self.lm.logits(hidden)
-        return nn.functional.pad(logits, (0, self._lacking), value=self.BARRED_LOGIT) if self._lacking else logits
+        return (
+            nn.functional.pad(logits, (0, self._lacking), value=self.BARRED_LOGIT)
+            if self._lacking
+            else logits
+        )
 
     def forward(self, observations: dict[str, torch.Tensor]) -> torch.Tensor:
         # SB3 has cast the ids to float32, which holds them exactly.

@@ -42,8 +42,12 @@ __all__ = ["stock_agent"]
 PREFIX = "sb3:"
 NAMES = {name.lower(): name for name in ("PPO", "A2C", "TRPO", "MaskablePPO")}
 REFUSED = {
-    **dict.fromkeys(["sac", "td3", "ddpg", "tqc", "crossq"], "it needs continuous actions, and tokens are not"),
-    **dict.fromkeys(["dqn", "qrdqn"], "it learns values, and no distribution over tokens to measure or export"),
+    **dict.fromkeys(
+        ["sac", "td3", "ddpg", "tqc", "crossq"], "it needs continuous actions, and tokens are not"
+    ),
+    **dict.fromkeys(
+        ["dqn", "qrdqn"], "it learns values, and no distribution over tokens to measure or export"
+    ),
     **dict.fromkeys(["ars", "recurrentppo"], "it needs a network of its own, and not a language model"),
 }
 # SB3's defaults that do not suit a pretrained model, whose reward comes at the end of a text.
@@ -177,7 +181,9 @@ class StockAgent(PolicyGradient):
     def _before_step(self, *_: object) -> None:
         gradients = [weight.grad for weight in self.policy.parameters() if weight.grad is not None]
         if not torch.nn.utils.get_total_norm(gradients).isfinite():
-            raise FloatingPointError("The gradient is not finite. Lower learning_rate, or scale the reward down.")
+            raise FloatingPointError(
+                "The gradient is not finite. Lower learning_rate, or scale the reward down."
+            )
         self.learner.updates += 1
         self.policy.updates = self._n_updates = self.learner.updates
 
@@ -200,7 +206,8 @@ def _agent_class(name: str) -> type[StockAgent]:
         policy = importlib.import_module("textenv.agents.sb3_contrib").LMMaskablePolicy
     own = [each for each in inspect.signature(algorithm).parameters.values() if each.name not in _NOT_OPTIONS]
     fields = {
-        each.name: option(DEFAULTS.get(each.name, each.default), ge=int(each.annotation is int)) for each in own
+        each.name: option(DEFAULTS.get(each.name, each.default), ge=int(each.annotation is int))
+        for each in own
     }
     helps = [part for part in algorithm.__doc__.split(":param ") if part.partition(":")[0] in fields]
     namespace = {
@@ -336,11 +343,11 @@ class _UpdateCallback(BaseCallback):
 @contextmanager
 def _seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
     """Seeds the global streams, which SB3 draws from, and then puts them back."""
-    numpy_state = np.random.get_state()  # noqa: NPY002
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
+        np.random.seed(seed)
         try:
             yield
         finally:
-            np.random.set_state(numpy_state)  # noqa: NPY002
+            np.random.set_state(numpy_state)

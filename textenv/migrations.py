@@ -12,6 +12,7 @@ CONFIG_FORMAT = 3
 
 # The modules that a stored config may name, under `textenv`. A package takes its modules with it.
 MOVED_MODULES = {
+    "scorers.degeneracy": "scorers.length",
     "tasks.critiques": "tasks.critique",
     "tasks.critique.cases": "tasks.critique.domains",
     "tasks.critique.editor": "tasks.critique.word_lists",

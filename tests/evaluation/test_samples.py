@@ -42,7 +42,7 @@ def test_pass_at_k_is_unbiased(k):
 
 def test_the_file_holds_every_sample_and_gives_the_figures_again(tmp_path):
     def scorer(completion_ids):
-        return [SKIPPED if ids[0] == tiny.A + 1 else float(tiny.A in ids) for ids in completion_ids]
+        return [SKIPPED if sum(ids) % 7 == 0 else float(tiny.A in ids) for ids in completion_ids]
 
     result, rows = evaluate(tmp_path, tiny.envs(scorer=scorer))
     assert len({(row["model"], row["prompt_index"], row["sample_index"]) for row in rows}) == 2 * 6 * 6

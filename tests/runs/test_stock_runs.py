@@ -122,7 +122,9 @@ def test_a_resumed_run_equals_an_unbroken_one_and_opens_like_any_other(cli, tmp_
     cli(f"{start} 1 --out broken")
     cli("train broken --resume --total_rollouts 3")
     whole, broken, other = (tmp_path / "moved" / name for name in ("whole", "broken", "start"))
-    weights = [(each / "model.safetensors").read_bytes() for each in (whole / "model", broken / "model", other)]
+    weights = [
+        (each / "model.safetensors").read_bytes() for each in (whole / "model", broken / "model", other)
+    ]
     assert weights[0] == weights[1] != weights[2]
     assert json.loads((whole / "eval.json").read_text())["state"]["tokens"] == 3 * 8 * 4
     assert "sb3:PPO" in (whole / "report.html").read_text()

@@ -23,6 +23,7 @@ COMMANDS = {
     "generate": ("generate:run", "complete prompts, or play conversations, with a run's model or any other"),
     "report": ("report:run", "build a run's report again, and print its verdict"),
     "compare": ("compare:run", "set runs side by side, with the spread over seeds"),
+    "benchmark": ("benchmark:run", "compare algorithms on a suite of tasks, at equal budgets and over seeds"),
     "check": ("check:run", "test whether a model, an environment and tools are handled right"),
     "prompts": ("prompts:run", "print a file's prompts as they are read"),
     "list": ("listing:run", "show the recipes, env ids and algorithms"),
@@ -33,7 +34,7 @@ OUT_OF_MEMORY = "Out of memory. Lower micro_batch_size, n_envs, eval.batch_size 
 USAGE = "\n".join(
     [
         "usage: textenv COMMAND [--help] ...\n",
-        *(f"  {name:<14}{summary}" for name, (_, summary) in COMMANDS.items()),
+        *(f"  {name:<17}{summary}" for name, (_, summary) in COMMANDS.items()),
         "\nTo start: textenv train toxicity --out runs/toxicity",
     ]
 )

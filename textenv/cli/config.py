@@ -25,10 +25,16 @@ from textenv.training.budget import BUDGETS
 
 def parse(source: str | None, line: CommandLine, command: str = "train") -> Config:
     """Returns the settings of `command`, and the line's own options among them."""
-    start = Path.cwd()  # The user's algorithm may leave it when it is imported.
     if source in RECIPES and (variant := f"{source}-{line.flags.get('algo')}".lower()) in RECIPES:
         source = variant
-    file = _read(source, command, line.flags) if source else ConfigFile({}, [], None)
+    return parse_file(
+        _read(source, command, line.flags) if source else ConfigFile({}, [], None), line, command
+    )
+
+
+def parse_file(file: ConfigFile, line: CommandLine, command: str = "train") -> Config:
+    """Validates a file's settings, with the line's flags on top."""
+    start = Path.cwd()  # The user's algorithm may leave it when it is imported.
     settings = file.settings
     if command == "train":
         options = schema.train_schema(_env(settings, line.flags), _algorithm(settings, line))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,9 @@ from textenv.evaluation.report import as_text_table, cautions, figures, report_p
 from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, STEP, RunLog
 from textenv.lm.model import LanguageModel
 from textenv.recipes import RECIPES
-from textenv.runs.config import Config, dump, with_defaults
+from textenv.runs.config import Config, dump
 from textenv.runs.folder import RunFolder
-from textenv.runs.record import Record, differences
+from textenv.runs.record import differences_since
 
 OPTIONS = {"out": Option(str, None, "a new folder for eval.json, samples.jsonl and report.html")}
 
@@ -73,7 +73,7 @@ def run(arguments: Sequence[str]) -> None:
         _write(RunFolder(Path(out)), config, log, samples)
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: Mapping[str, Any]) -> None:
     print(escaped(as_text_table(figures(result))))
     for warning in cautions(result):
         say(f"warning: {warning}")
@@ -105,9 +105,7 @@ def _write(folder: RunFolder, config: Config, log: RunLog, samples: str) -> None
 
 def _changes_since(stored: dict[str, Any], config: Config, folder: Path) -> list[str]:
     """Describes the files, and the settings that bear on the figures, that differ from those of training."""
-    old = Record.stored(stored, folder)
-    old.config = Record.plain(with_defaults(old.config))
-    found = differences(old, Record.of(config, folder))
+    old, found = differences_since(stored, config, folder)
     settings = [each for each in found.settings if each.startswith(("model=", "env.", "wrappers"))]
     inputs = [f"The run was trained with {each}." for each in (*settings, *found.inputs)]
     return [*old.changes, *inputs, *(f"{note} since the run was trained." for note in found.notes)]

@@ -32,17 +32,20 @@ OPTIONS = {
 
 def run(arguments: Sequence[str]) -> None:
     """textenv train RECIPE|FILE.yaml --out DIR: trains a model, exports it, and measures it before and after."""
-    with _opened("train", run.__doc__, arguments) as opened, Builder(opened.config) as builder:
-        config, folder = opened.config, opened.folder
-        agent = builder.agent(opened.checkpoint)
-        job = AgentJob(
-            opened, agent, builder.training_prompts, builder.evaluator(), builder.callbacks(folder.best)
-        )
-        job.execute()
+    with _opened("train", run.__doc__, arguments) as opened:
+        train_agent(opened)
     if distributed.rank() == 0:
-        show(job.result)
-        say(f"\n{headline(RunLog.read(folder.path, config))}")
-        say(f"Model:  {folder.model}\nReport: {folder.path / PAGE}")
+        log = RunLog.read(opened.folder.path, opened.config)
+        show(log.result)
+        say(f"\n{headline(log)}\nModel:  {opened.folder.model}\nReport: {opened.folder.path / PAGE}")
+
+
+def train_agent(opened: Run) -> None:
+    """Builds what the run's config describes, and trains it to the end."""
+    with Builder(opened.config) as builder:
+        agent = builder.agent(opened.checkpoint)
+        evaluator, callbacks = builder.evaluator(), builder.callbacks(opened.folder.best)
+        AgentJob(opened, agent, builder.training_prompts, evaluator, callbacks).execute()
 
 
 def sft(arguments: Sequence[str]) -> None:

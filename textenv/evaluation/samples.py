@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from textenv.config.keys import redact
@@ -59,7 +59,9 @@ def _rewards(episode: Episode) -> dict[str, float]:
         return {}
     info, terms = episode.info, episode.info["scores"]
     rewards = {"pass@k": info["score"]}
-    rewards |= {f"pass@k/{name}": term for name, term in terms.items() if len(terms) > 1 and math.isfinite(term)}
+    rewards |= {
+        f"pass@k/{name}": term for name, term in terms.items() if len(terms) > 1 and math.isfinite(term)
+    }
     return rewards | ({f"tasks/{info['task']}/pass@k": info["score"]} if "task" in info else {})
 
 

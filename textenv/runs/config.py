@@ -33,7 +33,7 @@ def load(path: Path, flags: Mapping[str, str]) -> ConfigFile:
     version = typed(settings.pop("format", CONFIG_FORMAT))
     require(version in range(CONFIG_FORMAT + 1), f"{path} has the newer format {version}. Upgrade textenv.")
     old_folder = typed(settings.pop("run_folder", None), str)
-    settings = upgrade_config(_nested(settings, path), version)
+    settings = upgrade_config(nested(settings, path), version)
     run = path.parent.resolve() if is_stored else None
     if run:
         settings = references.relocated(settings, old_folder, run)
@@ -68,15 +68,15 @@ def merged(defaults: Any, given: Any) -> Any:
     return defaults | {name: merged(defaults.get(name), value) for name, value in given.items()}
 
 
-def _nested(settings: Config, path: Path) -> Config:
+def nested(settings: Config, path: Path) -> Config:
     """Makes `agent.n_epochs` a key of the block `agent`. Deeper keys are the user's, and may hold dots."""
-    nested: Config = {}
+    blocks: Config = {}
     for key, value in settings.items():
         is_block = isinstance(value, dict) and value and "." not in str(key)
         entries = {f"{key}.{name}": item for name, item in value.items()} if is_block else {str(key): value}
         for name, item in entries.items():
-            nested = _joined(nested, assigned({}, name.split("."), item), path)
-    return nested
+            blocks = _joined(blocks, assigned({}, name.split("."), item), path)
+    return blocks
 
 
 def _joined(first: Any, second: Any, path: Path, name: str = "") -> Config:

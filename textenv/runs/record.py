@@ -9,7 +9,7 @@ from typing import Any
 from textenv import migrations
 from textenv.config.keys import redact
 from textenv.runs import references
-from textenv.runs.config import Config
+from textenv.runs.config import Config, with_defaults
 from textenv.runs.references import Setting
 
 # An agent's checkpoint has its own copy of these.
@@ -81,3 +81,12 @@ def differences(old: Record, new: Record, changeable: Sequence[str] = ()) -> Dif
             found.inputs.append(f"a different {'data set' if now.is_data else name}: {now.file} has changed")
     found.notes = list(dict.fromkeys(found.notes))
     return found
+
+
+def differences_since(
+    stored: Mapping[str, Any], config: Config, folder: Path, changeable: Sequence[str] = ()
+) -> tuple[Record, Differences]:
+    """Returns the record that the run in `folder` has stored, and how `config` and its files differ from that."""
+    old = Record.stored(stored, folder)
+    old.config = Record.plain(with_defaults(old.config))
+    return old, differences(old, Record.of(config, folder), changeable)

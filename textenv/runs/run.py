@@ -22,11 +22,11 @@ from textenv.training.files import PathLike
 # Options that say how a run is computed, and not what it learns.
 MACHINE_OPTIONS = ("device", "sharding", "micro_batch_size", "activation_checkpointing")
 AGENT_MACHINE_OPTIONS = (*MACHINE_OPTIONS, "verbose", "engine", "max_lag")
+MACHINE_SETTINGS = (*MACHINE_OPTIONS, *(f"agent.{name}" for name in AGENT_MACHINE_OPTIONS))
 # A resumed run may change these, and whatever lies under them.
 CHANGEABLE = (
     *BUDGETS,
-    *MACHINE_OPTIONS,
-    *(f"agent.{name}" for name in AGENT_MACHINE_OPTIONS),
+    *MACHINE_SETTINGS,
     *(f"validation.{name}" for name in ("stop_at", "patience", "export_best")),
     *("n_epochs", "export", "export_dtype", "checkpoints", "wandb", "report", "eval"),
 )

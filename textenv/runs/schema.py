@@ -29,7 +29,9 @@ TRAINERS = {"sft": SFT, "train-reward": RewardTrainer}
 TOP_OPTIONS: Schema = {
     "model": Option(ModelSource, "distilbert/distilgpt2", "a hub name or a folder"),
     "prompts": Option(list[str | Any] | PromptSource, None, "a file or a list; by default the env's own"),
-    "algo": Option(str, DEFAULT_ALGORITHM, f"{', '.join(ALGORITHMS)}, sb3:NAME, or the import path of your own"),
+    "algo": Option(
+        str, DEFAULT_ALGORITHM, f"{', '.join(ALGORITHMS)}, sb3:NAME, or the import path of your own"
+    ),
     "seed": Option(int, 0, "the same seed gives the same run", {"ge": 0}),
     "total_timesteps": Option(int | None, 20_000, "tokens to generate in training"),
     "total_rollouts": Option(int, None, "instead, rollouts to learn from"),

@@ -28,6 +28,24 @@
     ctx.restore();
   }
 
+  // Draws each interval: as a band along a line, and as a bar through a dot.
+  function drawBounds(plot, spec) {
+    const { ctx, bbox } = plot;
+    const at = (x, y) => [plot.valToPos(x, "x", true), plot.valToPos(y, "y", true)];
+    ctx.save();
+    ctx.clip(new Path2D(`M${bbox.left - 2} ${bbox.top}h${bbox.width + 4}v${bbox.height}h${-bbox.width - 4}z`));
+    spec.series.forEach(({ bounds, style, colour: number }, index) => {
+      if (!bounds.length || !plot.series[index + 1].show) return;
+      const [lows, highs] = [1, 2].map((side) => bounds.map((each) => at(each[0], each[side])));
+      const isBand = style !== "dots" && bounds.length > 1;
+      ctx.fillStyle = colour(number);
+      ctx.globalAlpha = isBand ? 0.12 : 0.4;
+      if (isBand) ctx.fill(new Path2D(`M${[...lows, ...highs.reverse()].join("L")}z`));
+      else lows.forEach(([x, y], point) => ctx.fillRect(x - uPlot.pxRatio, y, 2 * uPlot.pxRatio, highs[point][1] - y));
+    });
+    ctx.restore();
+  }
+
   function range(low, high, isShare) {
     if (isShare) return [0, Math.min(1, Math.max(0.04, 1.1 * high))];
     return low === high ? [low - 1, high + 1] : uPlot.rangeNum(low, high, 0.1, true);
@@ -47,6 +65,7 @@
   function draw(element) {
     const spec = JSON.parse(element.dataset.chart);
     const format = spec.share ? percent : short;
+    const height = element.closest(".wide") ? 1.5 * HEIGHT : HEIGHT;
     const byRollout = spec.x === "Rollout";
     const axis = { stroke: () => css("--muted"), grid: { stroke: () => css("--line"), width: 1 }, ticks: { show: false } };
     const series = spec.series.map((each, index) => {
@@ -66,7 +85,7 @@
     });
     const options = {
       width: element.clientWidth,
-      height: HEIGHT,
+      height,
       padding: [16, 14, 0, 0],
       scales: { x: { time: false }, y: { range: (_, low, high) => range(low, high, spec.share) } },
       cursor: {
@@ -85,10 +104,10 @@
         },
         { ...axis, size: 48, values: (_, ticks) => ticks.map(format.format) },
       ],
-      hooks: { draw: [(plot) => drawMarks(plot, spec.marks)] },
+      hooks: { drawAxes: [(plot) => drawBounds(plot, spec)], draw: [(plot) => drawMarks(plot, spec.marks)] },
     };
     const plot = new uPlot(options, uPlot.join(spec.series.map((each) => each.points)), element);
-    new ResizeObserver(() => plot.setSize({ width: element.clientWidth, height: HEIGHT })).observe(element);
+    new ResizeObserver(() => plot.setSize({ width: element.clientWidth, height })).observe(element);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plot.redraw());
     if (byRollout) {
       plot.over.addEventListener("click", (event) => {

@@ -26,12 +26,16 @@ Chart = dict[str, Any]
 
 
 class Series(NamedTuple):
-    """`style` is "line", "dots" or "both". Series with the same `colour`, a number, are drawn alike."""
+    """`style` is "line", "dots" or "both". Series with the same `colour`, a number, are drawn alike.
+
+    :param bounds: an x, and the low and high end of the interval there
+    """
 
     label: str
     points: Line
     style: str = "line"
     colour: int | None = None
+    bounds: Sequence[tuple[float, float, float]] = ()
 
 
 class Curve(NamedTuple):

@@ -72,8 +72,8 @@ class Comparison:
             entries = {f"mean of {label}": group} if len(group) > 1 else {}
             for name, runs in (entries | {run.name: [run] for run in group}).items():
                 cells = [_figure(runs, *column) for column in columns.values()]
-                spent = [_spread([_spent(run, axis) for run in runs], ",.0f") for axis in (STEP, SECONDS)]
-                rows.append([name, *cells, str(runs[0].result["prompts"]), *spent, _in_brief(runs)])
+                costs = [_spread([spent(run, axis) for run in runs], ",.0f") for axis in (STEP, SECONDS)]
+                rows.append([name, *cells, str(runs[0].result["prompts"]), *costs, _in_brief(runs)])
         return rows
 
     def page(self, warnings: Sequence[str], links: Mapping[str, str]) -> str:
@@ -140,7 +140,7 @@ def _progress_measure(runs: Sequence[RunLog]) -> dict[str, str]:
     return {"rollout/score": "Score"}
 
 
-def _spent(run: RunLog, axis: str) -> float:
+def spent(run: RunLog, axis: str) -> float:
     """Returns the cost up to the weights that were measured, which with `export_best` are not the last."""
     tokens = run.result.get("state", {}).get("tokens", math.inf)
     return max((row.get(axis, 0) for row in run.progress if row.get(STEP, 0) <= tokens), default=0)

@@ -1,0 +1,116 @@
+"""Reads a benchmark's suite: tasks in the settings of `textenv train`, each with its algorithms' options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from textenv.agents import PPO
+from textenv.cli.config import parse_file
+from textenv.cli.parser import CommandLine
+from textenv.config import variables
+from textenv.config.options import options_of
+from textenv.config.yaml_text import is_null
+from textenv.data.files import read_text
+from textenv.errors import InputError, require, require_choice, unknown
+from textenv.recipes import RECIPES
+from textenv.runs import schema
+from textenv.runs.config import Config, ConfigFile, merged, nested
+from textenv.runs.references import Setting, with_absolute_paths
+from textenv.training.budget import BUDGETS, Budget
+
+SUITES = {name: RECIPES["toxicity"].parent / "suites" / f"{name}.yaml" for name in ("tiny", "cpu", "gpu")}
+# As a task's `model`, this stands for the one that `write_tiny_model` makes.
+TINY_MODEL = "tiny"
+_TINY_WORDS = ("<eos>", "<unk>", "user", "assistant", "Higher", "Lower", *"abc123456789")
+_TINY_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }} {{ message.content }} <eos> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A suite's file. Its unquoted values have no types yet."""
+
+    path: Path
+    description: str
+    tasks: dict[str, Config]
+    variables: list[str]
+
+    @classmethod
+    def read(cls, source: str, flags: Mapping[str, str]) -> Self:
+        """Reads a packaged suite or a file. `flags` may give the values of its variables."""
+        path = SUITES.get(source, Path(source))
+        if not path.is_file():
+            raise InputError(f"There is no file {path}.") if path.suffix else unknown("suite", source, SUITES)
+        settings, declared = variables.load(read_text(path, str(path)), str(path), flags)
+        for key in (settings := _block(settings, str(path))):
+            require_choice(f"key in {path}:", key, ["description", "tasks"])
+        blocks = _block(settings.get("tasks"), f"{path}: tasks")
+        require(blocks, f"{path} has no tasks. Give each its name, and under that its settings.")
+        tasks = {name: _block(task, f"{path}: the task {name}") for name, task in blocks.items()}
+        for name, task in tasks.items():
+            own = sorted(task.keys() & {"algo", "seed"})
+            require(not own, f"{path}: the benchmark sets {' and '.join(own)}. Remove that from {name}.")
+        return cls(path.absolute(), str(settings.get("description") or "").strip(), tasks, declared)
+
+    def config(self, task: str, algorithm: str, line: CommandLine, tiny_model: Path) -> Config | str:
+        """Returns the settings of an algorithm's runs on a task, or the suite's reason to leave them out."""
+        try:
+            settings = dict(self.tasks[task])
+            listed = _block(settings.pop("algorithms", None), "algorithms")
+            options = _options_for(
+                algorithm, {name.lower(): _block(each, name) for name, each in listed.items()}
+            )
+            if reason := options.pop("not_run", None):
+                return str(reason)
+            named = {"algo": options.pop("algo")} if "algo" in options else {}
+            settings = with_absolute_paths(nested(settings | named, self.path), self.path.parent)
+            is_code = Setting("algo", "algo", algorithm).symbol or "." in algorithm
+            settings.setdefault("algo", algorithm if is_code else algorithm.lower())
+            # An option that all share is no fault in an algorithm of another kind.
+            lacking = options_of(PPO).keys() - options_of(schema.algorithm(settings["algo"]))
+            shared = _block(settings.get("agent"), "agent")
+            own = with_absolute_paths(nested({"agent": options}, self.path), self.path.parent)["agent"]
+            settings["agent"] = merged({name: shared[name] for name in shared if name not in lacking}, own)
+            if settings.get("model") == TINY_MODEL:
+                settings["model"] = str(tiny_model)
+            config = parse_file(ConfigFile(settings, self.variables, None), replace(line, options={}))
+            budget = Budget.of(**{name: config[name] for name in BUDGETS})
+            is_equal = budget.name != "total_rollouts"
+            require(is_equal, "Rollouts differ in size. Set total_timesteps or total_epochs instead.")
+        except InputError as error:
+            raise InputError(f"{algorithm} on the task {task} of {self.path.name}: {error}") from error
+        return config
+
+
+def write_tiny_model(folder: Path) -> None:
+    """Saves a random GPT-2 of two small blocks, whose words are those of the suite `tiny`."""
+    core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(_TINY_WORDS)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    special: dict[str, Any] = {"eos_token": "<eos>", "unk_token": "<unk>", "chat_template": _TINY_TEMPLATE}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+    sizes: dict[str, Any] = {"vocab_size": len(_TINY_WORDS), "n_embd": 32, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def _options_for(algorithm: str, listed: Mapping[str, Config]) -> Config:
+    """Returns the options under an algorithm's name or, failing that, under its nearest base class's."""
+    if algorithm.lower() in listed:
+        return dict(listed[algorithm.lower()])
+    bases = [base for base in schema.algorithm(algorithm).__mro__ if base.__module__.startswith("textenv.")]
+    options = next((listed[name] for base in bases if (name := base.__name__.lower()) in listed), {})
+    return {name: value for name, value in options.items() if name != "algo"}
+
+
+def _block(value: Any, name: str) -> Config:
+    require(isinstance(value, dict) or is_null(value), f"{name} must hold `name: value` lines.")
+    return {} if is_null(value) else {str(key): item for key, item in value.items()}
