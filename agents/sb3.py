@@ -30,6 +30,8 @@ from textenv.rollouts.env_handle import EnvHandle
 
 __all__ = ["LMActorCriticPolicy", "LMDQNPolicy"]
 
+NO_IMAGES = "SB3's algorithms see only observations, which hold no images. Use one of textenv's own."
+
 
 class LMFeatures(BaseFeaturesExtractor):
     """The hidden state that predicts the next token. A `LanguageModel` is trained in place."""
@@ -145,6 +147,7 @@ class LMActorCritic(LMPolicy):
     def bind(self, env: AnyEnv) -> None:
         """Makes the KL wrappers of `env` measure this policy, by default against its `model`."""
         handle = EnvHandle(env)
+        require(not handle.image_prompt, NO_IMAGES)
         handle.attach_model(self.lm)
         require(handle.penalties, "This env has no KL wrapper to bind to.")
         start = self.features_extractor_kwargs["model"]

@@ -21,7 +21,7 @@ from torch import nn
 from textenv import distributed
 from textenv.agents.policy import Policy
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
-from textenv.agents.sb3 import LMActorCriticPolicy, LMFeatures, zero_value_net
+from textenv.agents.sb3 import NO_IMAGES, LMActorCriticPolicy, LMFeatures, zero_value_net
 from textenv.config.options import option
 from textenv.core.episode import Episode, Segment, follow
 from textenv.core.extras import import_extra
@@ -114,6 +114,7 @@ class StockAgent(PolicyGradient):
 
     def _prepare_env(self, env: EnvHandle) -> EnvHandle:
         name = type(self).__name__
+        require(not env.image_prompt, NO_IMAGES)
         require(env.task_group_size == 1, f"{name} ends episodes one by one, and this env scores groups.")
         if self.algorithm.__name__ == "MaskablePPO":
             require(env.read_masks, f"{name} needs an env with action masks. Use sb3:PPO.")

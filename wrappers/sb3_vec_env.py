@@ -90,6 +90,12 @@ class SB3VecEnv(VecEnv):
         return owners[:: len(owners) // self.num_envs] if isinstance(owners[0], gym.Env) else owners[:1]
 
 
+def _images(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the rows' images in a vector env's form."""
+    images = np.fromiter((info.get("images", ()) for info in infos), dtype=object)
+    return {"images": images, "_images": images.astype(bool)} if images.any() else {}
+
+
 class GymVectorEnv(AnyVectorEnv):
     """An SB3 `VecEnv` as a Gymnasium vector env, so that agents need to know only one kind."""
 
@@ -112,7 +118,7 @@ class GymVectorEnv(AnyVectorEnv):
         if "group_size" not in passed_on:
             passed_on.pop("lockstep", None)
         self.venv.unwrapped.set_options(passed_on)
-        return self.venv.reset(), {}
+        return self.venv.reset(), _images(self.venv.unwrapped.reset_infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observations, rewards, dones, infos = self.venv.step(actions)
@@ -121,6 +127,8 @@ class GymVectorEnv(AnyVectorEnv):
             "active": np.array([row.get("active", True) for row in infos]),
             "waiting": np.array([row.get("waiting", False) for row in infos]),
         }
+        resets = self.venv.unwrapped.reset_infos
+        info |= _images([resets[row] if done else infos[row] for row, done in enumerate(dones)])
         for row in np.flatnonzero(dones).tolist():
             last = dict(infos[row])
             observation = last.pop("terminal_observation")

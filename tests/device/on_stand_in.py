@@ -355,11 +355,12 @@ LINES = {
     "check": "model",
     "sft": "--model model --data answers.json --out sft",
     "train-reward": "--model model --data pairs.json --out reward",
+    "dpo": "--model model --data pairs.json --out dpo",
 }
 
 
 def test_every_command_that_runs_a_model(tmp_path, monkeypatch):
-    assert set(COMMANDS) - set(LINES) == {"compare", "list", "prompts", "report"}
+    assert set(COMMANDS) - set(LINES) == {"benchmark", "compare", "list", "prompts", "report"}
     monkeypatch.chdir(tmp_path)
     tiny.saved(tmp_path / "model", small())
     Path("job.yaml").write_text(JOB)

@@ -19,6 +19,7 @@ COMMANDS = {
     "train": ("train:run", "train a model by a recipe or a YAML file, then evaluate it"),
     "sft": ("train:sft", "fine-tune a model on demonstrations"),
     "train-reward": ("train:train_reward", "train a reward model on preference pairs"),
+    "dpo": ("train:dpo", "train a model on preference pairs, with no reward model"),
     "eval": ("evaluate:run", "measure a run, or a model, on held-out prompts"),
     "generate": ("generate:run", "complete prompts, or play conversations, with a run's model or any other"),
     "report": ("report:run", "build a run's report again, and print its verdict"),

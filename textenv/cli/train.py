@@ -15,6 +15,7 @@ from textenv.config.terminal import say
 from textenv.core.estimates import Estimate
 from textenv.errors import require
 from textenv.evaluation.report import as_text_table, headline
+from textenv.evaluation.report.held_out import label_of
 from textenv.evaluation.run_log import PAGE, RunLog
 from textenv.recipes import RECIPES
 from textenv.runs.folder import RunFolder
@@ -58,6 +59,11 @@ def train_reward(arguments: Sequence[str]) -> None:
     _run_trainer("train-reward", train_reward.__doc__, arguments)
 
 
+def dpo(arguments: Sequence[str]) -> None:
+    """textenv dpo [FILE.yaml] --model M --data FILE --out DIR: trains a model on preference pairs."""
+    _run_trainer("dpo", dpo.__doc__, arguments)
+
+
 def _run_trainer(command: str, usage: str | None, arguments: Sequence[str]) -> None:
     trainer_class = TRAINERS[command]
     with _opened(command, usage, arguments) as opened:
@@ -69,7 +75,7 @@ def _run_trainer(command: str, usage: str | None, arguments: Sequence[str]) -> N
         job.execute()
     sides = {side.title(): job.result[side] for side in ("before", "after") if side in job.result}
     if sides and distributed.rank() == 0:
-        rows = [[name.title(), *(_cell(side[name]) for side in sides.values())] for name in sides["After"]]
+        rows = [[label_of(name), *(_cell(side[name]) for side in sides.values())] for name in sides["After"]]
         print(as_text_table([[f"Held out ({job.result['held_out']})", *sides], *rows]))
     say(f"\nModel: {opened.folder.model}")
 

@@ -32,8 +32,8 @@ from textenv.registry import env_ids
 from textenv.runs.config import Config
 from textenv.runs.jobs import AgentJob, TrainerJob, shared_prompts
 from textenv.runs.run import Run
-from textenv.runs.schema import output_schema
-from textenv.supervised import SFT, RewardTrainer
+from textenv.runs.schema import TRAINERS, output_schema
+from textenv.supervised.trainer import Trainer
 from textenv.training import checkpoint, state
 from textenv.training.budget import Budget
 from textenv.training.files import PathLike
@@ -46,7 +46,7 @@ _TARGETS = (("kl_coef", "kl_target"), ("ent_coef", "ent_target"), ("ent_coef", "
 
 
 def train(
-    agent: Agent | SFT | RewardTrainer,
+    agent: Agent | Trainer[Any],
     out: PathLike,
     *,
     total_timesteps: int | None = None,
@@ -62,12 +62,12 @@ def train(
     export_dtype: ExportDtype = "fp32",
     export_best: bool = False,
 ) -> dict[str, Any]:
-    """Trains into a run folder as `textenv train`, `sft` and `train-reward` do, and returns its `eval.json`.
+    """Trains into a run folder as the commands do, and returns its `eval.json`.
 
     The budget is the run's total, so the same call starts a run, goes on with it, or finds it finished. Ctrl-C
     saves a checkpoint, and then raises `KeyboardInterrupt`.
 
-    :param agent: an agent with its env, an `SFT` or a `RewardTrainer`. To resume, build it as the first time.
+    :param agent: an agent with its env, an `SFT`, `RewardTrainer` or `DPO`. To resume, build it as the first time.
     :param out: the run folder
     :param total_timesteps: tokens to generate
     :param total_rollouts: instead, rollouts to learn from
@@ -94,7 +94,7 @@ def train(
         config: Config = _agent_config(agent) | budget | {"eval": _described(settings), "report": {}}
         config |= {"validation": {"export_best": export_best}}
     else:
-        is_trainer = isinstance(agent, SFT | RewardTrainer)
+        is_trainer = isinstance(agent, tuple(TRAINERS.values()))
         require(is_trainer, f"train takes a textenv agent or trainer, not a {type(agent).__name__}.")
         require(
             not (total_timesteps or total_rollouts or callbacks or eval_env or eval or export_best),
@@ -234,9 +234,9 @@ def _agent_config(agent: Agent) -> Config:
     }
 
 
-def _trainer_config(trainer: SFT | RewardTrainer) -> Config:
+def _trainer_config(trainer: Trainer[Any]) -> Config:
     return {
-        "command": "sft" if isinstance(trainer, SFT) else "train-reward",
+        "command": next(name for name, cls in TRAINERS.items() if isinstance(trainer, cls)),
         "model": _name_of(trainer.network),
         **_options_of(trainer),
         "as_chat": trainer.as_chat or trainer.has_only_chats,

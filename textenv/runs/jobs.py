@@ -25,7 +25,8 @@ from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, STEP, UPDATES,
 from textenv.runs.config import dump
 from textenv.runs.run import Run
 from textenv.runs.signals import StopFlag
-from textenv.supervised import SFT, RewardTrainer
+from textenv.supervised import RewardTrainer
+from textenv.supervised.trainer import Trainer
 from textenv.training import checkpoint, state
 from textenv.training.budget import BUDGETS, Budget
 
@@ -38,7 +39,7 @@ class Job(ABC):
     # The column of progress.jsonl that holds `logged_step`.
     step_column: str
 
-    def __init__(self, run: Run, trained: Agent | SFT | RewardTrainer) -> None:
+    def __init__(self, run: Run, trained: Agent | Trainer[Any]) -> None:
         self.run = run
         self.trained = trained
         self.result: dict[str, Any] = {}
@@ -240,13 +241,14 @@ class TrainerJob(Job):
 
     step_column = UPDATES
 
-    def __init__(self, run: Run, trainer: SFT | RewardTrainer) -> None:
+    def __init__(self, run: Run, trainer: Trainer[Any]) -> None:
         super().__init__(run, trainer)
         self.trainer = trainer
         say(trainer.data_summary)
         # A new reward model gives every text the same score, so there is nothing to measure yet.
         is_at_start = not (run.checkpoint and trainer.updates)
-        before = trainer.evaluate() if isinstance(trainer, SFT) and trainer.held_out and is_at_start else None
+        can_measure = trainer.held_out and not isinstance(trainer, RewardTrainer)
+        before = trainer.evaluate() if can_measure and is_at_start else None
         if run.checkpoint:
             trainer.restore(run.checkpoint, new_data=run.accepts_changes)
         if before:

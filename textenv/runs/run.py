@@ -28,7 +28,7 @@ CHANGEABLE = (
     *BUDGETS,
     *MACHINE_SETTINGS,
     *(f"validation.{name}" for name in ("stop_at", "patience", "export_best")),
-    *("n_epochs", "export", "export_dtype", "checkpoints", "wandb", "report", "eval"),
+    *("n_epochs", "eval_every", "export", "export_dtype", "checkpoints", "wandb", "report", "eval"),
 )
 
 

@@ -18,13 +18,13 @@ from textenv.evaluation.callback import Report
 from textenv.evaluation.evaluator import EvalSettings
 from textenv.lm.export.model import ExportDtype
 from textenv.lm.loading import ModelSource
-from textenv.supervised import SFT, RewardTrainer
+from textenv.supervised import DPO, SFT, RewardTrainer
 from textenv.training.checkpoint import CheckpointFolder
 
 Schema = dict[str, Option]
 
 DEFAULT_ENV, DEFAULT_ALGORITHM = "TextGen-v0", "ppo"
-TRAINERS = {"sft": SFT, "train-reward": RewardTrainer}
+TRAINERS: dict[str, type[Any]] = {"sft": SFT, "train-reward": RewardTrainer, "dpo": DPO}
 
 TOP_OPTIONS: Schema = {
     "model": Option(ModelSource, "distilbert/distilgpt2", "a hub name or a folder"),
@@ -61,7 +61,7 @@ def train_schema(env: Mapping[str, Any], agent_class: type[Agent]) -> Schema:
 
 
 def trainer_schema(command: str) -> Schema:
-    """The settings of `textenv sft` or `textenv train-reward`."""
+    """The settings of a command in `TRAINERS`."""
     schema = _options(TRAINERS[command], ["tensorboard_log"], seed=0)
     # It may also be the class_path of a function that returns the rows.
     schema["data"] = dataclasses.replace(schema["data"], annotation=PromptSource | Any)
