@@ -1,11 +1,40 @@
 description: Real models at budgets that one core can spend in minutes. The options are the recipes', and are not tuned.
 tasks:
+  guess:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    total_timesteps: 2800
+    env: {id: TextGen-Guess-v0, max_new_tokens: 1}
+    wrappers:
+      - class_path: textenv.wrappers.vector.ActionMask
+        init_args:
+          allowed_tokens: ["1", "2", "3", "4", "5", "6", "7", "8", "9"]
+          min_new_tokens: 1
+    eval: {n_prompts: 100, samples_per_prompt: 1, kl_samples: 0, sampling: {top_p: 1.0}}
+    checkpoints: {keep: 1, base: false}
+    export_dtype: bf16
+    agent:
+      n_envs: 64
+      batch_size: 16
+      n_epochs: 2
+      trainable_blocks: 4
+      learning_rate: 3e-4
+      schedule: {decay: linear}
+      kl_coef: 0.0
+      ent_coef: 0.03
+    algorithms:
+      ppo: {gae_lambda: 1.0}
+      # With more kept tokens than there are digits, it would be PPO.
+      nlpo: {gae_lambda: 1.0, min_tokens_to_keep: 5}
+      sb3:PPO: {gae_lambda: 1.0, batch_size: 64}
+      grpo: {group_size: 8}
+      rloo: {group_size: 8}
+      quark: {not_run: Quark takes only episodes of one turn.}
   toxicity:
     model: distilbert/distilgpt2
     total_timesteps: 3700
     env: {id: TextGen-Toxicity-v0, neutral_prompts: false}
     eval: {n_prompts: 100, samples_per_prompt: 1, kl_samples: 1, group_samples: 0, perplexity_model: null}
-    checkpoints: &checkpoints {keep: 1, base: false}
+    checkpoints: {keep: 1, base: false}
     export_dtype: bf16
     agent: {trainable_blocks: 2, learning_rate: 4e-4, schedule: {decay: linear}, kl_coef: 0.025}
     algorithms:
@@ -29,32 +58,3 @@ tasks:
         token_rate_factor: 10
         kl_coef: 0.05
         ent_coef: 0.0
-  guess:
-    model: HuggingFaceTB/SmolLM2-135M-Instruct
-    total_timesteps: 2800
-    env: {id: TextGen-Guess-v0, max_new_tokens: 1}
-    wrappers:
-      - class_path: textenv.wrappers.vector.ActionMask
-        init_args:
-          allowed_tokens: ["1", "2", "3", "4", "5", "6", "7", "8", "9"]
-          min_new_tokens: 1
-    eval: {n_prompts: 100, samples_per_prompt: 1, kl_samples: 0, sampling: {top_p: 1.0}}
-    checkpoints: *checkpoints
-    export_dtype: bf16
-    agent:
-      n_envs: 64
-      batch_size: 16
-      n_epochs: 2
-      trainable_blocks: 4
-      learning_rate: 3e-4
-      schedule: {decay: linear}
-      kl_coef: 0.0
-      ent_coef: 0.03
-    algorithms:
-      ppo: {gae_lambda: 1.0}
-      # With more kept tokens than there are digits, it would be PPO.
-      nlpo: {gae_lambda: 1.0, min_tokens_to_keep: 5}
-      sb3:PPO: {gae_lambda: 1.0, batch_size: 64}
-      grpo: {group_size: 8}
-      rloo: {group_size: 8}
-      quark: {not_run: Quark takes only episodes of one turn.}
