@@ -31,7 +31,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "precomputed": {"precompute_ref_log_probs": True},
     "micro": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": BATCH_SIZE // 2},
 }
-TRL_CASES = ["fp32", "precomputed", "micro", "grouped", "bf16", "bf16+grouped"]
+TRL_CASES = ["fp32", "precomputed", "micro", "grouped", "bf16", "bf16+grouped", "bf16+grouped+precomputed"]
 
 
 class PretokenizedTrainer(DPOTrainer):
@@ -43,13 +43,13 @@ def write_small_model(pairs: list[Pair], folder: str) -> None:
     """Its head is a quarter of its arithmetic, about as in SmolLM2-135M."""
     core = ByteLevelBPETokenizer()
     texts = [text for pair in pairs for text in (pair.chosen, pair.rejected)]
-    core.train_from_iterator(texts, vocab_size=2048, special_tokens=["<end>"], show_progress=False)
+    core.train_from_iterator(texts, vocab_size=1024, special_tokens=["<end>"], show_progress=False)
     tf.PreTrainedTokenizerFast(
         tokenizer_object=core._tokenizer, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
     ).save_pretrained(folder)
-    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "num_attention_heads": 2}
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
-    config = tf.LlamaConfig(vocab_size=2048, bos_token_id=None, eos_token_id=0, **sizes)
+    config = tf.LlamaConfig(vocab_size=1024, bos_token_id=None, eos_token_id=0, **sizes)
     tf.LlamaForCausalLM(config).save_pretrained(folder)
 
 
@@ -63,7 +63,8 @@ def rows_for_trl(ours: DPO) -> Dataset:
             "rejected_ids": rejected.completion,
         }
         rows.append(ids | {"length": max(len(chosen.ids), len(rejected.ids))})
-    return Dataset.from_list(rows)
+    # Sorted, so that a precomputed reference has no padding either. The trainer shuffles.
+    return Dataset.from_list(sorted(rows, key=lambda row: row["length"]))
 
 
 def time_trl(model: str, rows: Dataset, case: str, folder: str) -> float:
@@ -101,6 +102,7 @@ def main(folder: str) -> None:
     parser.add_argument("--ours", nargs="*", default=["fp32", "bf16"], help="precisions")
     parser.add_argument("--trl", nargs="*", default=TRL_CASES)
     arguments = parser.parse_args()
+    tf.logging.disable_progress_bar()
     pairs = load_pairs(arguments.file).items
     model = arguments.model or folder
     if not arguments.model:
