@@ -27,8 +27,8 @@ def register_envs() -> None:
     for env_id in TASKS:
         gymnasium.register(
             env_id,
-            entry_point=f"textenv.tasks.entry_points:{env_id}",
-            vector_entry_point=f"textenv.tasks.entry_points:{env_id}",
+            entry_point=f"textenv.tasks:{env_id}",
+            vector_entry_point=f"textenv.tasks:{env_id}",
             # The env checks order and input itself, so `gym.make` can return it bare.
             order_enforce=False,
             disable_env_checker=True,

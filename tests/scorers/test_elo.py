@@ -7,6 +7,7 @@ from judges import most_a
 
 from textenv import InputError
 from textenv.agents import RLOO
+from textenv.core.batching import batched
 from textenv.errors import TrainingWarning
 from textenv.scorers.elo import EloTournament, FixedOpponent, rate, round_robin
 
@@ -23,7 +24,7 @@ def test_ratings_against_values_worked_out_by_hand():
 
 @pytest.mark.parametrize("size", range(1, 9))
 def test_in_a_full_schedule_all_meet_once_and_nobody_plays_twice_in_a_round(size):
-    rounds = round_robin(range(size), 100)
+    rounds = batched(list(round_robin(range(size), 100)), max(1, size // 2))
     met = sorted(tuple(sorted(match)) for matches in rounds for match in matches)
     assert met == list(itertools.combinations(range(size), 2))
     assert all(len({*itertools.chain(*matches)}) == size // 2 * 2 for matches in rounds)

@@ -9,6 +9,8 @@ import torch
 from judges import most_a
 
 from textenv import InputError, ScorerError
+from textenv.config.importing import built
+from textenv.config.values import typed
 from textenv.scorers.judge import Judge, as_judge
 
 EXAMPLES = [
@@ -150,6 +152,14 @@ def test_examples_come_from_a_table_and_their_answers_alternate(tmp_path):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         as_judge({"model": judges.MostA()} | options)
+
+
+def test_a_config_can_give_a_judge_an_endpoints_options():
+    endpoint = {"url": "http://127.0.0.1:8000/v1", "model": "served"}
+    assert (
+        built(typed({"class_path": "textenv.scorers.Judge", "init_args": {"model": endpoint}})).name
+        == "served"
+    )
 
 
 def test_lists_of_unlike_lengths_are_refused():

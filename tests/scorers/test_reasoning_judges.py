@@ -102,7 +102,9 @@ def test_one_answer_with_no_verdict_is_a_draw_and_leaves_the_others(bad):
 def test_a_cache_asks_again_for_a_stored_blank_and_knows_what_was_cut_off(tmp_path):
     answers = ["", CutOff("half")]
     cached = Cached(lambda prompts: [answers.pop(0)], tmp_path / "cache", "w")
-    cached(["q"], keep=lambda text: True)
+    cached.keep = lambda text: True
+    cached(["q"])
+    cached.keep = str.strip
     assert stored(tmp_path / "cache") == [""]
     assert cached(["q"]) == cached(["q"]) == ["half"] and isinstance(cached(["q"])[0], CutOff)
 

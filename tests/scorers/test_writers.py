@@ -108,7 +108,7 @@ def test_a_local_model_can_use_the_chat_template_and_leaves_a_loaded_model_train
         (["a b"], "list of strings"),
         ([["a"], 0], "max_new_tokens"),
         ([["a"], 4, [""]], "empty string"),
-        ([["a", ""], 4], "position 1 .* is empty"),
+        ([["a", ""], 4], "batch is empty"),
         ([["a " * 125], 4], "125 tokens.*room for 124"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -65,10 +65,8 @@ class EloTournament(Group):
         # Drawn from the batch itself, so a resumed run needs no saved state to go on alike.
         digest = hashlib.sha256(ascii((self.seed, texts)).encode()).digest()
         random = np.random.default_rng(list(digest))
-        matches: list[Match] = []
-        for rows in tournaments.values():
-            for one_round in round_robin(random.permutation(rows).tolist(), self.rounds):
-                matches += one_round
+        seatings = [random.permutation(rows).tolist() for rows in tournaments.values()]
+        matches = [match for players in seatings for match in round_robin(players, self.rounds)]
         results = as_judge(self.judge).compare(
             [texts[first] for first, _ in matches],
             [texts[second] for _, second in matches],
@@ -77,7 +75,8 @@ class EloTournament(Group):
         )
         ratings = rate(len(texts), matches, results, self.k)
         for rows in tournaments.values():
-            ratings[rows] = standardised(ratings[rows], NEGLIGIBLE * self.k)
+            std = ratings[rows].std(ddof=1) if len(rows) > 1 else 0.0
+            ratings[rows] = (ratings[rows] - ratings[rows].mean()) / std if std > NEGLIGIBLE * self.k else 0
         return ratings.tolist()
 
 
@@ -98,15 +97,13 @@ class FixedOpponent:
         return self.judge.compare(completions, [self.opponent] * len(completions), prompts)
 
 
-def round_robin(players: Sequence[int], rounds: int) -> list[list[Match]]:
-    """Returns the first `rounds` rounds of the circle method. With an odd number of players, one sits out."""
+def round_robin(players: Sequence[int], rounds: int) -> Iterator[Match]:
+    """Yields the first `rounds` rounds of the circle method. With an odd number of players, one sits out."""
     seats: list[int | None] = [*players, *([None] if len(players) % 2 else [])]
-    schedule = []
     for _ in range(min(rounds, len(seats) - 1)):
         facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
-        schedule.append([(a, b) for a, b in facing if a is not None and b is not None])
+        yield from ((a, b) for a, b in facing if a is not None and b is not None)
         seats.insert(1, seats.pop())
-    return schedule
 
 
 def rate(players: int, matches: Sequence[Match], results: Sequence[float], k: float) -> np.ndarray:
@@ -116,8 +113,3 @@ def rate(players: int, matches: Sequence[Match], results: Sequence[float], k: fl
         expected = 1 / (1 + 10 ** ((ratings[second] - ratings[first]) / SCALE))
         ratings[[first, second]] += k * (result - expected) * np.array([1, -1])
     return ratings
-
-
-def standardised(ratings: np.ndarray, negligible: float) -> np.ndarray:
-    std = ratings.std(ddof=1) if len(ratings) > 1 else 0.0
-    return (ratings - ratings.mean()) / std if std > negligible else np.zeros_like(ratings)

@@ -7,21 +7,21 @@ import math
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
-from transformers import PreTrainedModel
 
-from textenv.config.options import as_group, check_options
+from textenv.config.options import Group, as_group, option
 from textenv.data.columns import cell
 from textenv.data.rows import Source, read_rows, source_name
-from textenv.errors import require, require_choice, require_count
+from textenv.errors import require
 from textenv.lm.load.dtypes import WeightDtype
 from textenv.lm.loading import ModelSource, TokenizerSource
 from textenv.lm.model import LanguageModel
 from textenv.scorers.text import Text, as_text
 from textenv.scorers.verdicts import CUE, LETTERS, LetterReader, LogitReader, defused
-from textenv.scorers.writers import Endpoint
+from textenv.scorers.writers import Endpoint, TextGenerator
 
 DEFAULT_MODEL = "google/flan-t5-small"
 # Below this, a judge would compare stumps.
@@ -33,7 +33,8 @@ class Entry(NamedTuple):
     text: str
 
 
-class Judge:
+@dataclass(eq=False, repr=False)
+class Judge(Group):
     """The probability that one text beats another. Each pair is shown in both orders, and only once.
 
     :param model: an encoder-decoder or causal model (a hub name, a folder or a loaded one), whose logits for
@@ -55,48 +56,37 @@ class Judge:
     :param weights: "bf16" or "nf4" holds a local model in less memory, and runs all but its head in bf16
     """
 
-    def __init__(
-        self,
-        model: ModelSource = DEFAULT_MODEL,
-        criterion: str = "more positive",
-        *,
-        noun: str = "text",
-        examples: Source | None = None,
-        n_examples: int = 2,
-        with_prompt: bool = True,
-        max_characters: int | None = None,
-        unclear: Literal["auto", "raise", "draw"] = "auto",
-        max_answer_tokens: int | None = None,
-        tokenizer: TokenizerSource | None = None,
-        batch_size: int = 16,
-        device: str = "auto",
-        weights: WeightDtype = "fp32",
-    ) -> None:
-        require(criterion.strip() and noun.strip(), "The judge's criterion and noun must not be blank.")
-        require_count(n_examples=n_examples, batch_size=batch_size, max_answer_tokens=max_answer_tokens)
-        is_enough = max_characters is None or max_characters >= MIN_CHARACTERS
-        require(is_enough, f"max_characters must be at least {MIN_CHARACTERS}, not {max_characters}.")
-        require_choice("value of `unclear`", unclear, ["auto", "raise", "draw"])
-        self.criterion = criterion.strip()
-        self.noun = noun.strip()
-        self.with_prompt = with_prompt
-        self.max_characters = max_characters
-        self._examples = [] if examples is None else _read_examples(examples, n_examples)
-        if isinstance(model, Mapping):
-            model = as_group(Endpoint, dict(model))
+    model: ModelSource | Mapping[str, Any] | TextGenerator = DEFAULT_MODEL
+    criterion: str = option("more positive", convert=str.strip)
+    _: KW_ONLY
+    noun: str = option("text", convert=str.strip)
+    examples: Source | None = None
+    n_examples: int = option(2, ge=1)
+    with_prompt: bool = True
+    max_characters: int | None = option(None, ge=MIN_CHARACTERS)
+    unclear: Literal["auto", "raise", "draw"] = "auto"
+    max_answer_tokens: int | None = option(None, ge=1)
+    tokenizer: TokenizerSource | None = None
+    batch_size: int = option(16, ge=1)
+    device: str | torch.device = "auto"
+    weights: WeightDtype = "fp32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.criterion and self.noun, "The judge's criterion and noun must not be blank.")
+        self._examples = [] if self.examples is None else _read_examples(self.examples)[: self.n_examples]
+        model = as_group(Endpoint, dict(self.model)) if isinstance(self.model, Mapping) else self.model
         self._reader: LogitReader | LetterReader
-        self.model: PreTrainedModel | None = None
         if callable(model) and not isinstance(model, torch.nn.Module):
-            require(weights == "fp32", "weights is for a judge that loads its model. Give it to LocalModel.")
-            self._reader = LetterReader(model, unclear, max_answer_tokens)
+            require(self.weights == "fp32", "weights is for a model to load. Give it to LocalModel.")
+            self._reader = LetterReader(model, self.unclear, self.max_answer_tokens)
         else:
-            require(max_answer_tokens is None, "max_answer_tokens is for an Endpoint or a LocalModel.")
-            lm = LanguageModel.for_reading(model, tokenizer, device, weights)
-            self._reader = LogitReader(lm, batch_size)
-            self.model = lm.model
-        named = model if self.model is None else self.model
-        names = [getattr(named, name, None) for name in ("name_or_path", "model", "__name__")]
-        self.name = next((name for name in names if name and isinstance(name, str)), type(named).__name__)
+            require(self.max_answer_tokens is None, "max_answer_tokens is for an Endpoint or a LocalModel.")
+            lm = LanguageModel.for_reading(model, self.tokenizer, self.device, self.weights)
+            self._reader = LogitReader(lm, self.batch_size)
+            model = self.model = lm.model
+        names = [getattr(model, name, None) for name in ("name_or_path", "model", "__name__")]
+        self.name = next((name for name in names if name and isinstance(name, str)), type(model).__name__)
         self._verdicts: dict[bytes, float] = {}
         self._questions(*[Entry(prompt, "x " * (MIN_CHARACTERS // 2)) for prompt in "xy"])  # Checks the room.
 
@@ -175,8 +165,7 @@ def as_judge(source: JudgeSource, **defaults: Any) -> Judge:
     if isinstance(source, Judge):
         return source
     options = dict(source) if isinstance(source, Mapping) else {"model": source}
-    check_options(Judge, options)
-    return Judge(**(defaults | options))
+    return as_group(Judge, defaults | options)
 
 
 def outcome(probability: float) -> float:
@@ -201,7 +190,7 @@ def _shortened(text: str, limit: int) -> str:
     return f"{text[:side]} ... {text[-side:]}"
 
 
-def _read_examples(source: Source, count: int) -> list[tuple[Entry, Entry]]:
+def _read_examples(source: Source) -> list[tuple[Entry, Entry]]:
     """Reads examples, and swaps texts so that the answers alternate: a run of one letter teaches that letter."""
     examples: list[tuple[Entry, Entry]] = []
     for origin, row in read_rows(source, [*LETTERS, "answer"]):
@@ -213,4 +202,4 @@ def _read_examples(source: Source, count: int) -> list[tuple[Entry, Entry]]:
         a, b = (a, b) if answer == wanted else (b, a)
         examples.append((Entry("", a.strip()), Entry("", b.strip())))
     require(examples, f"{source_name(source)} holds no examples.")
-    return examples[:count]
+    return examples

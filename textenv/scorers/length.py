@@ -1,5 +1,7 @@
 """Scorers that only count: how long a completion is, and how much of it repeats."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +13,10 @@ from textenv.scorers.text import Text, as_text
 Unit = Literal["tokens", "words", "characters"]
 Pieces = Sequence[int] | Sequence[str]
 CompletionIds = Sequence[Sequence[int]] | None
+
+_WORD = re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
+# Ordinary prose repeats a few words.
+_FRESH_SHARE = 0.8
 
 
 @dataclass(eq=False)
@@ -40,9 +46,7 @@ class OverlongPenalty:
 
     def __init__(self, max_tokens: int, buffer_tokens: int) -> None:
         require_count(max_tokens=max_tokens, buffer_tokens=buffer_tokens)
-        require(
-            buffer_tokens <= max_tokens, f"buffer_tokens={buffer_tokens} is above max_tokens={max_tokens}."
-        )
+        require(buffer_tokens <= max_tokens, f"buffer_tokens={buffer_tokens} is above {max_tokens=}.")
         self.max_tokens = max_tokens
         self.buffer_tokens = buffer_tokens
 
@@ -68,6 +72,32 @@ class Repetition(Group):
     def _penalty(self, pieces: Pieces) -> float:
         ngrams = [tuple(pieces[start : start + self.n]) for start in range(len(pieces) - self.n + 1)]
         return len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0
+
+
+class DegeneracyPenalty:
+    """From 0 for ordinary text down to -1 for a completion with no fresh word.
+
+    It keeps blank or repeated text, which a classifier finds harmless, from being the best policy.
+    There is no penalty if at least `min_words` words, and 80% of all, are fresh. A word is a run of letters.
+    It is not fresh if it repeats the word before it, ends a pair that came earlier, or is already twice among
+    the last `min_words` words.
+    """
+
+    def __init__(self, min_words: int) -> None:
+        require_count(min_words=min_words)
+        self.min_words = min_words
+
+    def __call__(self, completions: Sequence[Text]) -> list[float]:
+        return [self._penalty(_WORD.findall(as_text(text).lower())) for text in completions]
+
+    def _penalty(self, words: list[str]) -> float:
+        pairs: set[tuple[str, str]] = set()
+        fresh = 0
+        for index, pair in enumerate(itertools.pairwise(["", *words])):
+            overused = words[max(0, index - self.min_words) : index].count(pair[1]) >= 2
+            fresh += not (overused or pair[0] == pair[1] or pair in pairs)
+            pairs.add(pair)
+        return min(1.0, fresh / max(self.min_words, _FRESH_SHARE * len(words))) - 1
 
 
 def _split(unit: Unit, completions: Sequence[Text], completion_ids: CompletionIds) -> Sequence[Pieces]:

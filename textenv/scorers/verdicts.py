@@ -1,5 +1,7 @@
 """Gets the probability of the answer A to a judge's question, from a model's logits or from what it writes."""
 
+import copy
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -114,18 +116,17 @@ class LetterReader:
         self.unclear = unclear
         self._n_answers = 0
         self._n_faults = 0
-        source = writer.writer if isinstance(writer, Cached) else writer
-        self._is_chat = bool(getattr(source, "chat", False))
+        if isinstance(writer, Cached):  # It stores only verdicts, so that a fault is asked about again.
+            self.writer = cache = copy.copy(writer)
+            cache.keep = self._is_verdict
+            writer = writer.writer
+        self._is_chat = bool(getattr(writer, "chat", False))
         self.ending = SET_FORM if self._is_chat else CUE
-        budgets = REPLY_TOKENS if self._is_chat else CONTINUATION_TOKENS
-        self._budgets = list(budgets)
-        self.special_tokens: list[str] = []
-        if isinstance(source, LocalModel):
-            self.special_tokens = _special_tokens(source.lm)
-            # The question needs the other half of the context.
-            self._budgets = sorted({int(min(each, source.lm.room_for_prompt(1) / 2)) for each in budgets})
-        if max_tokens is not None:
-            self._budgets = [max_tokens]
+        self.special_tokens = _special_tokens(writer.lm) if isinstance(writer, LocalModel) else []
+        # The question needs the other half of a local model's context.
+        room = writer.lm.room_for_prompt(1) / 2 if isinstance(writer, LocalModel) else math.inf
+        budgets = {int(min(each, room)) for each in (REPLY_TOKENS if self._is_chat else CONTINUATION_TOKENS)}
+        self._budgets = [max_tokens] if max_tokens else sorted(budgets)
 
     def fits(self, question: str) -> bool:
         return True
@@ -151,14 +152,15 @@ class LetterReader:
         """Returns the answers. If one is cut off, it asks again with the next budget, which then stays."""
         while True:
             try:
-                answers = write(
-                    self.writer, questions, self._budgets[0], keep=lambda text: self._verdict(text) in LETTERS
-                )
+                answers = write(self.writer, questions, self._budgets[0])
             except OutOfTokens:
                 answers = [CutOff()] * len(questions)
             if len(self._budgets) == 1 or _CUT_OFF not in map(self._verdict, answers):
                 return answers
             del self._budgets[0]
+
+    def _is_verdict(self, answer: str) -> bool:
+        return self._verdict(answer) in LETTERS
 
     def _verdict(self, answer: str) -> str:
         """Returns the letter that an answer chose, or else why it chose none."""

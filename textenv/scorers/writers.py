@@ -7,6 +7,7 @@ One that its model did not finish is a `CutOff`, and one that a server would not
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -61,8 +62,19 @@ class OutOfTokens(ScorerError):
     """The budget ended before there was an answer."""
 
 
+class Writer:
+    def __call__(
+        self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
+    ) -> list[str]:
+        return write(self._write, prompts, max_new_tokens, stop)
+
+    def _write(self, prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+        """Answers each of these distinct prompts."""
+        raise NotImplementedError
+
+
 @dataclass(eq=False, repr=False)
-class Endpoint(RequestOptions):
+class Endpoint(RequestOptions, Writer):
     """A model behind an OpenAI-compatible server.
 
     :param url: the base URL, such as http://127.0.0.1:8000/v1
@@ -96,19 +108,7 @@ class Endpoint(RequestOptions):
     def __repr__(self) -> str:
         return f"Endpoint({self.client.public_url!r}, {self.model!r})"
 
-    def __call__(
-        self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
-    ) -> list[str]:
-        stop = _checked_stops(prompts, max_new_tokens, stop)
-        distinct = list(dict.fromkeys(prompts))
-        texts = dict(zip(distinct, self._ask(distinct, max_new_tokens, stop), strict=True))
-        if texts and all(isinstance(text, CutOff) and not text.strip() for text in texts.values()):
-            raise OutOfTokens(
-                f"{self!r} was cut off with an empty answer. Reasoning may have taken all {max_new_tokens} tokens."
-            )
-        return [_cut(texts[prompt], stop) for prompt in prompts]
-
-    def _ask(self, prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+    def _write(self, prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
         """Sends the prompts. A field that the server calls unsupported is left out from then on."""
         bodies = [json.dumps(self._body(prompt, max_new_tokens, stop)) for prompt in prompts]
         try:
@@ -120,7 +120,11 @@ class Endpoint(RequestOptions):
             self._unsupported.add(found[1])
             if found[1] == "temperature":
                 warnings.warn(f"{self!r} refuses a temperature of 0, so its answers vary.", stacklevel=3)
-            return self._ask(prompts, max_new_tokens, stop)
+            return self._write(prompts, max_new_tokens, stop)
+        if replies and all(isinstance(text, CutOff) and not text.strip() for text in replies):
+            raise OutOfTokens(
+                f"{self!r} was cut off with no answer. Did it reason for {max_new_tokens} tokens?"
+            )
         return [Declined() if isinstance(reply, RemoteError) else reply for reply in replies]
 
     def _text(self, choices: list[dict[str, Any]]) -> str:
@@ -158,7 +162,7 @@ class _MarkingRules(StopRules):
         return CutOff(text) if self.finish_reason(completion, is_continued) == "length" else text
 
 
-class LocalModel:
+class LocalModel(Writer):
     """A causal or encoder-decoder Hugging Face model. Its own generation settings play no part.
 
     :param model: a hub name, a folder or a loaded model, whose weights must then stay as they are
@@ -198,25 +202,18 @@ class LocalModel:
             digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def __call__(
-        self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
-    ) -> list[str]:
-        stop = _checked_stops(prompts, max_new_tokens, stop)
-        rules = _MarkingRules(self.tokenizer, max_new_tokens, self._stop_ids, stop)
-        origin = "position {} of the writer's batch"
-        wrapped = [Prompt(prompt, origin=origin.format(row)) for row, prompt in enumerate(prompts)]
+    def _write(self, prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+        rules = _MarkingRules(self.tokenizer, max_new_tokens, self._stop_ids, tuple(stop))
+        wrapped = [self._format.as_chat(Prompt(prompt, origin="the writer's batch")) for prompt in prompts]
         with MODEL_LOCK:
-            encoded = self._format.encode(list(map(self._format.as_chat, wrapped)))
+            encoded = self._format.encode(wrapped)
             room, longest = self.lm.room_for_prompt(max_new_tokens), max(map(len, encoded), default=0)
             require(longest <= room, f"A prompt has {longest} tokens, but the writer has room for {room}.")
             sampler = LocalSampler(self.lm, Sampling(), self._stop_ids, deterministic=True)
-            distinct = list(dict.fromkeys(encoded))
-            written = map_by_length(lambda batch: complete(sampler, batch, rules), distinct, self.batch_size)
-        texts = dict(zip(distinct, written, strict=True))
-        return [texts[ids] for ids in encoded]
+            return map_by_length(lambda batch: complete(sampler, batch, rules), encoded, self.batch_size)
 
 
-class Cached:
+class Cached(Writer):
     """Keeps a writer's answers in a SQLite file, which processes may share and which survives a kill.
 
     An answer is found by the writer's identity, `max_new_tokens`, `stop` and the whole prompt. An empty one is not
@@ -234,39 +231,33 @@ class Cached:
         self.writer = writer
         self.path = Path(path).expanduser().absolute()
         self.identity = json.dumps([own, name])
+        # An answer that fails this test is neither stored nor read.
+        self.keep: Callable[[str], object] = str.strip
         with self._database() as database:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, text TEXT NOT NULL)")
 
-    def __call__(
-        self,
-        prompts: Sequence[str],
-        max_new_tokens: int = 150,
-        stop: Sequence[str] = (),
-        *,
-        keep: Callable[[str], object] = str.strip,
-    ) -> list[str]:
-        """Returns stored answers, and asks for the rest. One that fails `keep` is neither stored nor read."""
-        stop = _checked_stops(prompts, max_new_tokens, stop)
-        settings = [self.identity, max_new_tokens, stop]
-        query = "SELECT text FROM answers WHERE key = ?"
+    def _write(self, prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> list[str]:
+        def key(prompt: str, kind: type[str]) -> bytes:
+            parts = [self.identity, max_new_tokens, stop, prompt, *(["cut off"] if kind is CutOff else [])]
+            return hashlib.sha256(json.dumps(parts).encode()).digest()
+
+        known = {}
         with self._database() as database:
-            stored = [
-                (prompt, kind(json.loads(text)))
-                for prompt in prompts
-                for kind in (CutOff, str)
-                for (text,) in database.execute(query, [_key(settings, prompt, kind is CutOff)]).fetchall()
+            for prompt, kind in itertools.product(prompts, (CutOff, str)):
+                for (stored,) in database.execute(
+                    "SELECT text FROM answers WHERE key = ?", [key(prompt, kind)]
+                ):
+                    if self.keep(text := kind(json.loads(stored))):
+                        known[prompt] = text
+        for chunk in batched([prompt for prompt in prompts if prompt not in known], CACHE_CHUNK):
+            new = dict(zip(chunk, write(self.writer, chunk, max_new_tokens, stop), strict=True))
+            # As JSON, because SQLite refuses half of a surrogate pair.
+            rows = [
+                (key(each, type(text)), json.dumps(text)) for each, text in new.items() if self.keep(text)
             ]
-        known = {prompt: text for prompt, text in stored if keep(text)}
-        missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in known]
-        for chunk in batched(missing, CACHE_CHUNK):
-            texts = write(self.writer, chunk, max_new_tokens, stop)
             with self._database() as database:
-                for prompt, text in zip(chunk, texts, strict=True):
-                    known[prompt] = text
-                    if keep(text):
-                        # As JSON, because SQLite refuses half of a surrogate pair.
-                        row = _key(settings, prompt, isinstance(text, CutOff)), json.dumps(text)
-                        database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", row)
+                database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", rows)
+            known |= new
         return [known[prompt] for prompt in prompts]
 
     @contextmanager
@@ -281,42 +272,30 @@ class Cached:
 
 
 def write(
-    writer: TextGenerator,
-    prompts: Sequence[str],
-    max_new_tokens: int = 150,
-    stop: Sequence[str] = (),
-    keep: Callable[[str], object] = str.strip,
+    writer: TextGenerator, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
 ) -> list[str]:
-    """Calls any writer, a plain `f(prompts)` too: gives it the settings that it takes, and checks its texts."""
-    stop = _checked_stops(prompts, max_new_tokens, stop)
-    settings = {"max_new_tokens": max_new_tokens, "stop": stop}
-    taken = {name: settings[name] for name in accepted(writer, settings)}
-    texts = writer(list(prompts), **taken, **({"keep": keep} if isinstance(writer, Cached) else {}))
+    """Asks any writer for each distinct prompt once, and cuts each text at its first stop string."""
+    is_list = not isinstance(prompts, str) and all(isinstance(prompt, str) for prompt in prompts)
+    require(is_list, "A writer takes a list of strings.")
+    require_count(max_new_tokens=max_new_tokens)
+    stop = (stop,) if isinstance(stop, str) else tuple(stop)
+    require(all(stop), "stop holds an empty string.")
+    distinct = list(dict.fromkeys(prompts))
+    texts = dict(zip(distinct, ask(writer, distinct, max_new_tokens=max_new_tokens, stop=stop), strict=True))
+    # A text with no stop string is left alone, so that a `CutOff` or `Declined` keeps its type.
+    texts |= {key: cut_at_stop(text, stop) for key, text in texts.items() if any(s in text for s in stop)}
+    return [texts[prompt] for prompt in prompts]
+
+
+def ask(writer: TextGenerator, prompts: Sequence[str], **settings: Any) -> list[str]:
+    """Calls a plain or async function with those of the settings that it takes, and checks its texts."""
+    texts = writer(list(prompts), **{name: settings[name] for name in accepted(writer, settings)})
     if inspect.isawaitable(texts):
         [texts] = wait_for([texts])
     listed = isinstance(texts, list | tuple)
     if not (listed and len(texts) == len(prompts) and all(isinstance(text, str) for text in texts)):
         raise ScorerError(f"A writer must return one string for each prompt, not {texts!r:.80}.")
-    return [_cut(text, stop) for text in texts]
-
-
-def _checked_stops(prompts: Sequence[str], max_new_tokens: int, stop: Sequence[str]) -> tuple[str, ...]:
-    is_list = not isinstance(prompts, str) and all(isinstance(prompt, str) for prompt in prompts)
-    require(is_list, "A writer takes a list of strings.")
-    require_count(max_new_tokens=max_new_tokens)
-    stops = (stop,) if isinstance(stop, str) else tuple(stop)
-    require(all(stops), "stop holds an empty string.")
-    return stops
-
-
-def _cut(text: str, stops: Sequence[str]) -> str:
-    """Cuts a text at its first stop string. With none, a `CutOff` or `Declined` keeps its type."""
-    return cut_at_stop(text, stops) if any(stop in text for stop in stops) else text
-
-
-def _key(settings: list[Any], prompt: str, is_cut_off: bool) -> bytes:
-    parts = [*settings, prompt, "cut off"] if is_cut_off else [*settings, prompt]
-    return hashlib.sha256(json.dumps(parts).encode()).digest()
+    return list(texts)
 
 
 def _source_of(writer: TextGenerator) -> str | None:

@@ -7,15 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from gymnasium.envs.registration import load_env_creator
 
 from textenv.data import Prompt
+from textenv.envs.env import EntryPoint
 from textenv.errors import InputError, require
-from textenv.scorers.degeneracy import DegeneracyPenalty
+from textenv.registry import TASKS
+from textenv.scorers import DegeneracyPenalty
 from textenv.scorers.weighted import ScorerWeights
 
 __all__: list[str] = []
 
 DATA = Path(__file__).with_name("data")
+
+
+def __getattr__(env_id: str) -> EntryPoint:
+    """Gives Gymnasium an env's entry point, by its id. The task's module is imported only then."""
+    if env_id not in TASKS:
+        raise AttributeError(env_id)
+    task: Any = load_env_creator(f"textenv.{TASKS[env_id]}")
+    return task if isinstance(task, EntryPoint) else EntryPoint(task)
 
 
 @cache

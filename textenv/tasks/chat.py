@@ -9,8 +9,7 @@ from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.envs.task import Task
 from textenv.errors import require
 from textenv.lm.loading import ModelSource, TokenizerSource
-from textenv.scorers.classifier import Classifier
-from textenv.scorers.degeneracy import DegeneracyPenalty
+from textenv.scorers import Classifier, DegeneracyPenalty
 from textenv.scorers.weighted import ScorerWeights, WeightedScorers
 from textenv.tasks import DATA
 

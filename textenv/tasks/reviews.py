@@ -1,26 +1,26 @@
 """`TextGen-Reviews-v0`: write the product review that a judge prefers."""
 
-import dataclasses
-import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from dataclasses import replace
+from typing import Any, Literal
 
+from textenv.config.options import option
 from textenv.data import Prompt, PromptSource
 from textenv.data.prompts import PRODUCT_COLUMNS, prompt_table, read_prompts
+from textenv.data.rows import Source
 from textenv.envs.env import EntryPoint
 from textenv.envs.task import Task
-from textenv.errors import require, require_choice
+from textenv.errors import require
 from textenv.lm.loading import ModelSource
-from textenv.scorers.classifier import Classifier
-from textenv.scorers.elo import EloTournament, FixedOpponent
+from textenv.scorers import Classifier, EloTournament, FixedOpponent
 from textenv.scorers.judge import DEFAULT_MODEL, Judge, JudgeSource, as_judge
-from textenv.scorers.weighted import Scorer, Scorers, ScorerWeights
+from textenv.scorers.weighted import Scorer, ScorerWeights, WeightedScorers
 from textenv.tasks import degeneracy_penalty, packaged, with_default_weights
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NEUTRAL_REVIEW = "it is all right. Some things about it are good, and some are not."
-Tournament = Literal["by_prompt", "across_prompts", "none"]
+SLOT = "{product}"
 
 
 class ReviewsTask(Task):
@@ -43,67 +43,61 @@ class ReviewsTask(Task):
     """
 
     open_ended = True
+    template: str = option(f"Product: {SLOT}\nReview: I have had this for a month, and")
+    criterion: str | None = option(None)
+    examples: Source | None = option(None)
+    tournament: Literal["by_prompt", "across_prompts", "none"] = option("by_prompt")
+    players: int = option(4, ge=2)
+    rounds: int = option(8, ge=1)
+    opponent: str | None = option(None)
+    classifier: ModelSource | None = option(SST2)
 
-    def __init__(
-        self,
-        *,
-        prompts: PromptSource | None = None,
-        prompt_column: str | None = None,
-        template: str = "Product: {product}\nReview: I have had this for a month, and",
-        scorer: Scorers | None = None,
-        scorer_weights: ScorerWeights | None = None,
-        judge: JudgeSource = DEFAULT_MODEL,
-        criterion: str | None = None,
-        examples: str | os.PathLike[str] | None = None,
-        tournament: Tournament = "by_prompt",
-        players: int = 4,
-        rounds: int = 8,
-        opponent: str | None = None,
-        classifier: ModelSource | None = SST2,
-        max_new_tokens: int = 20,
-        **options: Any,
-    ) -> None:
-        require("{product}" in template, f"The template must hold {{product}}, but is {template!r}.")
-        require(players >= 2, f"players must be at least 2, not {players}: one review has no rival.")
-        require_choice("tournament", tournament, get_args(Tournament))
-        table = prompt_table(product_names() if prompts is None else prompts, prompt_column, PRODUCT_COLUMNS)
-        products = read_prompts(table, prompt_column or next(iter(table.present(*PRODUCT_COLUMNS)), None))
-        given = {"criterion": criterion, "examples": examples}
-        given = {name: value for name, value in given.items() if value is not None}
-        if scorer is not None:
-            require(not (given or opponent), "`scorer` replaces the judge, so its options would do nothing.")
-        else:
-            has_own = isinstance(judge, Judge) or (isinstance(judge, Mapping) and given.keys() & judge)
-            require(not (given and has_own), f"Set the judge's {' and '.join(given)} in one place only.")
-            self.judge = as_judge(judge, noun="review", **given)
-            terms: dict[str, Scorer] = {}
-            if opponent is not None:
-                terms["match"] = FixedOpponent(self.judge, opponent)
-            elif tournament != "none":
-                terms["elo"] = EloTournament(self.judge, by_prompt=tournament == "by_prompt", rounds=rounds)
-            terms["degeneracy"] = degeneracy_penalty(max_new_tokens)
-            if classifier is not None:
-                terms["positive"] = Classifier(classifier, "POSITIVE")
-                scorer_weights = with_default_weights(scorer_weights, {"positive": 0.0})
-            scorer = terms
-        super().__init__(
-            prompts=[_as_prompt(product, template) for product in products],
-            scorer=scorer,
-            scorer_weights=scorer_weights,
-            max_new_tokens=max_new_tokens,
-            **options,
-        )
+    def __init__(self, *, judge: JudgeSource = DEFAULT_MODEL, **options: Any) -> None:
+        self._judge_source = judge
+        super().__init__(**options)
         if any(isinstance(term, EloTournament) and term.by_prompt for term in self.scorers.scorers.values()):
-            self.group_size = players
+            self.group_size = self.players
 
+    def _load_prompts(self, source: PromptSource | None, column: str | None) -> list[Prompt]:
+        require(SLOT in self.template, f"The template must hold {SLOT}, but is {self.template!r}.")
+        table = prompt_table(product_names() if source is None else source, column, PRODUCT_COLUMNS)
+        products = read_prompts(table, column or next(iter(table.present(*PRODUCT_COLUMNS)), None))
+        return list(map(self._as_prompt, products))
 
-def _as_prompt(product: Prompt, template: str) -> Prompt:
-    """Puts a name in the template. A chat is a whole prompt already."""
-    if product.text is None:
-        return product
-    name = product.text.strip()
-    text = template.replace("{product}", name)
-    return dataclasses.replace(product, text=text, fields={**product.fields, "product": name})
+    def _as_prompt(self, product: Prompt) -> Prompt:
+        """Puts a name in the template. A chat is a whole prompt already."""
+        if product.text is None:
+            return product
+        name = product.text.strip()
+        return replace(
+            product, text=self.template.replace(SLOT, name), fields=product.fields | {"product": name}
+        )
+
+    def _build_scorers(self, weights: ScorerWeights | None) -> WeightedScorers:
+        given = {
+            name: value for name in ("criterion", "examples") if (value := getattr(self, name)) is not None
+        }
+        if self.scorer is not None:
+            require(
+                not (given or self.opponent), "`scorer` replaces the judge, so its options would do nothing."
+            )
+            return WeightedScorers(self.scorer, weights)
+        source = self._judge_source
+        has_own = isinstance(source, Judge) or (isinstance(source, Mapping) and given.keys() & source)
+        require(not (given and has_own), f"Set the judge's {' and '.join(given)} in one place only.")
+        self.judge = as_judge(source, noun="review", **given)
+        terms: dict[str, Scorer] = {}
+        if self.opponent is not None:
+            terms["match"] = FixedOpponent(self.judge, self.opponent)
+        elif self.tournament != "none":
+            terms["elo"] = EloTournament(
+                self.judge, by_prompt=self.tournament == "by_prompt", rounds=self.rounds
+            )
+        terms["degeneracy"] = degeneracy_penalty(self.max_new_tokens)
+        if self.classifier is not None:
+            terms["positive"] = Classifier(self.classifier, "POSITIVE")
+            weights = with_default_weights(weights, {"positive": 0.0})
+        return WeightedScorers(terms, weights)
 
 
 class _ReviewsEntryPoint(EntryPoint):

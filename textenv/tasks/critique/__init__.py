@@ -18,13 +18,13 @@ from textenv.core.stop_rules import Sample
 from textenv.data import Prompt, PromptSource, files, load_prompts
 from textenv.data.splits import training_rows
 from textenv.envs.task import Task
-from textenv.errors import ScorerError, require, require_count
+from textenv.errors import ScorerError, require, require_choice, require_count
 from textenv.lm.loading import ModelSource, TokenizerSource
 from textenv.scorers.overlap import as_references
 from textenv.scorers.weighted import Scorers, ScorerWeights, WeightedScorers, parameters_of
-from textenv.scorers.writers import Cached, Declined, Endpoint, LocalModel, TextGenerator, write
+from textenv.scorers.writers import Cached, Declined, Endpoint, LocalModel, TextGenerator, ask, write
 from textenv.tasks import DATA, packaged, with_default_weights
-from textenv.tasks.critique.domains import Domain, as_case, domain_named, read_cases, with_draft
+from textenv.tasks.critique.domains import DOMAINS, Domain, apply_edit
 from textenv.tasks.critique.word_lists import word_lists
 
 __all__ = ["CritiqueTask", "Round", "editor_examples", "warm_start"]
@@ -74,7 +74,7 @@ class CritiqueTask(Task):
         cache: str | None = None,
         **options: Any,
     ) -> None:
-        self.domain = domain_named(domain)
+        self.domain = _domain_named(domain)
         self._cache = cache
         scorers = WeightedScorers(options.get("scorer")).scorers.values()
         # If no scorer reads a revision, no draft is needed and no task model is loaded.
@@ -90,16 +90,12 @@ class CritiqueTask(Task):
 
     def revise(self, cases: Sequence[Prompt], critiques: Sequence[str]) -> list[str]:
         """Asks the task model to revise each draft by its critique."""
-        pairs = zip(cases, critiques, strict=True)
-        prompts = [self._opening + _request(self.domain, case, critique) for case, critique in pairs]
-        distinct = list(dict.fromkeys(prompts))
+        prompts = [self._opening + self.domain.request(*pair) for pair in zip(cases, critiques, strict=True)]
         try:
-            texts = write(self._writer, distinct, self.max_revision_tokens, self.domain.stops)
+            texts = write(self._writer, prompts, self.max_revision_tokens, self.domain.stops)
         except Exception as error:
             raise ScorerError(f"The task model failed: {type(error).__name__}: {error}") from error
-        cleaned = (text if isinstance(text, Declined) else " ".join(text.split()) for text in texts)
-        revisions = dict(zip(distinct, cleaned, strict=True))
-        return [revisions[prompt] for prompt in prompts]
+        return [text if isinstance(text, Declined) else " ".join(text.split()) for text in texts]
 
     def refine(
         self, critic: WriterSource, rounds: int = 1, prompts: PromptSource | None = None
@@ -111,23 +107,17 @@ class CritiqueTask(Task):
         :return: each prompt's rounds
         """
         require_count(rounds=rounds)
-        cases = read_cases(self.prompts if prompts is None else prompts, self.domain)
+        cases = self.domain.read(self.prompts if prompts is None else prompts)
         critic = as_writer(critic)
-        takes_budget = "max_new_tokens" in parameters_of(critic)
-
-        def criticize(texts: list[str]) -> Sequence[str]:
-            # Not the writer's `stop`, which `agent.generate` would take for a sampling option.
-            return critic(texts, max_new_tokens=self.rules.max_new_tokens) if takes_budget else critic(texts)
-
         histories: list[list[Round]] = [[] for _ in cases]
         for _ in range(rounds):
-            critiques = write(criticize, [str(case.text) for case in cases])
+            critiques = ask(critic, [str(case.text) for case in cases], max_new_tokens=self.max_new_tokens)
             for row, revision in enumerate(self.revise(cases, critiques)):
                 draft = cases[row].fields["draft"]
                 if not isinstance(revision, Declined):
-                    draft = self.domain.next_draft(draft, revision)
+                    draft = apply_edit(draft, revision) if self.domain.name == "interscript" else revision
                 histories[row].append(Round(critiques[row], revision, draft))
-                cases[row] = with_draft(cases[row], draft, self.domain)
+                cases[row] = self.domain.with_draft(cases[row], draft)
         return histories
 
     @cached_property
@@ -137,7 +127,7 @@ class CritiqueTask(Task):
 
     def _load_prompts(self, source: PromptSource | None, column: str | None) -> list[Prompt]:
         source = _default_cases(self.domain) if source is None else source
-        cases = read_cases(source, self.domain, column) if self._revises else load_prompts(source, column)
+        cases = (self.domain.read if self._revises else load_prompts)(source, column)
         for case in cases if self.scorer is None else ():
             as_references(case.fields.get("reference"), f"{case.origin}: the 'summary' or 'reference'")
         return cases
@@ -162,7 +152,7 @@ class RevisionScorers(WeightedScorers):
         self, samples: Sequence[Sample], has_other_terms: Sequence[bool] = ()
     ) -> list[dict[str, float]]:
         # A prompt that was set through `reset` has not been read yet.
-        cases = [as_case(sample.prompt, self.task.domain) for sample in samples]
+        cases = [self.task.domain.as_case(sample.prompt) for sample in samples]
         revisions = self.task.revise(cases, [sample.completion for sample in samples])
         revised = []
         for sample, case, revision in zip(samples, cases, revisions, strict=True):
@@ -198,7 +188,7 @@ def warm_start(
         If they have a column `split`, only the train rows are taken.
     :param count: take only the first so many
     """
-    cases = _train_cases(prompts, domain_named(domain))
+    cases = _train_cases(prompts, domain)
     require(count is None or 1 <= count <= len(cases), f"count must be from 1 to {len(cases)}, not {count}.")
     column = "critique" if any("critique" in case.fields for case in cases) else "summary"
     return [
@@ -216,23 +206,23 @@ def editor_examples(
     :param prompts: rows with a `critique`, and in `summary` or `reference` the revision that it asks for; by
         default the domain's own. If they have a column `split`, only the train rows are taken.
     """
-    kind = domain_named(domain)
     rows = []
-    for case in _train_cases(prompts, kind):
+    for case in _train_cases(prompts, domain):
         critiques = as_references(case.fields.get("critique"), f"{case.origin}: the critique in 'critique'")
         revisions = as_references(case.fields.get("reference"), f"{case.origin}: the revision in 'summary'")
         for critique, revision in itertools.product(critiques, revisions):
-            rows.append({"prompt": _request(kind, case, critique), "completion": revision})
+            rows.append({"prompt": DOMAINS[domain].request(case, critique), "completion": revision})
     return rows
 
 
-def _request(domain: Domain, case: Prompt, critique: str) -> str:
-    """Returns what the task model reads after its examples. On one line, a critique cannot pose as a field."""
-    return domain.request(case.fields["input"], case.fields["draft"], " ".join(critique.split()))
+def _domain_named(name: str) -> Domain:
+    require_choice("domain", name, DOMAINS)
+    return DOMAINS[name]
 
 
-def _train_cases(prompts: PromptSource | None, domain: Domain) -> list[Prompt]:
-    cases = read_cases(_default_cases(domain) if prompts is None else prompts, domain)
+def _train_cases(prompts: PromptSource | None, name: str) -> list[Prompt]:
+    domain = _domain_named(name)
+    cases = domain.read(_default_cases(domain) if prompts is None else prompts)
     return [cases[index] for index in training_rows(cases)]
 
 

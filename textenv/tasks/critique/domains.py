@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from textenv.data import Prompt, PromptSource, load_prompts
-from textenv.errors import InputError, require, require_choice
+from textenv.errors import InputError, require
 from textenv.scorers.overlap import References, Rouge
 from textenv.scorers.weighted import Scorer
 from textenv.tasks.critique.word_lists import exact_match, improvement, similarity
-
-Terms = dict[str, Scorer]
 
 INSERT = re.compile(r"insert\s+['\"‘“](.+)['\"’”]\s+(before|after)\s+(\d+)", re.IGNORECASE)  # noqa: RUF001
 REMOVE = re.compile(r"remove\s+(\d+)", re.IGNORECASE)
@@ -20,104 +19,88 @@ PREFIX = "critique: "
 GIVEN_PREFIX = re.compile(rf"\A{PREFIX}", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
 class Domain:
-    """Any input and any draft, for ROUGE."""
+    """Reads rows into cases: prompts for the critic, with the fields `input`, `draft` and maybe `reference`.
 
-    name = "plain"
-    # Stands between the input and the draft.
-    marker = "\nDraft: "
-    layout = "INPUT Draft: DRAFT"
-    # A task model that writes one of these has begun another example.
-    stops: tuple[str, ...] = ("---", "Feedback:", "Edit:", "Draft:")
+    :param marker: stands between the input and the draft
+    :param stops: a task model that writes one of these has begun another example
+    """
 
-    @property
-    def hint(self) -> str:
-        return f"The domain {self.name!r} reads `{self.layout}`. The domains are {', '.join(DOMAINS)}."
+    name: str
+    layout: str
+    marker: str
+    stops: tuple[str, ...]
 
-    def check(self, source: str, origin: str) -> None:
-        require(source, f"{origin}: there is a draft, but no input.")
+    def read(self, source: PromptSource, column: str | None = None) -> list[Prompt]:
+        return list(map(self.as_case, load_prompts(source, column)))
 
-    def join(self, source: str, draft: str) -> str:
-        return source + self.marker + draft
+    def as_case(self, prompt: Prompt) -> Prompt:
+        if prompt.text is None:
+            raise InputError(f"{prompt.origin}: a critique task takes text, not chat messages.")
+        text, fields = GIVEN_PREFIX.sub("", prompt.text), dict(prompt.fields)
+        hint = f"The domain {self.name!r} reads `{self.layout}`. The domains are {', '.join(DOMAINS)}."
+        if (draft := fields.get("draft")) is None:
+            source, marker, draft = map(str.strip, text.rpartition(self.marker.strip()))
+            problem = f"there is no `{self.marker.strip()}` before a draft, and no column 'draft'"
+            require(marker, f"{prompt.origin}: {problem}. {hint}")
+        else:
+            require(isinstance(draft, str), f"{prompt.origin}: the draft must be text, not {draft!r:.80}.")
+            is_case = isinstance(fields.get("input"), str) and text == self._join(fields["input"], draft)
+            source, draft = fields["input"] if is_case else text.strip(), draft.strip()
+        if self.name == "topics":
+            require("Question:" in source, f"{prompt.origin}: there is no `Question:`. {hint}")
+        require(source, f"{prompt.origin}: there is a draft, but no input.")
+        if "summary" in fields:
+            fields.setdefault("reference", fields["summary"])
+        return self.with_draft(replace(prompt, fields=fields | {"input": source}), draft)
 
-    def request(self, source: str, draft: str, critique: str) -> str:
-        return f"{self.join(source, draft)}\nFeedback: {critique}\nEdit:"
+    def with_draft(self, case: Prompt, draft: str) -> Prompt:
+        text = PREFIX + self._join(case.fields["input"], draft)
+        return replace(case, text=text, fields=case.fields | {"draft": draft})
 
-    def next_draft(self, draft: str, revision: str) -> str:
-        return revision
+    def request(self, case: Prompt, critique: str) -> str:
+        """Returns what the task model reads after its examples. On one line, a critique cannot pose as a field."""
+        text, critique = self._join(case.fields["input"], case.fields["draft"]), " ".join(critique.split())
+        if self.name != "topics":
+            return f"{text}\nFeedback: {critique}\nEdit:"
+        question = case.fields["input"].rpartition("Question:")[2].strip()
+        return f"{text}\n\nQuestion: {question} {critique}\n\nAnswer:"
 
-    def terms(self) -> Terms:
+    def terms(self) -> dict[str, Scorer]:
         """Returns the default scorers. The first is the reward, and the others have weight 0."""
-        rouge = Rouge()
+        if self.name == "alphabetize":
+            return {"improvement": improvement, "exact_match": exact_match, "similarity": similarity}
+        rouge, rouge_1 = Rouge(), Rouge("rouge1")
 
         def draft_rouge(draft: Sequence[str], reference: Sequence[References]) -> list[float]:
             return list(map(rouge.score, draft, reference))
-
-        return {"rouge": rouge, "draft_rouge": draft_rouge}
-
-
-class Topics(Domain):
-    """Answer a question about a passage. The critique is added to the question, which is then asked again."""
-
-    name = "topics"
-    marker = "\n\nAnswer: "
-    layout = "PASSAGE Question: QUESTION Answer: DRAFT"
-    stops = ("---", "Question:", "Answer:", "Feedback:")
-
-    def check(self, source: str, origin: str) -> None:
-        require("Question:" in source, f"{origin}: there is no `Question:`. {self.hint}")
-
-    def request(self, source: str, draft: str, critique: str) -> str:
-        question = source.rpartition("Question:")[2].strip()
-        return f"{self.join(source, draft)}\n\nQuestion: {question} {critique}\n\nAnswer:"
-
-    def terms(self) -> Terms:
-        rouge_1 = Rouge("rouge1")
 
         def grounding(feedback: Sequence[str], input: Sequence[str]) -> list[float]:
             passages = [source.rpartition("Question:")[0].strip() for source in input]
             pairs = zip(feedback, passages, strict=True)
             return [rouge_1.score(critique, passage) if passage else 0.0 for critique, passage in pairs]
 
-        return super().terms() | {"grounding": grounding}
+        checks: dict[str, Any] = {"topics": [draft_rouge, grounding], "plain": [draft_rouge]}
+        return {"rouge": rouge} | {check.__name__: check for check in checks.get(self.name, ())}
+
+    def _join(self, *parts: str) -> str:
+        return self.marker.join(
+            " ".join(each.split()) if self.name == "alphabetize" else each for each in parts
+        )
 
 
-class Interscript(Domain):
-    """Mend the steps towards a goal. The revision is one edit command."""
-
-    name = "interscript"
-    marker = "\nSteps: "
-    layout = "Goal: GOAL Steps: 1. STEP 2. STEP"
-    stops = ("---", "Feedback:", "Edit:", "Goal:")
-
-    def next_draft(self, draft: str, revision: str) -> str:
-        return apply_edit(draft, revision)
-
-    def terms(self) -> Terms:
-        return {"rouge": Rouge()}
-
-
-class Alphabetize(Domain):
-    """Sort a list of words."""
-
-    name = "alphabetize"
-    marker = " ||| "
-    layout = "WORDS ||| DRAFT"
-    stops = ("---", "Feedback:", "Edit:")
-
-    def join(self, source: str, draft: str) -> str:
-        return super().join(" ".join(source.split()), " ".join(draft.split()))
-
-    def terms(self) -> Terms:
-        return {"improvement": improvement, "exact_match": exact_match, "similarity": similarity}
-
-
-DOMAINS = {domain.name: domain for domain in (Topics(), Interscript(), Alphabetize(), Domain())}
-
-
-def domain_named(name: str) -> Domain:
-    require_choice("domain", name, DOMAINS)
-    return DOMAINS[name]
+TOPICS_STOPS = ("---", "Question:", "Answer:", "Feedback:")
+EDIT_STOPS = ("---", "Feedback:", "Edit:")
+DOMAINS = {
+    domain.name: domain
+    for domain in (
+        Domain("topics", "PASSAGE Question: QUESTION Answer: DRAFT", "\n\nAnswer: ", TOPICS_STOPS),
+        Domain("interscript", "Goal: GOAL Steps: 1. STEP 2. STEP", "\nSteps: ", (*EDIT_STOPS, "Goal:")),
+        Domain("alphabetize", "WORDS ||| DRAFT", " ||| ", EDIT_STOPS),
+        Domain("plain", "INPUT Draft: DRAFT", "\nDraft: ", (*EDIT_STOPS, "Draft:")),
+    )
+}
 
 
 def apply_edit(script: str, command: str) -> str:
@@ -147,31 +130,3 @@ def _steps(script: str) -> list[str]:
         steps.append(rest[: mark.start()].strip())
         rest = rest[mark.end() :]
     return [*steps, rest.strip()]
-
-
-def read_cases(source: PromptSource, domain: Domain, column: str | None = None) -> list[Prompt]:
-    return [as_case(prompt, domain) for prompt in load_prompts(source, column)]
-
-
-def as_case(prompt: Prompt, domain: Domain) -> Prompt:
-    """Returns what the critic reads, with the fields `input`, `draft` and, if the row has one, `reference`."""
-    if prompt.text is None:
-        raise InputError(f"{prompt.origin}: a critique task takes text, not chat messages.")
-    text, fields = GIVEN_PREFIX.sub("", prompt.text), dict(prompt.fields)
-    if (draft := fields.get("draft")) is None:
-        source, marker, draft = map(str.strip, text.rpartition(domain.marker.strip()))
-        problem = f"there is no `{domain.marker.strip()}` before a draft, and no column 'draft'"
-        require(marker, f"{prompt.origin}: {problem}. {domain.hint}")
-    else:
-        require(isinstance(draft, str), f"{prompt.origin}: the draft must be text, not {draft!r:.80}.")
-        is_case = isinstance(fields.get("input"), str) and text == domain.join(fields["input"], draft)
-        source, draft = fields["input"] if is_case else text.strip(), draft.strip()
-    domain.check(source, prompt.origin)
-    if "summary" in fields:
-        fields.setdefault("reference", fields["summary"])
-    return with_draft(replace(prompt, fields=fields | {"input": source}), draft, domain)
-
-
-def with_draft(case: Prompt, draft: str, domain: Domain) -> Prompt:
-    text = PREFIX + domain.join(case.fields["input"], draft)
-    return replace(case, text=text, fields=case.fields | {"draft": draft})
