@@ -1,5 +1,6 @@
 """Wrappers that add scorers to an env, pay a score token by token, or normalise it."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,15 +37,11 @@ class ScoreBase(FinalRewardBase):
             self.scorers.check_columns(task.prompts)
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
-        finished = [step for step in endings if "sample" in step.info]
-        # An episode whose environment failed may have no text at all.
-        scored = [step for step in finished if "error" not in step.info]
+        # An episode whose environment failed is skipped already, and may have no text at all.
+        scored = [step for step in endings if "sample" in step.info and "error" not in step.info]
         samples = [step.info["sample"] for step in scored]
         has_terms = [bool(step.info.get("scores")) for step in scored]
-        found = iter(self.scorers(samples, has_terms) if scored else ())
-        unscored = dict.fromkeys(self.scorers.weights, math.nan)
-        terms = [unscored if "error" in step.info else next(found) for step in finished]
-        return settle_some(endings, finished, lambda: map(self._add, finished, terms))
+        return settle_some(endings, scored, lambda: map(self._add, scored, self.scorers(samples, has_terms)))
 
     def _add(self, step: FinalStep, terms: dict[str, float]) -> FinalReward:
         total = self.scorers.total(terms)
@@ -85,7 +82,9 @@ class DenseScoreBase(RecordsArguments):
             not has_state(scorer) and not isinstance(scorer, EloTournament),
             f"DenseScore cannot pay {term!r}: its score of one text depends on the others that it is given.",
         )
-        self.scorers = WeightedScorers({term: scorer}, {term: weight})
+        # A copy, because a critique task's scorers revise the text before they read it.
+        self.scorers = copy.copy(groups[term])
+        self.scorers.scorers, self.scorers.weights = {term: scorer}, {term: weight}
         self.term: str = term
         self.min_risk = min_risk
         # False in an evaluation, which reads no rewards and so is spared the scoring.
@@ -189,30 +188,26 @@ class NormalizeScoreBase(FinalRewardBase):
 
     def settle(self, endings: Sequence[FinalStep]) -> list[FinalReward]:
         scored = [step for step in endings if "score" in step.info and not is_skipped(step.info)]
-        rewards = [float(step.reward) + self._earlier(step) for step in scored]
-        for reward in distributed.all_gather(rewards) if self.training else ():
+        earlier = np.array([self._paid[step.row] if "turns" in step.info else 0.0 for step in scored])
+        totals = earlier + [step.reward for step in scored]
+        for reward in distributed.all_gather(totals.tolist()) if self.training else ():
             self.count += 1
             distance = reward - self.mean
             self.mean += distance / self.count
             self.squares += distance * (reward - self.mean)
-        return settle_some(endings, scored, lambda: map(self._normalized, scored))
+        if self.center:
+            totals -= self.mean
+        std = math.sqrt(self.squares / max(1, self.count - 1))
+        if self.scale and std > MIN_STD * max(1, abs(self.mean)):
+            totals /= std
+        if self.clip is not None:
+            totals = totals.clip(-self.clip, self.clip)
+        return settle_some(
+            endings, scored, lambda: [FinalReward(float(each), {}) for each in totals - earlier]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "mean": self.mean, "squares": self.squares}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
-
-    def _earlier(self, step: FinalStep) -> float:
-        return float(self._paid[step.row]) if "turns" in step.info else 0.0
-
-    def _normalized(self, step: FinalStep) -> FinalReward:
-        reward = step.reward + self._earlier(step)
-        if self.center:
-            reward -= self.mean
-        std = math.sqrt(self.squares / max(1, self.count - 1))
-        if self.scale and std > MIN_STD * max(1, abs(self.mean)):
-            reward = reward / std
-        if self.clip is not None:
-            reward = np.clip(reward, -self.clip, self.clip)
-        return FinalReward(float(reward - self._earlier(step)), {})

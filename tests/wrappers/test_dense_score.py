@@ -73,6 +73,19 @@ def test_a_term_of_a_score_wrapper_can_be_paid():
     assert rewards_of(env, [A, B, EOS]) == [1, 0, 0]
 
 
+def test_a_critique_is_paid_for_the_revision_that_it_has_led_to_so_far():
+    def task_model(prompts):
+        return ["a b c" if "Feedback: a b" in prompt else "c" for prompt in prompts]
+
+    options = {
+        "prompts": [{"text": "c a b ||| c", "summary": "a b c"}],
+        "task_model": task_model,
+        "few_shot": "",
+    }
+    env = gym.make("TextGen-Alphabetize-v0", tokenizer=tiny.tokenizer(), **options)
+    assert rewards_of(wrappers.DenseScore(env, "improvement"), [A, B, EOS]) == [0, 1, 0]
+
+
 @pytest.mark.parametrize("nothing", [None, SKIPPED])
 def test_a_text_so_far_that_has_no_score_passes_its_change_on(nothing):
     def even(completion_ids):
