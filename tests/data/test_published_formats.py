@@ -233,7 +233,7 @@ def test_conversations_with_nothing_to_answer_are_counted():
         ({"question": ASK, "choices": ["plum", "cat"]}, None, "'choices'"),
         ({"question": ASK, "history": "Ill since May."}, None, "'history'"),
         ({"prompt": ASK, "history": [1.5, 2]}, None, "'history'"),
-        ({"question": ASK, "image": {"bytes": b"1"}}, None, "'image'"),
+        ({"question": ASK, "audio": {"bytes": b"1"}}, None, "'audio'"),
         ({"instruction": ASK, "text": "A post."}, None, "'text'"),
     ],
 )
@@ -437,11 +437,11 @@ def test_json_that_is_no_chat_stays_text(text):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [turn("user", [{"type": "image"}, {"type": "text", "text": ASK}]), A]}, "holds image"),
-        ({"messages": [turn("user", [{"type": "image_url", "image_url": {"url": "a"}}]), A]}, "holds image"),
+        ({"messages": [turn("user", [{"type": "image"}, {"type": "text", "text": ASK}]), A]}, "1 images"),
+        ({"messages": [turn("user", [{"type": "image_url", "image_url": {"url": "a"}}]), A]}, "no image"),
         ({"messages": [turn("user", [{"type": "input_audio"}]), A]}, "holds audio"),
         ({"messages": [turn("user", ASK, images=["a.png"]), A]}, "holds image"),
-        ({"conversations": SHARED, "image": "a.png"}, "the column 'image'"),
+        ({"conversations": SHARED, "video": "a.mp4"}, "the column 'video'"),
         (ALPACA | {"input": "<video>", "videos": ["a.mp4"]}, "the column 'videos'"),
         ({"messages": [turn("user", [{"type": "text"}]), A]}, "needs a string 'content'"),
         ({"messages": [turn("user", None), A]}, "needs a string 'content'"),

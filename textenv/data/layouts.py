@@ -3,17 +3,19 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from textenv.data import columns, messages
+from textenv.data import columns, images, messages
 from textenv.data.columns import Table, cell, is_missing, take
 from textenv.data.messages import TEMPLATE_COLUMNS, Content, Messages, as_chat, checked, is_turn_list, text_of
 from textenv.errors import InputError
 
 HISTORY_COLUMNS = ("history", "chat_history")
 CONTEXT_COLUMNS = ("context", "passage")
-MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
-PLACEHOLDER = re.compile(r"<(image|audio|video)>")
+IMAGE_COLUMNS = ("image", "images")
+MEDIA_COLUMNS = ("audio", "audios", "video", "videos")
+PLACEHOLDER = re.compile(r"<(audio|video)>")
 
 
 class Layout:
@@ -53,11 +55,16 @@ class Layout:
             elif is_question:
                 self.parts = [*passages(*CONTEXT_COLUMNS), prompt, *passages("input")]
         self.media = others(*MEDIA_COLUMNS)
+        self.images = others(*IMAGE_COLUMNS)
+        has_images = any(images.looks_like_images(cell(table.examples, column)) for column in self.images)
+        # Paths of images start beside the file that names them.
+        source = Path(table.name).expanduser()
+        self.folder = source if source.is_dir() else source.parent
         self.for_template = [name for name in TEMPLATE_COLUMNS if table.present(name)]
         tools = _template_value("tools", cell(table.examples, "tools"))
         has_tools = isinstance(tools, list) and any(map(_is_tool_schema, tools))
         # All rows alike, or those with no system prompt would reach the model without its template.
-        self.makes_chats = bool(self.system or self.history) or (has_tools and not is_named)
+        self.makes_chats = bool(self.system or self.history or has_images) or (has_tools and not is_named)
         self.is_sharegpt = any("role" not in table.example(column)[0] for column in table.with_chats())
 
         watched = others(*columns.SYSTEM_COLUMNS, *HISTORY_COLUMNS, *CONTEXT_COLUMNS)
@@ -96,14 +103,15 @@ class Layout:
         return prompt, fields
 
     def finish(self, content: Content, fields: dict[str, Any], origin: str) -> Content:
-        """Adds the system prompt and the history, and parses the template's columns in `fields`."""
+        """Adds the system prompt, the history and the images, and parses the template's columns in `fields`."""
         if self.makes_chats and (chat := as_chat(content, "user")):
             content = self._with_system_and_history(chat, fields, origin)
+        content = self.with_images(content, fields, origin)
         for column in self.media:
             is_used = isinstance(content, list) or PLACEHOLDER.search(content)
             if is_used and not is_missing(cell(fields, column)):
                 raise InputError(
-                    f"{origin}: the prompt comes with the column {column!r}, and only text can be used. "
+                    f"{origin}: the prompt comes with the column {column!r}, and only text and images can be used. "
                     "If the prompt does not need it, remove or rename the column."
                 )
         for name in self.for_template:
@@ -119,6 +127,23 @@ class Layout:
             if columns.resolve(fields, name) and (value is not None or isinstance(content, list)):
                 fields[name] = value
         return content
+
+    def with_images(self, content: Content, fields: dict[str, Any], origin: str) -> Content:
+        """Reads the images of a chat and of its row. Those in `fields` are replaced by what was read."""
+        if isinstance(content, str) or not content:
+            return content
+        given = []
+        for column in self.images:
+            if not is_missing(value := cell(fields, column)):
+                value = messages.parse_cell(value) if isinstance(value, str) and value[0] == "[" else value
+                is_list = isinstance(value, list | tuple)
+                where = f"{origin}, column {column!r}"
+                read = [
+                    images.read_image(each, where, self.folder) for each in (value if is_list else [value])
+                ]
+                fields[column] = read if is_list else read[0]
+                given += read
+        return images.with_images(content, given, origin, self.folder)
 
     def _with_system_and_history(self, chat: Messages, row: Mapping[str, Any], origin: str) -> Messages:
         for column in self.history:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from textenv.data.images import image_parts, is_image_part
 from textenv.errors import InputError
 
 Message = dict[str, Any]
@@ -86,7 +87,9 @@ def content_text(content: Any) -> str:
 
 
 def says_something(message: Message) -> bool:
-    return bool(message_text(message).strip()) or any(message.get(key) for key in BESIDE_CONTENT)
+    return bool(message_text(message).strip() or image_parts([message])) or any(
+        message.get(key) for key in BESIDE_CONTENT
+    )
 
 
 def unless_plain(answer: Messages) -> Messages | None:
@@ -108,7 +111,7 @@ def _is_part(part: object) -> bool:
 
 
 def _is_written(part: Mapping[str, Any]) -> bool:
-    return str(part.get("type", "text")).endswith(("text", "thinking"))
+    return str(part.get("type", "text")).endswith(("text", "thinking")) or is_image_part(part)
 
 
 def _check_content(message: Message, where: str) -> None:
@@ -116,11 +119,15 @@ def _check_content(message: Message, where: str) -> None:
     # A tool's result is any JSON, in which `file` or `image` may be a key like any other.
     is_result = message["role"] not in ("system", "user", "assistant")
     parts = [part for part in _as_list(content) if isinstance(part, Mapping) and part is not content]
-    kinds = [part.get("type") for part in parts]
-    kinds += [key for holder in (message, *([] if is_result else parts)) for key in holder if holder[key]]
+    others = [part for part in parts if not is_image_part(part) or message["role"] == "assistant"]
+    kinds = [part.get("type") for part in others]
+    kinds += [key for holder in (message, *([] if is_result else others)) for key in holder if holder[key]]
     for kind in kinds:
         if (media := MEDIA.fullmatch(str(kind))) and not (is_result and media[1] == "file"):
-            raise InputError(f"{where} holds {media[1]} content ({kind!r}), and only text can be used.")
+            usable = (
+                "A message's content may have text parts and, outside the model's own turns, image parts."
+            )
+            raise InputError(f"{where} holds {media[1]} content ({kind!r}). {usable}")
     if content is None:
         is_valid = any(message.get(key) for key in BESIDE_CONTENT)
     elif _is_parts(content) and not is_result:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from textenv.data import columns, messages, pairs, records
+from textenv.data import columns, images, messages, pairs, records
 from textenv.data.columns import Table, cell, resolve
 from textenv.data.layouts import Layout
 from textenv.data.messages import checked, is_turn_list, text_of
@@ -108,6 +108,8 @@ def _to_prompt(row: Any, layout: Layout, origin: str, may_be_empty: bool) -> Pro
     if isinstance(row, Prompt):
         origin = row.origin or origin
         content = checked(row.content, origin, "prompt")
+        if not isinstance(content, str) and images.image_parts(content):
+            row = replace(row, messages=images.with_images(content, [], origin, layout.folder))
     elif isinstance(row, dict | Mapping):
         content, fields = layout.take(row, origin)
         if layout.holds_conversations and content == [] and not may_be_empty:
@@ -115,6 +117,7 @@ def _to_prompt(row: Any, layout: Layout, origin: str, may_be_empty: bool) -> Pro
         content = layout.finish(content, fields, origin)
     else:
         content = checked(messages.from_turns(row) if is_turn_list(row) else row, origin, "prompt")
+        content = layout.with_images(content, fields, origin)
     if records.is_empty(content) and not may_be_empty:
         raise InputError(f"{origin}: the prompt is empty.")
     if isinstance(row, Prompt):

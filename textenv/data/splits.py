@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from textenv.data.columns import cell, is_missing
+from textenv.data.images import images_of
 from textenv.data.messages import text_of
 from textenv.data.records import Prompt
 from textenv.errors import InputError, require, require_choice
@@ -105,6 +106,7 @@ def _identity(prompt: Prompt) -> str:
     fields: Mapping[str, Any] = prompt.fields
     if prompt.content:
         shown = [fields.get("tools") or None, fields.get("documents") or None]
+        shown += images_of(prompt.messages or [])
         return f"{' '.join(text_of(prompt.content).split())} {shown}"
     row = sorted((str(name), value) for name, value in fields.items() if str(name).strip().lower() != "split")
     return json.dumps(row, default=str)

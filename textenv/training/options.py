@@ -98,6 +98,7 @@ class Trainable(Configurable, ABC):
     :param micro_batch_size: texts in a forward pass; by default as many as fit a budget of tokens. It
         changes the memory needed, never the gradient.
     :param trainable_blocks: train only this many top blocks, instead of all weights
+    :param train_vision: train a vision-language model's vision tower too. It then runs in every pass.
     :param lora: train a low-rank adapter, instead of the weights. A reference then shares them. In Python
         it may be a `peft.LoraConfig`.
     :param weights: how frozen weights and the reference are held. What trains is always in fp32. "nf4" is
@@ -119,6 +120,7 @@ class Trainable(Configurable, ABC):
     adam: Adam = option(Adam(), frozen=True)
     micro_batch_size: int | None = option(None, ge=1)
     trainable_blocks: int | None = option(None, frozen=True)
+    train_vision: bool = option(False, frozen=True)
     lora: LoRA | None = option(None, frozen=True, convert=_as_lora)
     weights: WeightDtype = option("fp32", frozen=True)
     precision: Precision = option("auto", frozen=True)
@@ -167,6 +169,6 @@ class Trainable(Configurable, ABC):
     def _make_trainable(self, network: Network, adapter_seed: int) -> None:
         if self.lora is not None:
             network.add_adapter(self.lora, self.trainable_blocks, adapter_seed)
-        network.train_only(self.trainable_blocks)
+        network.train_only(self.trainable_blocks, self.train_vision)
         network.run_with(self.precision, self.activation_checkpointing)
         network.shard(self.sharding)
