@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
+from textenv.core.extras import import_extra
 from textenv.errors import InputError, require, require_choice, require_count, require_positive, unknown
 from textenv.lm.load import deferred, dtypes, nf4, tying
 from textenv.lm.load.casting import arithmetic
@@ -34,6 +36,9 @@ _FROZEN = "_textenv_frozen"
 _HARMLESS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 # Fields of a `LoraConfig` that are ours to set, or that only describe it.
 _NOT_PASSED_ON = {"r", "lora_alpha", "lora_dropout", "task_type", "base_model_name_or_path", "inference_mode"}
+_READS_NF4 = (
+    "The adapter reads its base's weights, as DoRA does, so they cannot be in nf4. Use weights='bf16'."
+)
 # With one of these, an adapter cannot be merged, or is more than a fixed update to each weight.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -107,7 +112,7 @@ def is_adapter_weight(name: str) -> bool:
 
 def learning_weights(adapted: "PeftModel") -> set[nn.Parameter]:
     """Returns the weights that peft would train, apart from those given to `freeze`."""
-    [config] = adapted.peft_config.values()
+    config = adapted.active_peft_config
     weights = dict(adapted.named_parameters())
     names = {name for name in weights if is_added(name)}
     if config.init_lora_weights == "mica":
@@ -190,7 +195,11 @@ def with_saved_adapter(
         in_blocks = [key for key, shape in saved_shapes(source).items() if deferred.is_deferrable(key, shape)]
         if (changes_base(config) and not skips) or not all("lora_" in key for key in in_blocks):
             deferred.load(model)  # This adapter reads or writes its base's blocks.
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), deferred.zeros(model):
+    with (
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+        deferred.noise(model, torch.device("cpu")),
+    ):
         torch.default_generator.manual_seed(0)
         # peft only warns, and goes on with an adapter that does nothing.
         warnings.filterwarnings("error", ".*Found (missing adapter keys|unexpected adapter keys.*lora_)")
@@ -213,6 +222,7 @@ def with_new_adapter(
 ) -> "PeftModel":
     """Adds an adapter to `model` in place. Its updates start at zero."""
     check_unadapted(model)
+    device = model.get_input_embeddings().get_parameter("weight").device
     layers, experts = lora_targets(model, blocks)
     chosen = _chosen([*layers, *experts], settings.target_modules)
     if (settings.peft_options or {}).keys() & {"target_modules", "target_parameters"}:
@@ -235,7 +245,15 @@ def with_new_adapter(
         f"init_lora_weights={config.init_lora_weights!r} depends on more than the config. "
         "Call peft.get_peft_model yourself, and pass that as the model.",
     )
-    with torch.random.fork_rng(devices=[]), dtypes.fp32_placeholders(layers.values()):
+    saved = [name for name in layers for each in config.modules_to_save or () if f"{each}." in f"{name}."]
+    if (
+        config.use_dora or config.init_lora_weights == "mica" or saved
+    ):  # These begin from the layers' weights.
+        require(not any(map(nf4.is_packed, layers.values())), _READS_NF4)
+        deferred.load(model, device)
+        layers = {}
+    placeholders = dtypes.fp32_placeholders(layers.values(), device)
+    with torch.random.fork_rng(devices=[]), deferred.noise(model, device), placeholders:
         torch.default_generator.manual_seed(seed)
         try:
             adapted = _peft().get_peft_model(model, config)
@@ -266,13 +284,13 @@ def lora_targets(
 def patch_parameter_layers(model: nn.Module) -> None:
     """Replaces the forward of peft's layers for `target_parameters`, which fails in mixed precision."""
     for layer in filter(_wraps_parameter, model.modules()):
-        vars(layer)["forward"] = functools.partial(_with_updated_weight, layer)
+        vars(layer)["forward"] = functools.partial(_parameter_forward, layer, None)
 
 
 def merged_parameter_layers(model: nn.Module, dtype: torch.dtype) -> Forwards:
     """Returns forwards for those layers over merged copies, for decoding. Valid until the weights change."""
     layers = [layer for layer in model.modules() if _wraps_parameter(layer) and not layer.disable_adapters]
-    return {layer: functools.partial(_with_weight, layer, _updated_weight(layer, dtype)) for layer in layers}
+    return {each: functools.partial(_parameter_forward, each, _merged_weight(each, dtype)) for each in layers}
 
 
 def pin_base(adapted: "PeftModel") -> None:
@@ -290,10 +308,7 @@ def check_unadapted(model: nn.Module) -> None:
 
 
 def check_plain_updates(model: nn.Module) -> None:
-    require(
-        not any(getattr(layer, "lora_variant", None) for layer in model.modules()),
-        "The model's adapter reads its base's weights, as DoRA does, so they cannot be in nf4. Use weights='bf16'.",
-    )
+    require(not any(getattr(layer, "lora_variant", None) for layer in model.modules()), _READS_NF4)
 
 
 def wrapper_of(model: nn.Module) -> "PeftModel | None":
@@ -303,37 +318,50 @@ def wrapper_of(model: nn.Module) -> "PeftModel | None":
 
 def check_trainable(adapted: "PeftModel", settings: LoRA | None = None) -> None:
     """Refuses an adapter that cannot be trained and exported, or that differs from `settings`."""
-    configs = list(adapted.peft_config.values())
-    kinds = ", ".join(config.peft_type.value for config in configs)
-    require(
-        kinds == "LORA",
-        f"The model must have exactly one adapter, and that a LoRA, not {kinds}. Merge any other into it first.",
-    )
+    kinds = ", ".join(config.peft_type.value for config in adapted.peft_config.values())
+    require(kinds == "LORA", f"The model must have one adapter, and that a LoRA, not {kinds}. Merge others.")
+    config = adapted.active_peft_config
     for option in _UNSUPPORTED:
         require(
-            not getattr(configs[0], option, None),
-            f"The model's adapter sets {option}, which textenv cannot train or export. Start from a plain model.",
+            not getattr(config, option, None), f"textenv cannot train or export an adapter with {option}."
         )
     require(
-        not getattr(configs[0], "target_modules_to_tie", None),
+        not getattr(config, "target_modules_to_tie", None),
         "With ensure_weight_tying, the adapter's updates to embedding and head share memory, which textenv cannot "
         "train. Merge it first, or list the embedding in modules_to_save.",
     )
     for name, layer in adapted.get_base_model().named_modules():
-        if hasattr(layer, "lora_A"):
-            _check_layer(name, layer)
-    if settings is None:
-        return
-    layers = [
-        f"{name}.{module.parameter_name}" if _wraps_parameter(module) else name
-        for name, module in adapted.named_modules()
-        if hasattr(module, "lora_A")
-    ]
-    require(
-        (configs[0].r, configs[0].lora_alpha) == (settings.rank, settings.alpha)
-        and all(_is_named(name, settings.target_modules or [name]) for name in layers),
-        f"The model has an adapter of rank {configs[0].r} and alpha {configs[0].lora_alpha}, which differs from "
-        f"{settings}. Leave `lora` unset (null) to go on training it, or start from a merged export.",
+        if not hasattr(layer, "lora_A"):
+            continue
+        require(
+            not (layer.merged or layer.disable_adapters),
+            "The model's adapter is merged or disabled. Call unmerge_adapter() or enable_adapter_layers() to "
+            "train it, or merge_and_unload() to train the whole model.",
+        )
+        has_bias = getattr(layer.get_base_layer(), "bias", None) is not None
+        require(
+            has_bias or not config.lora_bias, f"The adapter sets lora_bias, but {name} has no bias to add to."
+        )
+        if settings:
+            target = f"{name}.{layer.parameter_name}" if _wraps_parameter(layer) else name
+            is_target = _is_named(target, settings.target_modules or [target])
+            require(
+                is_target and (config.r, config.lora_alpha) == (settings.rank, settings.alpha),
+                f"The model has an adapter of rank {config.r} and alpha {config.lora_alpha}, which differs from "
+                f"{settings}. Leave `lora` unset (null) to go on training it, or start from a merged export.",
+            )
+
+
+def is_plain_lora(adapted: "PeftModel", stacks: Iterable[nn.Module]) -> bool:
+    """Says whether all that trains is updates of one rank to an unchanged base's blocks. Engines load no other."""
+    config = adapted.active_peft_config
+    if config.rank_pattern or config.alpha_pattern or config.target_parameters or changes_base(config):
+        return False
+    blocks = {weight for stack in stacks for weight in stack.parameters()}
+    return all(
+        re.search(r"\.lora_[AB]\..*\.weight$", name) and weight in blocks
+        for name, weight in adapted.named_parameters()
+        if weight.requires_grad or is_added(name)
     )
 
 
@@ -350,76 +378,64 @@ def without_adapter(
     """Returns a transformers model, with its low-precision weights in `dtype` if given. `adapted` stays."""
     deferred.load(adapted)
     # Merging writes into the weights, so it needs copies; on the CPU, where there is most room.
-    duplicate = full_copy(adapted, "cpu") if merge else light_copy(adapted)
-    vars(duplicate.get_base_model()).pop(_WRAPPER, None)
+    model = (full_copy(adapted, "cpu") if merge else light_copy(adapted)).get_base_model()
+    for name in (_WRAPPER, "peft_config"):
+        vars(model).pop(name, None)
     if dtype is not None:
-        dtypes.restore_plain(duplicate, dtype)
-    if not merge:
-        return duplicate.unload()
+        dtypes.restore_plain(model, dtype)
     # An update to a tied head is none to the embedding: https://github.com/huggingface/peft/issues/2777
-    tied = tying.untie(duplicate)
-    is_tied = getattr(duplicate.config, "tie_word_embeddings", None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        merged = duplicate.merge_and_unload()
+    tied = tying.untie(model) if merge else []
+    unload(model, merge)
     tying.tie_equal(tied)
-    if is_tied:  # peft has cleared it. Whether it still holds is settled when the model is written.
-        merged.config.tie_word_embeddings = True
-    return merged
+    return model
+
+
+def unload(module: Any, merge: bool) -> nn.Module:
+    """Merges or drops the adapter of any part of a model, in place. peft does so only for a whole one."""
+    if hasattr(module, "unload_and_optionally_merge_module"):
+        module = module.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
+    elif hasattr(module, "base_layer"):
+        if merge:
+            module.merge()
+        return unload(module.base_layer, merge)
+    for name, child in list(module.named_children()):
+        setattr(module, name, unload(child, merge))
+    return module
 
 
 def _chosen(names: list[str], wanted: Sequence[str] | None) -> list[str]:
     """Returns the layers and experts that `wanted` names."""
     require(names, "The model's blocks have no linear layer for LoRA to adapt.")
-    if wanted is None:
-        return names
+    for ending in wanted or ():
+        if not any(_is_named(name, [ending]) for name in names):
+            raise unknown("layer in lora.target_modules:", ending, {name.split(".")[-1] for name in names})
     is_fused = any(_is_named(name, ["experts.gate_up_proj"]) for name in names)
-    halves = {"gate_proj", "up_proj"} & set(wanted) if is_fused else set()
     require(
-        len(halves) != 1,
+        not is_fused or len({"gate_proj", "up_proj"}.intersection(wanted or ())) != 1,
         "The experts' gate_proj and up_proj are one weight, so lora.target_modules needs both.",
     )
-    for ending in wanted:
-        if ending not in halves and not any(_is_named(name, [ending]) for name in names):
-            raise unknown(
-                "layer in lora.target_modules:", ending, {name.rpartition(".")[2] for name in names}
-            )
-    return [name for name in names if _is_named(name, wanted)]
+    return [name for name in names if wanted is None or _is_named(name, wanted)]
 
 
 def _wraps_parameter(module: nn.Module) -> bool:
     return type(module).__name__ == "ParamWrapper"
 
 
-def _with_updated_weight(layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _parameter_forward(layer: Any, merged: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:
+    """Runs a layer of `target_parameters` over its `merged` weight, or else over one that is merged now."""
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, *args, **kwargs)
-    return _with_weight(layer, _updated_weight(layer, arithmetic(layer.get_param())), *args, **kwargs)
+    weight = _merged_weight(layer, arithmetic(layer.get_param())) if merged is None else merged
+    with weights_replaced({(layer.get_base_layer(), layer.parameter_name): weight}):
+        return layer.base_layer(*args, **kwargs)
 
 
-def _updated_weight(layer: Any, dtype: torch.dtype) -> torch.Tensor:
+def _merged_weight(layer: Any, dtype: torch.dtype) -> torch.Tensor:
     """Adds the update in fp32, and rounds the sum once."""
     weight = layer.get_param().float()
     place = layer.get_base_layer(), layer.parameter_name
     with weights_replaced({place: weight}), torch.autocast(weight.device.type, enabled=False):
         return sum((layer.get_delta_weight(name) for name in layer.active_adapters), weight).to(dtype)
-
-
-def _with_weight(layer: Any, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    with weights_replaced({(layer.get_base_layer(), layer.parameter_name): weight}):
-        return layer.base_layer(*args, **kwargs)
-
-
-def _check_layer(name: str, layer: "LoraLayer") -> None:
-    require(
-        not (layer.merged or layer.disable_adapters),
-        "The model's adapter is merged or disabled. Call unmerge_adapter() or enable_adapter_layers() to train it, "
-        "or merge_and_unload() to train the whole model.",
-    )
-    require(
-        not any(layer.lora_bias.values()) or getattr(layer.get_base_layer(), "bias", None) is not None,
-        f"The model's adapter sets lora_bias, but {name} has no bias to merge that into.",
-    )
 
 
 def _is_linear(layer: nn.Module) -> bool:
@@ -435,17 +451,7 @@ def _is_named(name: str, endings: Collection[str]) -> bool:
     return any(f".{each}".endswith(f".{ending}") for each in names for ending in endings)
 
 
-@functools.cache
-def _import_bitsandbytes() -> None:
-    """Imports it before peft does, so that nothing is fetched from the hub."""
-    with suppress(InputError):
-        nf4.library()
-
-
 def _peft() -> ModuleType:
-    _import_bitsandbytes()
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError("LoRA needs peft. Run: pip install peft") from error
-    return peft
+    with suppress(InputError):  # Before peft imports bitsandbytes, so that nothing is fetched from the hub.
+        nf4.library()
+    return import_extra("peft", "peft", "LoRA")

@@ -4,19 +4,19 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from textenv.errors import require, require_choice
+from textenv.lm import adapters
 from textenv.lm.load import dtypes, settings, tying
 from textenv.lm.loading import STAND_INS, Tokenizer, as_ids
 from textenv.lm.modules import full_copy, light_copy
@@ -41,7 +41,9 @@ def stopping_at(
             "model.generate(**inputs, tokenizer=tokenizer).",
             stacklevel=2,
         )
-    stand_ins = sorted(_tokens_holding(characters, tokenizer) - set(ids))
+    tokens = [[token] for token in range(len(tokenizer))]
+    texts = enumerate(tokenizer.batch_decode(tokens, skip_special_tokens=True) if characters else ())
+    stand_ins = [token for token, text in texts if token not in ids and set(characters) & set(text)]
     vars(config).pop(STAND_INS, None)
     if stand_ins:
         setattr(config, STAND_INS, stand_ins)
@@ -67,10 +69,10 @@ def dtype_of(choice: ExportDtype, base: torch.dtype, is_adapter: bool = False) -
     return base if choice == "base" else dtypes.DTYPES[choice]
 
 
-def round_to(model: nn.Module, dtype: torch.dtype, exact: Collection[str] = ()) -> None:
-    """Casts `model` in place. Weights that match a pattern in `exact` stay as they are."""
+def round_to(model: nn.Module, dtype: torch.dtype | None, exact: Collection[str] = ()) -> None:
+    """Casts `model` in place, unless `dtype` is None. Weights that match a pattern in `exact` stay as they are."""
     for name, weight in model.named_parameters():
-        if weight.dtype != dtype and not any(re.search(pattern, name) for pattern in exact):
+        if dtype and weight.dtype != dtype and not any(re.search(pattern, name) for pattern in exact):
             weight.data = weight.data.to(dtype)
             require(
                 dtype != torch.float16 or weight.isfinite().all(),
@@ -94,8 +96,7 @@ def write_model(
 ) -> None:
     """Writes `model`, which stays as it is. With no `dtype`, each weight keeps its own."""
     saved = light_copy(model)
-    if dtype is not None:
-        round_to(saved, dtype, dtypes.kept_in_fp32(model))
+    round_to(saved, dtype, dtypes.kept_in_fp32(model))
     tying.make_config_agree(saved)
     for config in settings.parts_of(saved):
         # It needs eager attention, a choice that is not saved; and transformers refuses to save it without.
@@ -105,13 +106,6 @@ def write_model(
     saved.save_pretrained(folder)
     if generation is not None:
         write_generation_config(generation, folder)
-
-
-def _tokens_holding(characters: Sequence[str], tokenizer: Tokenizer) -> set[int]:
-    if not characters:
-        return set()
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-    return {token for token, text in enumerate(texts) if any(each in text for each in characters)}
 
 
 def add_blocks(
@@ -127,43 +121,18 @@ def add_blocks(
     """
     names = {module: name for name, module in model.named_modules()}
     count = len(blocks) + 1
-    files = [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
-    (folder / SAFE_WEIGHTS_NAME).rename(folder / files[0])
+    files = [folder / f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+    (folder / SAFE_WEIGHTS_NAME).rename(files[0])
     for file, block in zip(files[1:], blocks, strict=True):
         plain = shards.plain_block(block, fetched) if shards else full_copy(block, "cpu")
         dtypes.restore_plain(plain, dtype or torch.bfloat16)
-        plain = _without_adapter(plain, merge=dtype is not None)
-        if dtype is not None:
-            round_to(plain, dtype, dtypes.kept_in_fp32(model))
-        tensors = plain.state_dict(prefix=f"{names[block]}.")
+        plain = adapters.unload(plain, merge=dtype is not None)
+        round_to(plain, dtype, dtypes.kept_in_fp32(model))
         # In the layout of the model's own files, as `save_pretrained` has it.
-        tensors = revert_weight_conversion(model, tensors)
-        save_file(
-            {name: each.contiguous() for name, each in tensors.items()}, folder / file, {"format": "pt"}
-        )
-    _write_index(folder, files)
-
-
-def _without_adapter(module: Any, merge: bool) -> nn.Module:
-    """Merges or drops the adapter of one block. peft does so only for a whole model."""
-    if hasattr(module, "unload_and_optionally_merge_module"):
-        module = module.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
-    elif hasattr(module, "base_layer"):
-        if merge:
-            module.merge()
-        return _without_adapter(module.base_layer, merge)
-    for name, child in list(module.named_children()):
-        setattr(module, name, _without_adapter(child, merge))
-    return module
-
-
-def _write_index(folder: Path, files: Iterable[str]) -> None:
-    places: dict[str, str] = {}
-    size = 0
-    for name in files:
-        with safe_open(folder / name, "pt") as file:
-            keys = file.keys()
-            places |= dict.fromkeys(keys, name)
-            size += sum(file.get_tensor(key).nbytes for key in keys)
-    index = {"metadata": {"total_size": size}, "weight_map": places}
+        tensors = revert_weight_conversion(model, plain.state_dict(prefix=f"{names[block]}."))
+        save_file({name: each.contiguous() for name, each in tensors.items()}, file, {"format": "pt"})
+    # The files are only mapped, and not read.
+    sizes = [(name, file.name, each.nbytes) for file in files for name, each in load_file(file).items()]
+    total = sum(size for *_, size in sizes)
+    index = {"metadata": {"total_size": total}, "weight_map": {name: file for name, file, _ in sizes}}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")

@@ -1,6 +1,5 @@
 """Where a model's starting weights are stored, so that a checkpoint can name them instead of holding them."""
 
-import copy
 import hashlib
 import json
 import os
@@ -11,10 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from textenv.errors import InputError, require
 from textenv.lm import adapters, loading
@@ -37,6 +34,10 @@ class Origin:
     matched: Stamps | None = None
     sha256: str | None = None
 
+    def __post_init__(self) -> None:
+        if Path(self.name).is_dir():
+            self.name = str(Path(self.name).resolve())
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -48,7 +49,6 @@ class Origin:
         name = config.base_model_name_or_path if config else getattr(model, "name_or_path", "")
         if not name:
             return None
-        name = str(Path(name).resolve()) if Path(name).is_dir() else name
         origin = cls(name, (config and config.revision) or loading.revision_of(name))
         # A caller may have changed a model that they loaded.
         if loading.is_name(source) and origin._is_built_like(adapters.base_model_of(model)):
@@ -67,9 +67,7 @@ class Origin:
             places.insert(0, os.path.normpath(checkpoint.resolve().parent / named["relative"]))
         problem = f"There is no model at {' or '.join(dict.fromkeys(places))}"
         for place in dict.fromkeys(places):
-            origin = (
-                cls(str(Path(place).resolve())) if Path(place).is_dir() else cls(place, named["revision"])
-            )
+            origin = cls(place, None if Path(place).is_dir() else named["revision"])
             origin.matched = origin.stamps()
             if origin.matched:
                 if origin.digest() == named["sha256"]:
@@ -86,16 +84,11 @@ class Origin:
 
     def files(self) -> list[Path]:
         """Lists its safetensors, with their index, or nothing if any is missing."""
-        if (folder := self._folder()) is None:
+        try:
+            files = deferred.weight_files(self.name, revision=self.revision, local_files_only=True)
+        except (OSError, ValueError, KeyError):
             return []
-        names = [SAFE_WEIGHTS_NAME]
-        if not (folder / SAFE_WEIGHTS_NAME).is_file():
-            try:
-                names = [SAFE_WEIGHTS_INDEX_NAME, *deferred.indexed_files(folder / SAFE_WEIGHTS_INDEX_NAME)]
-            except (OSError, ValueError, KeyError):
-                return []
-        is_whole = all(Path(name).name == name and (folder / name).is_file() for name in names)
-        return [folder / name for name in names] if is_whole else []
+        return files if len({file.parent for file in files}) == 1 else []
 
     def stamps(self) -> Stamps:
         return {file.name: (file.stat().st_size, file.stat().st_mtime_ns) for file in self.files()}
@@ -137,20 +130,16 @@ class Origin:
             except (InputError, RuntimeError) as error:
                 raise InputError(f"the model is no longer built like {self.name}") from error
             tying.tie_as(stored, tying.tied_names(model))
-            for name, _ in model.named_parameters():
-                is_same = name in skipped or _is_same(model, stored, name)
+            theirs = dict(stored.named_parameters(remove_duplicate=False))
+            for name, ours in model.named_parameters():
+                if name in theirs and ours.dtype == torch.int8:
+                    theirs[name] = nf4.packed(stored.get_submodule(name.rpartition(".")[0]), ours.device)
+                is_same = name in skipped or (
+                    name in theirs and torch.equal(ours.cpu(), theirs.pop(name).cpu())
+                )
                 require(is_same, f"its weight {name} is not the one in {self.name}")
         self.matched = stamps
         self.sha256 = None
-
-    def _folder(self) -> Path | None:
-        if Path(self.name).is_absolute():
-            return Path(self.name)
-        try:
-            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        except ValueError:  # It is no name of a hub model.
-            return None
-        return Path(cached).parent if isinstance(cached, str) else None
 
     def _is_built_like(self, model: PreTrainedModel) -> bool:
         """Says no if `model` was resized, or is only the text part of one that also reads images."""
@@ -167,18 +156,3 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
         return getattr(source, "dtype", torch.float32)
     config = loading.load_config(source)
     return config.dtype or config.get_text_config().dtype or torch.float32  # type: ignore[return-value]
-
-
-def _is_same(model: nn.Module, stored: nn.Module, name: str) -> bool:
-    path, _, own = name.rpartition(".")
-    ours = model.get_parameter(name)
-    try:
-        layer = stored.get_submodule(path)
-        theirs = layer.get_parameter(own)
-    except AttributeError:
-        return False
-    if own == "weight" and nf4.is_packed(model.get_submodule(path)):
-        layer = copy.deepcopy(layer)
-        nf4.pack(layer, ours.device)
-        theirs = layer.get_parameter(own)
-    return torch.equal(ours.cpu(), theirs.cpu())

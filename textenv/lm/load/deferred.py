@@ -41,7 +41,7 @@ def deferring(on: bool = True) -> Iterator[None]:
 class _ModelFiles:
     """A model's safetensors files, and how to build it from them."""
 
-    paths: tuple[str, ...]
+    paths: list[Path]
     model_class: Any
     config: PreTrainedConfig
     dtype: torch.dtype
@@ -93,15 +93,16 @@ class _ModelFiles:
         )
 
 
-def load(root: nn.Module) -> None:
-    """Reads the weights of `root` that are still on `meta`, onto the CPU."""
+def load(root: nn.Module, device: torch.device | str = "cpu") -> None:
+    """Reads the weights of `root` that are still on `meta`."""
     layer: dict[str, torch.Tensor] = {}
     for module, name in _places(root):
         files, full_name = vars(module)[_SOURCES].pop(name)
         if full_name not in layer or layer[full_name].is_meta:
             layer = files.layer_of(full_name).state_dict()
         placeholder = module.get_parameter(name)
-        setattr(module, name, nn.Parameter(layer[full_name].to(placeholder.dtype), placeholder.requires_grad))
+        weight = layer[full_name].to(device, placeholder.dtype)
+        setattr(module, name, nn.Parameter(weight, placeholder.requires_grad))
 
 
 def is_deferred(model: nn.Module) -> bool:
@@ -117,18 +118,12 @@ def left_out(model: nn.Module) -> AbstractContextManager[None]:
     return weights_replaced(dict.fromkeys(_places(model)))
 
 
-def zeros(model: nn.Module, device: torch.device | str = "cpu") -> AbstractContextManager[None]:
-    """Replaces them by zeros that take no memory, because peft puts an adapter where its layer's weight is."""
-    stand_ins = {}
-    for module, name in _places(model):
-        weight = module.get_parameter(name)
-        zero = torch.zeros((), dtype=weight.dtype, device=device)
-        stand_ins[module, name] = nn.Parameter(zero.expand(weight.shape), requires_grad=False)
-    return weights_replaced(stand_ins)
+def zeros(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+    return weights_replaced({})
 
 
 def noise(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
-    """Replaces them by noise, for probes of how a model is built. Weights of one shape share their numbers."""
+    """Replaces them by noise, for probes and for peft to place an adapter by. One shape has one set of numbers."""
     drawn: dict[tuple[torch.Size, torch.dtype], nn.Parameter] = {}
     stand_ins = {}
     for module, name in _places(model):
@@ -173,19 +168,19 @@ def from_pretrained(auto: Any, name: str, **options: Any) -> Any:
     return model, report
 
 
-def safetensors_of(name: str, **where: Any) -> tuple[str, ...]:
-    """Returns the paths of a model's safetensors files, which it downloads if need be."""
-    optional: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False, **where}
-    if whole := cached_file(name, SAFE_WEIGHTS_NAME, **optional):
-        return (str(Path(whole).absolute()),)
-    if index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **optional):
-        parts = [cached_file(name, part, **where) for part in indexed_files(Path(index))]
-        return tuple(str(Path(str(part)).absolute()) for part in parts)
-    return ()
+def weight_files(name: str, **where: Any) -> list[Path]:
+    """Returns a model's safetensors files, after their index if they have one. It downloads them if need be."""
+    for first in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
+        if found := cached_file(name, first, _raise_exceptions_for_missing_entries=False, **where):
+            is_index = first == SAFE_WEIGHTS_INDEX_NAME
+            parts = set(json.loads(Path(found).read_bytes())["weight_map"].values()) if is_index else set()
+            files = [cached_file(name, part, **where) for part in sorted(parts)]
+            return [Path(str(file)).absolute() for file in (found, *files)]
+    return []
 
 
-def indexed_files(index: Path) -> list[str]:
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+def safetensors_of(name: str, **where: Any) -> list[Path]:
+    return [file for file in weight_files(name, **where) if file.suffix == ".safetensors"]
 
 
 def _places(root: nn.Module) -> list[Place]:

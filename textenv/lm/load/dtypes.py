@@ -114,13 +114,12 @@ def restore_plain(model: nn.Module, dtype: torch.dtype) -> None:
             del vars(module)["forward"]
 
 
-def fp32_placeholders(layers: Iterable[Any]) -> AbstractContextManager[None]:
+def fp32_placeholders(layers: Iterable[nn.Module], device: torch.device) -> AbstractContextManager[None]:
     """Shows peft fp32 weights that take no memory, since it takes a new adapter's shape and dtype from them."""
     placeholders = {}
     for layer in layers:
         if _LOW_PRECISION in vars(layer):
-            shape = nf4.shape_of(layer) if nf4.is_packed(layer) else layer.weight.shape
-            zeros = torch.zeros((), device=layer.weight.device).expand(shape)
+            zeros = torch.zeros((), device=device).expand(nf4.shape_of(layer))
             placeholders[layer, "weight"] = nn.Parameter(zeros, requires_grad=False)
     return weights_replaced(placeholders)
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from textenv.errors import InputError
+from textenv.core.extras import import_extra
 from textenv.lm.modules import linear_matrix
 
 # This many weights share a scale.
@@ -32,14 +32,18 @@ def is_packed(layer: nn.Module) -> bool:
     return _SHAPE in vars(layer)
 
 
-def pack(layer: nn.Module, device: torch.device) -> None:
-    """Quantizes the layer's weight. Only this one layer is ever on `device` in 16 bits."""
+def packed(layer: nn.Module, device: torch.device) -> nn.Parameter:
+    """Returns the layer's weight, quantized. Only this one layer is ever on `device` in 16 bits."""
     weight = linear_matrix(layer).detach().to(device, torch.bfloat16).contiguous()
     codes, state = library().functional.quantize_4bit(weight, blocksize=BLOCK, quant_type="nf4")
-    packed = torch.cat([codes.flatten(), state.absmax.float().view(torch.uint8)])
     # Models that cast an input to its weight's dtype, as T5 does, make an exception for int8.
-    layer.weight = nn.Parameter(packed.view(torch.int8), requires_grad=False)
-    vars(layer)[_SHAPE] = weight.shape
+    parts = [codes.flatten().view(torch.int8), state.absmax.float().view(torch.int8)]
+    return nn.Parameter(torch.cat(parts), requires_grad=False)
+
+
+def pack(layer: nn.Module, device: torch.device) -> None:
+    vars(layer)[_SHAPE] = linear_matrix(layer).shape
+    layer.weight = packed(layer, device)
 
 
 def unpack(layer: nn.Module, dtype: torch.dtype) -> None:
@@ -51,8 +55,8 @@ def unpack(layer: nn.Module, dtype: torch.dtype) -> None:
 
 
 def shape_of(layer: nn.Module) -> torch.Size:
-    """Returns the shape that the weight had before it was packed."""
-    shape = vars(layer)[_SHAPE]
+    """Returns the shape that the weight has unless it is packed."""
+    shape = vars(layer).get(_SHAPE) or linear_matrix(layer).shape
     return shape[::-1] if type(layer) is Conv1D else shape
 
 
@@ -69,14 +73,11 @@ def library() -> ModuleType:
     sys.modules["kernels"] = None  # type: ignore[assignment]
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        import bitsandbytes
-    except ImportError as error:
-        raise InputError("weights='nf4' needs bitsandbytes. Run: pip install bitsandbytes") from error
+        return import_extra("bitsandbytes", "bitsandbytes", "weights='nf4'")
     finally:
         del sys.modules["kernels"]
         if kernels is not None:
             sys.modules["kernels"] = kernels
-    return bitsandbytes
 
 
 def _parts(layer: Any, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
