@@ -1,7 +1,6 @@
 """Rollouts that an engine samples and the learner scores again, if need be while the learner is busy."""
 
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,21 +12,17 @@ import torch
 from textenv import distributed
 from textenv.core.episode import Episode, transcripts_of
 from textenv.core.stopwatch import timed
+from textenv.core.transcript import Ids, Transcript
 from textenv.envs.stack import all_tasks, env_state, load_env_state
-from textenv.errors import InputError, require
+from textenv.errors import require
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.collector import Collector
 from textenv.rollouts.env_handle import EnvHandle
 from textenv.sampling.engine import EngineSampler
-from textenv.sampling.engine_check import EngineCheck
+from textenv.sampling.engine_check import EngineCheck, rescore
 from textenv.sampling.local import LocalSampler
-from textenv.sampling.rescoring import rescore
-from textenv.sampling.vllm import VLLM, Publisher
+from textenv.sampling.vllm import VLLM, Server
 from textenv.wrappers.scores import NormalizeScoreBase
-
-# A rollout that lags cannot show how far the engine is off for the same weights, so a few short samples do.
-_PROBE_SAMPLES = 16
-_PROBE_TOKENS = 4
 
 
 class EnvSnapshot(NamedTuple):
@@ -52,10 +47,9 @@ class EngineCollector(Collector):
 
     def __init__(self, sampler: LocalSampler, lm: LanguageModel, engine: VLLM, max_lag: int) -> None:
         super().__init__(sampler, lm)
-        self.engine = engine
         self.max_lag = max_lag
-        self._publisher = Publisher(engine)
-        self._check = EngineCheck(self._publisher)
+        self._server = Server(engine)
+        self._check = EngineCheck(self._server)
         self._random = np.random.default_rng()
         self._random_key: list[int] = []
         self._snapshot: EnvSnapshot | None = None
@@ -69,7 +63,7 @@ class EngineCollector(Collector):
             yield
         finally:
             self._rewind()
-            self._publisher.withdraw()
+            self._server.withdraw()
 
     def publish(self, version: int) -> None:
         require(isinstance(self.sampler, LocalSampler), "Give an agent an engine or a sampler, not both.")
@@ -77,7 +71,7 @@ class EngineCollector(Collector):
         if isinstance(self._prefetched, Exception):
             raise self._prefetched
         distributed.barrier()  # No process is still sampling.
-        self._publisher.publish(self.lm, version)
+        self._server.publish(self.lm, version)
         self.version = version
         # From the seed and the step alone, so that a checkpoint needs no state for it.
         key = [self.sampler.generator.initial_seed() if self.sampler.generator else 0, version]
@@ -123,47 +117,52 @@ class EngineCollector(Collector):
         if ahead is None:
             self._rewind()
             self._take_snapshot()
+            require(
+                sampler.max_length <= (context := self._server.max_model_len()),
+                f"The env allows {sampler.max_length} tokens of prompt and completion, and the engine {context}. "
+                f"Start vLLM with --max-model-len {sampler.max_length}, or lower the env's limits.",
+            )
         self._request = request
         self._prefetched = None
         episodes = ahead or self._play(sampler, count, group_size)
         longest = max(transcripts_of(episodes), key=lambda transcript: len(transcript.actions))
         self._check.expect(self.lm, self.version, longest)
-        gap = None
-        if ahead:
-            transcripts, log_probs = sampler.short_samples(ahead[0].prompt, _PROBE_SAMPLES, _PROBE_TOKENS)
-            rescored = rescore(self.sampler, transcripts)
-            gap = self._check.check_samples(self.sampler, transcripts, log_probs, rescored)
-        else:
+        if not ahead:
             self._check.check_weights()
-        self._correct(episodes, gap)
+        self._correct(episodes, self._probe(sampler, ahead[0].prompt) if ahead else None)
         self._snapshot = None
         return episodes
 
     def _engine_sampler(self) -> EngineSampler:
         max_length = int(min(self.env.width, self.lm.room_for_prompt(0)))
         sampling, rules = self.sampler.sampling, self.env.rules
-        return EngineSampler(self._publisher, sampling, rules, max_length, self.lm.vocab_size, self._random)
+        return EngineSampler(self._server, sampling, rules, max_length, self.lm.vocab_size, self._random)
+
+    def _probe(self, sampler: EngineSampler, prompt: Ids) -> float:
+        """Checks a few short samples, since a rollout that lags cannot show the gap for the same weights."""
+        samples = sampler.short_samples(prompt, count=16, tokens=4)
+        transcripts = [Transcript.of(prompt, [token for token, _ in each]) for each in samples]
+        reported = np.array([log_prob for each in samples for _, log_prob in each])
+        return self._check.check_samples(
+            self.sampler, transcripts, reported, rescore(self.sampler, transcripts)
+        )
 
     def _correct(self, episodes: Sequence[Episode], gap: float | None) -> None:
         """Puts the learner's log-probs in place of the engine's. With no `gap` from a probe, it checks them too."""
         transcripts = transcripts_of(episodes)
         rescored = rescore(self.sampler, transcripts)
-        every_reported = np.concatenate([episode.log_probs for episode in episodes])
+        reported = np.concatenate([episode.log_probs for episode in episodes])
         if gap is None:
-            ends = np.cumsum([len(each.actions) for each in transcripts])
-            reported = [each.tolist() for each in np.split(every_reported, ends[:-1])]
             gap = self._check.check_samples(self.sampler, transcripts, reported, rescored)
-        cap = np.log(self.engine.max_ratio)
-        parts = iter(rescored)
-        for episode in episodes:
-            own = list(itertools.islice(parts, len(episode.transcripts)))
-            log_probs = np.concatenate([part.log_probs for part in own])
-            episode.importance = np.exp(np.minimum(log_probs - episode.log_probs, cap)).tolist()
-            episode.log_probs = log_probs.tolist()
-            episode.allowed = [tokens for part in own for tokens in part.allowed]
-            episode.values = [value for part in own for value in part.values]
-        own_ratios = np.concatenate([part.log_probs for part in rescored]) - every_reported
-        log_ratios = np.concatenate(distributed.all_gather([own_ratios]))
+        log_ratios = rescored.log_probs - reported
+        cap = np.log(self._server.options.max_ratio)
+        for episode, end in zip(episodes, np.cumsum(list(map(len, episodes))), strict=True):
+            own = slice(end - len(episode), end)
+            episode.importance = np.exp(np.minimum(log_ratios[own], cap)).tolist()
+            episode.log_probs = rescored.log_probs[own].tolist()
+            episode.allowed = rescored.allowed[own]
+            episode.values = rescored.values[own]
+        log_ratios = np.concatenate(distributed.all_gather([log_ratios]))
         self.metrics = {
             "engine/gap": float(np.mean(distributed.all_gather([gap]))),
             "engine/capped_fraction": float((log_ratios > cap).mean()),
@@ -192,6 +191,7 @@ def check_engine_can_play(env: EnvHandle, sampler: LocalSampler, max_lag: int) -
         "apply sampling.repetition_penalty, since vLLM's counts the prompt too": (
             sampler.sampling.repetition_penalty != 1
         ),
+        "be given images": env.image_prompt,
         "run an encoder-decoder model": sampler.lm.is_encoder_decoder,
         "run a model with Quark's reward tokens": sampler.lm.prefix,
     }
@@ -202,11 +202,8 @@ def check_engine_can_play(env: EnvHandle, sampler: LocalSampler, max_lag: int) -
         "With an engine, KL is charged after the learner has scored the episodes. Use kl_coef, or put the "
         "KL wrapper outermost, around the vector env.",
     )
-    for layer in env.policy_users if max_lag else ():
-        name = type(layer).__name__
-        raise InputError(
-            f"{name} runs the policy, which max_lag=1 would be changing meanwhile. Set max_lag=0."
-        )
+    users = ", ".join(type(layer).__name__ for layer in env.policy_users)
+    require(not (max_lag and users), f"{users} runs the policy, which max_lag=1 is changing. Set max_lag=0.")
     has_statistics = any(isinstance(layer, NormalizeScoreBase) for layer in env.layers)
     has_statistics |= any(task.prompt_sampling == "learnable" for task in all_tasks(env.envs))
     require(

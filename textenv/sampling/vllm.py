@@ -10,20 +10,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from textenv import distributed
 from textenv.config.options import Group, option
 from textenv.core.transcript import Ids
 from textenv.errors import EngineError, require
-from textenv.lm.model import LanguageModel
-from textenv.lm.serving import is_plain_adapter, write_for_serving
+from textenv.lm import adapters
+from textenv.lm.export.adapter import write_adapter
+from textenv.lm.export.model import write_model
+from textenv.lm.load.deferred import quietly
+from textenv.lm.load.dtypes import DTYPES, dtype_to_load
+from textenv.lm.network import Network
 from textenv.sampling.http import Client, RemoteError, RequestOptions
 
-Value = TypeVar("Value")
 # Each token, with its log-prob.
 Completion = list[tuple[int, float]]
 
@@ -39,9 +41,6 @@ _ADVICE: dict[tuple[str, int | None], str] = {
     (_RELOAD, 500): "Check that it serves the same architecture, and can read engine.folder. "
     "Then restart it, since a failed load leaves it with no weights.",
 }
-# A server that has stalled must not hold up the end of a run.
-_UNLOAD_TIMEOUT = 5.0
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, None: None}
 
 
 @dataclass(frozen=True)
@@ -77,14 +76,34 @@ class VLLM(Group):
             object.__setattr__(self, "folder", str(Path(self.folder).expanduser().resolve()))
         super().__post_init__()
         require("?" not in self.url, "engine.url takes no query. Write it like http://127.0.0.1:8000.")
-        self._client("")
+        self.client("")
 
-    def complete(self, requests: Sequence[Mapping[str, Any]], vocab_size: int) -> list[list[Completion]]:
-        """Returns the `n` completions of each request, cut at the first id that is a spare row of the head."""
+    def client(self, route: str) -> Client:
+        # OpenAI's clients take the URL with this ending, so people often have it.
+        url = self.url.rstrip("/").removesuffix("/v1") + route
+        options = RequestOptions(concurrency=self.concurrency, timeout=self.timeout, retries=self.retries)
+        return Client(url, options, self.api_key_env, is_queued=True)
+
+
+class Server:
+    """Samples from the weights that were last published, through files that both sides can read.
+
+    Each adapter gets a new name. The server keys its prefix cache by that name, and refuses one that it does
+    not have, so it cannot answer from an earlier adapter.
+    """
+
+    def __init__(self, options: VLLM) -> None:
+        self.options = options
+        # The name to sample from. None is the server's own model.
+        self._adapter: str | None = None
+        self._remove_files: Callable[[], object] = lambda: None
+
+    def complete(self, requests: Sequence[Mapping[str, Any]], vocab_size: int) -> list[Completion]:
+        """Returns each request's `n` completions in turn, cut at the first id that is a spare row of the head."""
 
         def read(choice: dict[str, Any]) -> Completion:
             if choice.get("finish_reason") in ("abort", "error") and not choice.get("token_ids"):
-                return []  # The stream asks again.
+                return []  # The sampler asks again.
             pairs = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
             if not all(math.isfinite(log_prob) for _, log_prob in pairs):
                 raise ValueError("A completion needs a log-prob for each token.")
@@ -93,98 +112,79 @@ class VLLM(Group):
         def read_all(choices: list[dict[str, Any]]) -> list[Completion]:
             return list(map(read, sorted(choices, key=lambda choice: choice["index"])))
 
-        bodies = [{**request, "logprobs": 0, "return_token_ids": True} for request in requests]
-        found = self.post(_COMPLETIONS, bodies, "choices", read_all)
+        shared = {"model": self._adapter, "logprobs": 0, "return_token_ids": True}
+        found = self._post(_COMPLETIONS, [{**each, **shared} for each in requests], "choices", read_all)
         for request, completions in zip(requests, found, strict=True):
             if len(completions) != request["n"]:
                 raise EngineError(f"The engine gave {len(completions)} completions for n={request['n']}.")
-        return found
+        return list(itertools.chain(*found))
 
-    def score(self, ids: Ids, adapter: str | None) -> np.ndarray:
+    def score(self, ids: Ids) -> np.ndarray:
         """Returns the log-prob of each token after the first, before temperature or any other setting."""
 
         def read(places: list[dict[str, Any]]) -> np.ndarray:
             pairs = zip(ids[1:], places[1:], strict=True)
             return np.array([float(place[str(token)]["logprob"]) for token, place in pairs])
 
-        body = {"model": adapter, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
-        return self.post(_COMPLETIONS, [body], "choices.0.prompt_logprobs", read)[0]
+        body = {"model": self._adapter, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        return self._post(_COMPLETIONS, [body], "choices.0.prompt_logprobs", read)[0]
 
-    def post(
-        self, route: str, bodies: Sequence[Any], path: str | None, convert: Callable[[Any], Value]
-    ) -> list[Value]:
+    def max_model_len(self) -> float:
+        """Returns the server's context, or infinity behind a gateway that passes on only what sampling needs."""
+        return self._try("/tokenize", {"prompt": "a"}, "max_model_len", int) or math.inf
+
+    def publish(self, network: Network, version: int) -> None:
+        """Replaces the published weights. Every process must call it."""
+        self.withdraw()
+        self._adapter = distributed.broadcast(
+            self._send(network, version) if distributed.rank() == 0 else None
+        )
+
+    def withdraw(self) -> None:
+        """Removes the files, and the server's entry for an adapter."""
+        if self._adapter and distributed.rank() == 0:
+            self._try("/v1/unload_lora_adapter", {"lora_name": self._adapter}, None, str)
+        self._adapter = None
+        self._remove_files()
+
+    def _send(self, network: Network, version: int) -> str | None:
+        """Has the server load a plain adapter, whose name it returns, or else the whole model."""
+        parent = Path(self.options.folder or tempfile.gettempdir())
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"textenv-{version}-", dir=parent))
+        self._remove_files = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        is_adapter = network.has_adapter and adapters.is_plain_lora(network.adapted, network.stacks)
+        if is_adapter:
+            write_adapter(network.meta_copy().adapted, folder)
+        else:
+            dtype = DTYPES[self.options.dtype] if self.options.dtype else dtype_to_load(network.weights)
+            with quietly(), network.writing_to(folder, dtype) as written:
+                write_model(written.plain_model(dtype=dtype), folder, dtype=dtype)
+        if self.options.folder:  # The server may be another user, as it is in a container.
+            for path in (folder, *folder.iterdir()):
+                path.chmod(parent.stat().st_mode & (0o755 if path.is_dir() else 0o644))
+        if is_adapter:
+            self._post(_LOAD_ADAPTER, [{"lora_name": folder.name, "lora_path": str(folder)}])
+            return folder.name
+        self._post(_RELOAD, [{"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}])
+        if self._post("/reset_prefix_cache", [{}], "success", bool) != [True]:
+            raise EngineError(
+                "The engine could not clear its prefix cache. A whole model needs its own server."
+            )
+        return None
+
+    def _post(
+        self, route: str, bodies: Sequence[Any], path: str | None = None, convert: Callable[[Any], Any] = str
+    ) -> list[Any]:
         """Sends each body, and converts the value at `path` of its reply."""
         try:
-            return cast(list[Value], self._client(route).post_all([*map(json.dumps, bodies)], path, convert))
+            return self.options.client(route).post_all([*map(json.dumps, bodies)], path, convert)
         except RemoteError as error:
             advice = _ADVICE.get((route, error.status), "")
             raise EngineError(f"The engine failed. {error} {advice}".rstrip()) from None
 
-    def _client(self, route: str) -> Client:
-        # OpenAI's clients take the URL with this ending, so people often have it.
-        url = self.url.rstrip("/").removesuffix("/v1") + route
-        options = RequestOptions(concurrency=self.concurrency, timeout=self.timeout, retries=self.retries)
-        return Client(url, options, self.api_key_env, is_queued=True)
-
-
-class Publisher:
-    """Hands weights to an engine, through files that both can read.
-
-    Each adapter gets a new name. The server keys its prefix cache by that name, and refuses one that it does
-    not have, so it cannot answer from an earlier adapter.
-    """
-
-    def __init__(self, engine: VLLM) -> None:
-        self.engine = engine
-        # The name to sample from. None is the server's own model.
-        self.adapter: str | None = None
-        self._remove_files: weakref.finalize[..., Publisher] | None = None
-        self._max_model_len: float = 0
-
-    def check_length(self, max_length: int) -> None:
-        """Refuses a server with too short a context now, and not at the first long episode."""
-        if max_length > self._max_model_len:
-            self._max_model_len = math.inf
-            with suppress(EngineError):  # A gateway may pass on only the routes that sampling needs.
-                once = replace(self.engine, retries=0)
-                [self._max_model_len] = once.post("/tokenize", [{"prompt": "a"}], "max_model_len", int)
-        require(
-            max_length <= self._max_model_len,
-            f"The env allows {max_length} tokens of prompt and completion, and the engine {self._max_model_len}. "
-            f"Start vLLM with --max-model-len {max_length}, or lower the env's limits.",
-        )
-
-    def publish(self, lm: LanguageModel, version: int) -> None:
-        """Replaces the published weights. Every process must call it."""
-        self.withdraw()
-        self.adapter = distributed.broadcast(self._send(lm, version) if distributed.rank() == 0 else None)
-
-    def withdraw(self) -> None:
-        """Removes the files, and the server's entry for an adapter."""
-        adapter, self.adapter = self.adapter, None
-        if adapter and distributed.rank() == 0:
-            impatient = replace(self.engine, retries=0, timeout=min(self.engine.timeout, _UNLOAD_TIMEOUT))
-            with suppress(EngineError):  # The next request that matters reports a server that is gone.
-                impatient.post("/v1/unload_lora_adapter", [{"lora_name": adapter}], None, str)
-        if self._remove_files:
-            self._remove_files()
-
-    def _send(self, lm: LanguageModel, version: int) -> str | None:
-        parent = Path(self.engine.folder or tempfile.gettempdir())
-        parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"textenv-{version}-", dir=parent))
-        self._remove_files = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        write_for_serving(lm, folder, _DTYPES[self.engine.dtype])
-        if self.engine.folder:  # The server may be another user, as it is in a container.
-            for path in (folder, *folder.iterdir()):
-                path.chmod(parent.stat().st_mode & (0o755 if path.is_dir() else 0o644))
-        if is_plain_adapter(lm):
-            self.engine.post(_LOAD_ADAPTER, [{"lora_name": folder.name, "lora_path": str(folder)}], None, str)
-            return folder.name
-        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        self.engine.post(_RELOAD, [body], None, str)
-        if self.engine.post("/reset_prefix_cache", [{}], "success", bool) != [True]:
-            raise EngineError(
-                "The engine could not clear its prefix cache. A whole model needs a server to itself."
-            )
-        return None
+    def _try(self, route: str, body: object, path: str | None, convert: Callable[[Any], Any]) -> Any:
+        """Sends a request that the run can do without. Returns None unless it succeeds soon."""
+        impatient = replace(self.options, retries=0, timeout=min(self.options.timeout, 5))
+        with suppress(RemoteError):
+            return impatient.client(route).post_all([json.dumps(body)], path, convert)[0]
