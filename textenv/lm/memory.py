@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
 
 from textenv.core.transcript import Transcript
 from textenv.lm.adapters import is_added, lora_targets
@@ -13,7 +13,7 @@ from textenv.lm.decode.layers import merges_adapter
 from textenv.lm.forward.in_place import gradients_in_place
 from textenv.lm.forward.linear import MIN_WEIGHTS
 from textenv.lm.forward.tree_attention import TreeMask
-from textenv.lm.load import casting, nf4
+from textenv.lm.load import nf4
 from textenv.lm.load.dtypes import WeightDtype
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 from textenv.lm.model import LanguageModel
@@ -47,15 +47,6 @@ class Memory(NamedTuple):
         )
 
 
-class _Weight(NamedTuple):
-    size: int
-    is_trained: bool
-    is_adapter: bool = False
-    # Of a linear layer in a block, and of the head.
-    is_linear: bool = False
-    is_head: bool = False
-
-
 def estimate(
     lm: LanguageModel,
     tokens: int,
@@ -73,32 +64,32 @@ def estimate(
     """
     stored_as = weights or lm.weights
     is_16_bit = stored_as != "fp32" or lm.precision != "fp32"
-    parts = list(_weights(lm, lora_rank))
-    trained = [each for each in parts if each.is_trained]
-    stored = sum(_bytes(each, stored_as) for each in parts)
-    reference = sum(_bytes(each._replace(is_trained=False), stored_as) for each in trained)
-    training = 3 * FLOAT * sum(each.size for each in trained) + reference
+    size, trained, adapter, linear, head = map(np.array, zip(*_weights(lm, lora_rank), strict=True))
+    is_packed = linear & (stored_as == "nf4") & (size % nf4.BLOCK == 0)
+    in_fp32 = adapter | (stored_as == "fp32")
+    if_frozen = size * np.select([in_fp32, is_packed], [FLOAT, 0.5 + FLOAT / nf4.BLOCK], HALF)
+    stored = np.where(trained, FLOAT * size, if_frozen).sum()
+    training = (3 * FLOAT * size + if_frozen)[trained].sum()
 
     checkpointed = checkpointed or lm.activation_checkpointing
     activations = tokens * _kept_per_token(lm, is_16_bit, checkpointed)
     if is_16_bit and not checkpointed:  # Autocast's copies of what is trained.
-        activations += HALF * sum(each.size for each in trained if each.is_linear)
+        activations += HALF * size[trained & linear].sum()
     # The logits of a chunk, their log-probs, and those of the last chunk, which are kept.
     logits = 3 * FLOAT * min(LOGITS_PER_CHUNK, completion_tokens * lm.vocab_size)
 
     repacked = 0
+    itemsize = HALF if is_16_bit else FLOAT
     merges = bool(lm.has_adapter or lora_rank) and merges_adapter(lm, stored_as)
-    decoding = rollout_tokens * _cached_per_token(lm) * (HALF if is_16_bit else FLOAT)
-    if is_16_bit:
-        decoding += sum(_cast_bytes(each, stored_as) for each in parts)
-    elif lm.device.type == "cpu":
-        large = [each for each in parts if (each.is_linear or each.is_head) and each.size >= MIN_WEIGHTS]
-        repacked = FLOAT * sum(each.size for each in large if not (each.is_trained or merges))
+    decoding = rollout_tokens * _cached_per_token(lm) * itemsize
+    if is_16_bit:  # Decoding needs the blocks in 16 bits, and the head in fp32.
+        is_wide = trained | in_fp32
+        decoding += HALF * size[linear & is_wide].sum() + FLOAT * size[head & ~is_wide].sum()
+    elif lm.device.type == "cpu" and not merges:
+        repacked = FLOAT * size[(linear | head) & ~trained & (size >= MIN_WEIGHTS)].sum()
     if merges and not (is_16_bit and stored_as == "fp32"):  # There, the cast copy is the merged one.
-        decoding += (HALF if is_16_bit else FLOAT) * sum(
-            each.size for each in parts if each.is_linear and not each.is_adapter
-        )
-    return Memory(stored, training, activations, logits, repacked, decoding)
+        decoding += itemsize * size[linear & ~adapter].sum()
+    return Memory(*map(int, (stored, training, activations, logits, repacked, decoding)))
 
 
 def savings(
@@ -131,39 +122,17 @@ def savings(
             yield option, needed
 
 
-def _weights(lm: LanguageModel, lora_rank: int | None) -> Iterator[_Weight]:
-    inside = [layer for stack in lm.stacks for layer in stack.modules()]
-    linear = {
-        layer.weight: layer for layer in inside if casting.is_dense_linear(layer) or nf4.is_packed(layer)
-    }
-    if lora_rank:
-        for weight in lora_targets(lm.model, lm.stacks)[1].values():
-            size = len(weight) * lora_rank * sum(weight.shape[1:])
-            yield _Weight(size, is_trained=True, is_adapter=True, is_linear=True)
+def _weights(lm: LanguageModel, lora_rank: int | None) -> Iterator[tuple[int, bool, bool, bool, bool]]:
+    """Yields each weight's size, and whether it trains, is an adapter's, is a block's linear layer, is the head."""
+    layers, experts = lora_targets(lm.model, lm.stacks)
+    shapes = {layer.weight: nf4.shape_of(layer) for layer in layers.values()}
     for name, weight in lm.named_parameters():
-        layer: nn.Module | None = linear.get(weight)
-        shape = nf4.shape_of(layer) if layer is not None and nf4.is_packed(layer) else weight.shape
-        is_trained = weight.requires_grad and lora_rank is None
-        size = torch.Size(shape).numel()
-        yield _Weight(size, is_trained, is_added(name), layer is not None, weight is lm.head.weight)
-        if layer is not None and lora_rank:
-            yield _Weight(lora_rank * sum(shape), is_trained=True, is_adapter=True, is_linear=True)
-
-
-def _bytes(weight: _Weight, stored_as: WeightDtype) -> int:
-    if stored_as == "fp32" or weight.is_trained or weight.is_adapter:
-        return FLOAT * weight.size
-    if stored_as == "nf4" and weight.is_linear and weight.size % nf4.BLOCK == 0:
-        return weight.size // 2 + FLOAT * weight.size // nf4.BLOCK
-    return HALF * weight.size
-
-
-def _cast_bytes(weight: _Weight, stored_as: WeightDtype) -> int:
-    """Returns the size of decoding's copy: it needs the blocks in 16 bits, and the head in fp32."""
-    is_wide = _bytes(weight, stored_as) == FLOAT * weight.size
-    if weight.is_head:
-        return 0 if is_wide else FLOAT * weight.size
-    return HALF * weight.size if weight.is_linear and is_wide else 0
+        size = shapes.get(weight, weight.shape).numel()
+        is_trained = weight.requires_grad and not lora_rank
+        yield size, is_trained, is_added(name), weight in shapes, weight is lm.head.weight
+    if lora_rank:
+        for shape in (*shapes.values(), *(weight.shape for weight in experts.values())):
+            yield shape[:-2].numel() * lora_rank * sum(shape[-2:]), True, True, True, False
 
 
 @torch.no_grad()

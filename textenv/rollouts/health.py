@@ -3,11 +3,14 @@
 It reads only logged metrics, so a report finds the same warnings that training gave.
 """
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from textenv import distributed
 from textenv.errors import TrainingWarning
@@ -31,32 +34,23 @@ CLEAR_GAIN, LIKELY_GAIN = 2.0, 1.0
 # One from the second up is for free text.
 SET_ANSWER_TOKENS, FREE_TEXT_TOKENS = 3, 8
 ENVIRONMENT_ERRORS = "rollout/endings/environment_error"
-# For each warning: the logged value that shows it, and what to try. Those that name a cause come first, and
-# those that may be its symptoms last. Where there is no advice, it is `Expectations.drift_advice`.
+# For each warning: the metric under `rollout/` that shows it, and what to try if not `Expectations.drift_advice`.
+# Those that name a cause come first, and those that may be its symptoms last.
 WARNINGS = {
-    "Environment failures": (
-        ENVIRONMENT_ERRORS,
-        'Check that it runs. With on_error="stop", you see its error.',
-    ),
-    "Nothing scored": ("rollout/skipped", "Check it, since nothing is learned from such episodes."),
-    "Reward hacking": (
-        "rollout/repeated_pairs",
-        "The reward pays for this. Mend it, or add DegeneracyPenalty.",
-    ),
-    "KL blow-up": ("rollout/kl", "The steps are too large: lower learning_rate."),
+    "Environment failures": ("endings/environment_error", 'To see its error, set on_error="stop".'),
+    "Nothing scored": ("skipped", "Check it, since nothing is learned from such episodes."),
+    "Reward hacking": ("repeated_pairs", "The reward pays for this. Mend it, or add DegeneracyPenalty."),
+    "KL blow-up": ("kl", "The steps are too large: lower learning_rate."),
     "No completion finishes": (
-        "rollout/capped_fraction",
+        "capped_fraction",
         "If they should end, raise max_new_tokens or set stop_strings.",
     ),
-    "Constant reward": (
-        "rollout/score",
-        "Check the scorer, or raise sampling.temperature or max_new_tokens.",
-    ),
-    "Completions stopped finishing": ("rollout/capped_fraction", "Check whether the reward pays for length."),
-    "Repetition": ("rollout/repeated_pairs", ""),
-    "Runaway KL": ("rollout/kl", ""),
-    "Length collapse": ("rollout/ep_len_mean", ""),
-    "Diversity collapse": ("rollout/distinct_pairs", ""),
+    "Constant reward": ("score", "Check the scorer, or raise sampling.temperature or max_new_tokens."),
+    "Completions stopped finishing": ("capped_fraction", "Check whether the reward pays for length."),
+    "Repetition": ("repeated_pairs", ""),
+    "Runaway KL": ("kl", ""),
+    "Length collapse": ("ep_len_mean", ""),
+    "Diversity collapse": ("distinct_pairs", ""),
 }
 
 
@@ -90,12 +84,8 @@ class Expectations:
 
     @classmethod
     def of(cls, env: EnvHandle, learns_from_reward: bool) -> Self:
-        return cls(
-            open_ended=env.open_ended,
-            has_endings=env.has_endings,
-            learns_from_reward=learns_from_reward,
-            has_teacher=bool(env.kl_reference and env.kl_coef),
-        )
+        has_teacher = bool(env.kl_reference and env.kl_coef)
+        return cls(env.open_ended, env.has_endings, learns_from_reward, has_teacher)
 
     @property
     def needs_reward(self) -> bool:
@@ -109,73 +99,45 @@ class Expectations:
         return "Raise kl_coef (lower kl_target, if that is set), or lower learning_rate."
 
 
-@dataclass(frozen=True)
 class MetricWindow:
-    """Means over some rollouts, from `start` on. What was not logged is NaN, which fails every comparison.
+    """Means over some rollouts, from `start` on. What was not logged is NaN, which fails every comparison."""
 
-    :param length: in characters, which show blank text. With turns they leave out tool calls, so it is in tokens.
-    :param unfinished: the share of episodes that a token limit ended. An environment reads a cut turn, and goes on.
-    """
+    def __init__(self, rows: Sequence[Row], start: int = 0) -> None:
+        def each(name: str, default: float = math.nan) -> np.ndarray:
+            return np.array([row.get(f"rollout/{name}", default) for row in rows], dtype=float)
 
-    start: int
-    episodes: int
-    score: float
-    score_std: float
-    best_score: float
-    distinct_scores: float
-    lowest_reward: float
-    highest_reward: float
-    has_turns: bool
-    tokens_per_turn: float
-    length: float
-    distinct_pairs: float
-    repeated_pairs: float
-    unfinished: float
-    kl_per_token: float
+        def mean(values: np.ndarray) -> float:
+            return float(np.average(values, weights=each("episodes")))
+
+        self.start = start
+        self.episodes = int(each("episodes").sum())
+        lowest, highest = float(each("reward_min").min()), float(each("reward_max").max())
+        # The reward of every episode, if they all got the same.
+        self.only_reward = lowest if highest - lowest <= 1e-9 else math.nan
+        has_scorer = has_score(rows[0])
+        scores = each("score" if has_scorer else "ep_rew_mean")
+        self.score = mean(scores)
+        variance = mean(each("score_std", 0) ** 2 + (scores - self.score) ** 2)
+        self.score_std = math.sqrt(variance) if has_scorer else (highest - lowest) / 4
+        self.best_score = float(np.fmax.reduce(each("score_max"))) if has_scorer else highest
+        self.distinct_scores = mean(each("distinct_scores"))
+        self.distinct_pairs = mean(each("distinct_pairs"))
+        self.repeated_pairs = mean(each("repeated_pairs"))
+        tokens = mean(each("ep_len_mean"))
+        self.kl_per_token = mean(each("kl")) / tokens
+        self.has_turns = "rollout/turns" in rows[0]
+        self.tokens_per_turn = tokens / max(mean(each("turns", 1)), 1)
+        # Characters show blank text, but with turns they leave out tool calls.
+        self.length = tokens if self.has_turns else mean(each("characters", tokens))
+        # The share that a token limit ended. An environment reads a cut turn, and goes on.
+        ended_by_limit = each("endings/length", 0) + each("endings/max_total_tokens", 0)
+        self.unfinished = mean(ended_by_limit if self.has_turns else each("capped_fraction"))
+        # Whether nearly all episodes are free text that the token budget ended.
+        self.is_cut_off = self.unfinished >= NEARLY_ALL and self.tokens_per_turn >= FREE_TEXT_TOKENS
 
     @classmethod
-    def of(cls, rows: Sequence[Row], start: int = 0) -> Self:
-        counts = [row["rollout/episodes"] for row in rows]
-
-        def each(name: str, default: float = math.nan) -> list[float]:
-            return [row.get(f"rollout/{name}", default) for row in rows]
-
-        def mean(values: list[float]) -> float:
-            return sum(value * count for value, count in zip(values, counts, strict=True)) / sum(counts)
-
-        has_scorer, has_turns = has_score(rows[0]), "rollout/turns" in rows[0]
-        scores = each("score" if has_scorer else "ep_rew_mean")
-        score, tokens, capped = mean(scores), mean(each("ep_len_mean")), mean(each("capped_fraction"))
-        deviations = zip(each("score_std", 0.0), scores, strict=True)
-        variance = mean([std**2 + (value - score) ** 2 for std, value in deviations])
-        lowest, highest = min(each("reward_min")), max(each("reward_max"))
-        ended_by_limit = mean(each("endings/length", 0.0)) + mean(each("endings/max_total_tokens", 0.0))
-        return cls(
-            start=start,
-            episodes=sum(counts),
-            score=score,
-            score_std=math.sqrt(variance) if has_scorer else (highest - lowest) / 4,
-            best_score=float(max(each("score_max")) if has_scorer else highest),
-            distinct_scores=mean(each("distinct_scores")),
-            lowest_reward=lowest,
-            highest_reward=highest,
-            has_turns=has_turns,
-            tokens_per_turn=tokens / max(mean(each("turns", 1.0)), 1.0),
-            length=tokens if has_turns else mean(each("characters", tokens)),
-            distinct_pairs=mean(each("distinct_pairs")),
-            repeated_pairs=mean(each("repeated_pairs")),
-            unfinished=ended_by_limit if has_turns else capped,
-            kl_per_token=mean(each("kl")) / tokens,
-        )
-
-    @property
-    def is_constant(self) -> bool:
-        return self.highest_reward - self.lowest_reward <= 1e-9
-
-    @property
-    def is_cut_off(self) -> bool:
-        """Whether nearly all episodes are free text that the token budget ended."""
-        return self.unfinished >= NEARLY_ALL and self.tokens_per_turn >= FREE_TEXT_TOKENS
+    def of(cls, rows: Sequence[Row]) -> Self:
+        return cls(rows)
 
     def gain_over(self, earlier: Self) -> float:
         """Returns the rise of the score, in standard errors."""
@@ -216,8 +178,6 @@ class HealthCheck:
         # The rollouts that are in no window yet, by number.
         self._pending: dict[int, Row] = {}
         self._lost: list[Finding] = []
-        # How many episodes there have been, and how many in a row have got the same reward.
-        self._episodes = self._alike = 0
 
     def observe(self, rollout: int, row: Row) -> None:
         """Reads the metrics of one rollout."""
@@ -247,11 +207,7 @@ class HealthCheck:
 
     def _check(self, window_size: int, is_over: bool) -> None:
         if sum(row["rollout/episodes"] for row in self._pending.values()) >= window_size:
-            now = MetricWindow.of(list(self._pending.values()), min(self._pending))
-            goes_on = self._alike and now.lowest_reward == self._windows[-1].lowest_reward
-            self._alike = (self._alike if goes_on else 0) + now.episodes if now.is_constant else 0
-            self._episodes += now.episodes
-            self._windows.append(now)
+            self._windows.append(MetricWindow(list(self._pending.values()), min(self._pending)))
             self._pending = {}
         found = self._lost
         if self._windows:
@@ -262,7 +218,7 @@ class HealthCheck:
         for title, detail, since in sorted(found, key=lambda each: list(WARNINGS).index(each[0])):
             metric, advice = WARNINGS[title]
             advice = advice or self.expected.drift_advice
-            self.alarms.append(Alarm(title, detail, advice, metric, known.get(title, since)))
+            self.alarms.append(Alarm(title, detail, advice, f"rollout/{metric}", known.get(title, since)))
             self.raised.add(title)
 
     def _lost_episodes(self, rollout: int, row: Row) -> Iterator[Finding]:
@@ -277,12 +233,16 @@ class HealthCheck:
     def _standstill(self, first: MetricWindow, now: MetricWindow, is_over: bool) -> Iterator[Finding]:
         """Finds the reasons why nothing is being learned."""
         expected = self.expected
-        has_enough = self._episodes >= ENOUGH_EPISODES or is_over
-        is_constant = has_enough and self._alike >= min(self._episodes, ENOUGH_EPISODES)
+        recent = self._windows[-ENOUGH_EPISODES // EPISODES_PER_WINDOW :]
+        episodes = sum(each.episodes for each in recent)
+        has_enough = episodes >= ENOUGH_EPISODES or is_over
+        run = itertools.takewhile(lambda each: each.only_reward == now.only_reward, reversed(recent))
+        alike = sum(each.episodes for each in run)
+        is_constant = has_enough and alike >= min(episodes, ENOUGH_EPISODES)
         is_solved = now.score > first.score + 1e-9 and now.best_score >= first.best_score
         if is_constant and expected.needs_reward and not is_solved:
-            alike = f"{self._alike:,} episodes in a row had got {now.lowest_reward:.4g}"
-            yield "Constant reward", f"{alike}, so there is nothing to learn from.", now.start
+            detail = f"{alike:,} episodes in a row had got {now.only_reward:.4g}, so there is nothing to learn from."
+            yield "Constant reward", detail, now.start
         is_unfinished = min(first.unfinished, now.unfinished) >= NEARLY_ALL and not expected.open_ended
         if is_unfinished and has_enough and not now.gain_over(first) > LIKELY_GAIN:
             # A healthy run may take many rollouts to gain, so text that need not end is judged when it is over.
@@ -296,12 +256,12 @@ class HealthCheck:
         """Finds the ways in which the text has degraded."""
         has_gained = now.gain_over(first) > CLEAR_GAIN
         if now.repeats_more_than(first):
-            pays = has_gained and self.expected.learns_from_reward
             detail = f"repeated token pairs rose from {first.repeated_pairs:.0%} to {now.repeated_pairs:.0%}"
-            detail += (
-                f", and the score with them, from {first.score:.3g} to {now.score:.3g}." if pays else "."
-            )
-            yield "Reward hacking" if pays else "Repetition", detail, now.start
+            if has_gained and self.expected.learns_from_reward:
+                detail += f", and the score with them, from {first.score:.3g} to {now.score:.3g}."
+                yield "Reward hacking", detail, now.start
+            else:
+                yield "Repetition", f"{detail}.", now.start
         if first.unfinished < 0.5 and now.is_cut_off and not self.expected.open_ended:
             detail = f"the share cut at the budget rose from {first.unfinished:.0%} to {now.unfinished:.0%}."
             yield "Completions stopped finishing", detail, now.start
@@ -310,10 +270,9 @@ class HealthCheck:
         if now.kl_per_token > first.kl_per_token + RUNAWAY_NATS_PER_TOKEN:
             before = self._windows[-2]
             jump = (now.kl_per_token - before.kl_per_token) / (now.start - before.start)
-            is_sudden = (
-                jump > RUNAWAY_NATS_PER_TOKEN * (2 if has_gained else 0.5) and "Runaway KL" not in self.raised
-            )
-            title = "KL blow-up" if is_sudden or "KL blow-up" in self.raised else "Runaway KL"
+            is_sudden = jump > RUNAWAY_NATS_PER_TOKEN * (2 if has_gained else 0.5)
+            is_blow_up = "KL blow-up" in self.raised or (is_sudden and "Runaway KL" not in self.raised)
+            title = "KL blow-up" if is_blow_up else "Runaway KL"
             yield title, f"the policy is {now.kl_per_token:.1f} nats per token from its reference.", now.start
         if now.length < COLLAPSED_SHARE * first.length:
             detail = f"completions are {1 - now.length / first.length:.0%} shorter."
