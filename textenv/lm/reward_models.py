@@ -159,8 +159,8 @@ class ClassifierReward(Network):
             self.origin = Origin.of(self.model, model)
         self._classify = ClassifierPass(self.model, self.tokenizer)
 
-    def train_only(self, top_blocks: int | None) -> None:
-        super().train_only(top_blocks)
+    def train_only(self, top_blocks: int | None, vision: bool = False) -> None:
+        super().train_only(top_blocks, vision)
         for child in self.model.children():
             if child is not self.model.base_model and not hasattr(child, "modules_to_save"):
                 child.requires_grad_(True)

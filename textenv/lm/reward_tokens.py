@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from textenv.core import processor
 from textenv.errors import require
 from textenv.lm.export.model import write_generation_config
 from textenv.lm.model import LanguageModel
@@ -71,7 +72,7 @@ def describe_reward_tokens(lm: LanguageModel, folder: Path) -> None:
     names = [f"<|reward_{rank}|>" for rank in range(1, len(ids) + 1)]
     tokenizer = copy.deepcopy(lm.tokenizer)
     tokenizer.add_tokens(names, special_tokens=True)
-    tokenizer.save_pretrained(folder)
+    processor.save_tokenizer(tokenizer, folder)
     generation = lm.generation_config()
     generation.suppress_tokens = [*(generation.suppress_tokens or []), *ids]
     write_generation_config(generation, folder)

@@ -42,7 +42,7 @@ class GraphBatch(Batch):
 
     def check_capturable(self) -> None:
         """Raises if a step waits for the device. A capture that fails for that reason can leave the GPU unusable."""
-        inputs = torch.ones(2, len(self.mask), 1, dtype=torch.long, device=self.lm.device)
+        inputs = torch.ones(3, len(self.mask), 1, dtype=torch.long, device=self.lm.device)
         backend = torch.get_device_module(self.lm.device)
         mode = backend.get_sync_debug_mode()
         with warnings.catch_warnings():
@@ -57,8 +57,8 @@ class GraphBatch(Batch):
         return self.cache.layers, self.mask, self._slots
 
     def _step(self, inputs: torch.Tensor) -> States:
-        """Runs the pass that is captured. `inputs` is [2, slots, tokens]: the ids, and which of them are real."""
-        ids, real = inputs
+        """Runs the pass that is captured. `inputs` is [3, slots, tokens]: ids, which are real, and offsets."""
+        ids, real, offsets = inputs
         columns = self._filled + torch.arange(ids.shape[1], device=ids.device)
         self._filled.add_(ids.shape[1])
         self.mask.index_copy_(1, columns, real)
@@ -66,7 +66,7 @@ class GraphBatch(Batch):
             self.cache,
             self.runner.layers,
             input_ids=ids,
-            position_ids=positions(self.mask).index_select(1, columns),
+            position_ids=positions(self.mask).index_select(1, columns) + offsets,
             attention_mask=causal_mask(self.mask, columns),
         )
         return states
@@ -80,8 +80,10 @@ class GraphBatch(Batch):
         tokens = ids.shape[1]
         if self.width + tokens > self.mask.shape[1]:
             self._make_room(tokens)
-        inputs = ids.new_zeros(2, len(self.mask), tokens)
-        inputs[:, self._slots] = torch.stack([ids, real])
+        inputs = ids.new_zeros(3, len(self.mask), tokens)
+        inputs[:2, self._slots] = torch.stack([ids, real])
+        if self.offsets is not None:
+            inputs[2, self._slots] = self.offsets
         inputs = upload(inputs, self.lm.device)
         last, frozen = self._replayed(inputs) if tokens == 1 else self._step(inputs)
         # Copies, since the next replay overwrites its outputs.
