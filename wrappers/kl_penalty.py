@@ -145,9 +145,8 @@ class KLPenaltyBase(FinalRewardBase):
         observation, info = super().reset(seed=seed, options=options)  # type: ignore[misc]
         chosen = (options or {}).get("reset_mask", np.ones_like(self._is_held))
         if self._has_turns:
-            self._begin(
-                np.flatnonzero(chosen).tolist(), read_segments(observation, self._rules.max_new_tokens)
-            )
+            contexts = read_segments(observation, self._rules.max_new_tokens, info)
+            self._begin(np.flatnonzero(chosen).tolist(), contexts)
         return observation, info
 
     def step(self, action: Any) -> Any:
@@ -205,12 +204,12 @@ class KLPenaltyBase(FinalRewardBase):
 
     def _begin(self, rows: Sequence[int], contexts: Sequence[Segment]) -> None:
         for row in rows:
-            self._segments[row] = [Segment(contexts[row].ids)]
+            self._segments[row] = [Segment(contexts[row].tokens())]
             self._is_held[row] = False
 
     def _follow(self, observation: Observation, done: np.ndarray, info: dict[str, Any]) -> None:
         """Keeps each episode's segments, since its last observation shows only the last."""
-        contexts = read_segments(observation, self._rules.max_new_tokens)
+        contexts = read_segments(observation, self._rules.max_new_tokens, info)
         self._is_held = ~(info.get("active", True) | done)
         for row, context in enumerate(contexts):
             if done[row] and "final_obs" not in info:
@@ -221,7 +220,7 @@ class KLPenaltyBase(FinalRewardBase):
                 follow(self._segments[row], int(self._actions[row]), context)
 
     def _transcripts(self, step: FinalStep) -> list[Transcript]:
-        segments = read_segments(step.observation, self._rules.max_new_tokens)
+        segments = read_segments(step.observation, self._rules.max_new_tokens, step.info)
         if self._has_turns:
             follow(self._segments[step.row], int(self._actions[step.row]), segments[0])
             segments = self._segments[step.row]

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from textenv.config.options import check_options
+from textenv.core.processor import with_options
 from textenv.core.prompt_format import PromptFormat
 from textenv.core.stop_rules import StopRules
 from textenv.data import Prompt
@@ -27,6 +28,7 @@ class MixTask(Task):
     :param split: "train", "test" or "all", for each task that does not set its own
     :param stop_tokens: ids or tokens that end a turn in every task
     :param chat_template_kwargs: variables of the chat template, for each task that does not set its own
+    :param processor_kwargs: options of a vision-language model's processor, for all the tasks
     :param keep_special_tokens: for each task that does not set its own
     :param prompt_sampling: for each task that has prompts, and does not set its own
     """
@@ -43,12 +45,13 @@ class MixTask(Task):
         split: Split | None = None,
         stop_tokens: Sequence[int | str] = (),
         chat_template_kwargs: dict[str, Any] | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
         keep_special_tokens: bool = False,
         prompt_sampling: PromptSampling = "shuffled",
     ) -> None:
         if not (tasks and isinstance(tasks, Mapping)):
             raise InputError('Pass `tasks`, as in {"sums": {"id": "TextGen-Math-v0", "weight": 2}}.')
-        tokenizer = load_tokenizer(tokenizer)
+        tokenizer = with_options(load_tokenizer(tokenizer), processor_kwargs)
         shared: dict[str, Any] = {"tokenizer": tokenizer, "split": split, "stop_tokens": stop_tokens}
         shared |= {"chat_template_kwargs": chat_template_kwargs, "keep_special_tokens": keep_special_tokens}
         self.tasks = {}
@@ -125,7 +128,8 @@ class MixTask(Task):
     def _add(self, name: str, given: Mapping[str, Any], shared: dict[str, Any]) -> None:
         require(name and isinstance(name, str) and "/" not in name, "a name is text, with no slash.")
         require(isinstance(given, Mapping) and "id" in given, "give a dict with an `id`.")
-        require("tokenizer" not in given, "one model plays every task, so give `tokenizer` to the mix.")
+        for own in sorted(given.keys() & {"tokenizer", "processor_kwargs"}):
+            raise InputError(f"one model plays every task, so give `{own}` to the mix.")
         options = dict(given)
         kind = task_class(options.pop("id"))
         require(not issubclass(kind, MixTask), "a mix cannot hold another. List its tasks here.")
