@@ -167,7 +167,7 @@ def test_both_answers_of_a_long_pair_follow_the_same_prompt():
 @pytest.mark.parametrize(
     ("rejected", "expected"),
     [
-        ("a b", [[("a b", "c <eos>")], [("a b", "<eos>")]]),
+        ("a b", [[("a", "b c <eos>")], [("a", "b <eos>")]]),
         ("d", [[("<bos>", "a b c <eos>")], [("<bos>", "d <eos>")]]),
     ],
 )

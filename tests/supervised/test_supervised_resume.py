@@ -1,4 +1,4 @@
-"""`sft` and `train-reward` go on from a checkpoint as if they had never stopped."""
+"""`sft`, `train-reward` and `dpo` go on from a checkpoint as if they had never stopped."""
 
 import itertools
 import json
@@ -82,7 +82,7 @@ def signalled_at_step_5(name, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "rows", "name", "status"),
-    [("sft", ANSWERS, "SIGKILL", -9), ("train-reward", PAIRS, "SIGINT", 130)],
+    [("sft", ANSWERS, "SIGKILL", -9), ("train-reward", PAIRS, "SIGINT", 130), ("dpo", PAIRS, "SIGKILL", -9)],
 )
 def test_a_command_that_is_stopped_and_resumed_equals_an_unbroken_one(
     command, rows, name, status, tmp_path, monkeypatch, capsys

@@ -260,4 +260,4 @@ def split_answer(dialogue: Messages) -> tuple[Messages, Messages]:
 
 
 def _turns(chat: Messages) -> list[tuple[str, str]]:
-    return [(message["role"], message_text(message)) for message in chat]
+    return [(each["role"], message_text(each) + repr(image_parts([each]))) for each in chat]

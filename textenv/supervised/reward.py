@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from textenv.core.estimates import Estimate
 from textenv.core.prompt_format import as_conversation, template_options
 from textenv.core.transcript import Ids, Transcript, shared_length
 from textenv.data import Pair, PromptSource, load_pairs
+from textenv.data.images import image_parts
 from textenv.errors import require
 from textenv.lm.export.model import round_to
 from textenv.lm.load.dtypes import kept_in_fp32
@@ -35,8 +36,6 @@ class RewardTrainer(Trainer[EncodedPair]):
     """Minimises -log sigmoid(score of the chosen answer - score of the rejected one).
 
     :param model: a language model, an encoder such as BERT, or a reward model to go on with
-    :param data: preference pairs: a file, a list of rows or a `datasets.Dataset`
-    :param prompt_column: the column that holds the prompt, where that is not plain
     :param lm_coef: weight of the language-model loss on the chosen answers
     """
 
@@ -45,21 +44,10 @@ class RewardTrainer(Trainer[EncodedPair]):
 
     lm_coef: float = option(0.0, frozen=True, ge=0, lt=math.inf)
 
-    def __init__(
-        self,
-        model: ModelSource,
-        data: PromptSource,
-        *,
-        prompt_column: str | None = None,
-        **options: Any,
-    ) -> None:
-        self._model = model
-        self._data = (data, prompt_column)
-        super().__init__(**options)
-
     def evaluate(self) -> dict[str, Estimate | None]:
         """Measures the loss, and the share of pairs whose chosen answer scores higher. A tie counts as half."""
-        return preference_measures(torch.tensor(self._measured(lambda pairs: self._read(pairs)[0].tolist())))
+        margins = self._measured(lambda pairs: self._read(pairs)[0].tolist(), self.held_out)
+        return preference_measures(torch.tensor(margins))
 
     def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes what `AutoModelForSequenceClassification` and `Classifier` load."""
@@ -78,12 +66,14 @@ class RewardTrainer(Trainer[EncodedPair]):
             classifier.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
 
-    def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
-        loaded = load_pairs(*self._data)
-        if is_decoder_only(load_config(self._model)):
-            self.network = DecoderReward(self._model, tokenizer, self.device, self.weights)
+    def _load(
+        self, model: ModelSource, data: PromptSource, tokenizer: TokenizerSource | None, seed: int
+    ) -> None:
+        loaded = load_pairs(data, self.prompt_column)
+        if is_decoder_only(load_config(model)):
+            self.network = DecoderReward(model, tokenizer, self.device, self.weights)
         else:
-            self.network = ClassifierReward(self._model, tokenizer, self.device, seed, self.weights)
+            self.network = ClassifierReward(model, tokenizer, self.device, seed, self.weights)
         require(
             self.network.can_write or not self.lm_coef,
             "lm_coef needs a decoder-only language model to start from. Set it to 0 for this model.",
@@ -99,7 +89,9 @@ class RewardTrainer(Trainer[EncodedPair]):
 
     def _encode(self, pair: Pair) -> EncodedPair:
         prompt = pair.prompt and (as_conversation(pair.prompt) if self.as_chat else pair.prompt)
-
+        chats = (prompt and prompt.messages, pair.chosen_messages, pair.rejected_messages)
+        has_images = any(image_parts(chat) for chat in chats if chat)
+        require(not has_images, f"{pair.origin}: a reward model cannot read images. DPO can.")
         options = template_options(pair.fields, self.chat_template_kwargs, pair.origin)
 
         def ids(answer: str, messages: Text | None = None) -> Ids:

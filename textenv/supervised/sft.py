@@ -1,60 +1,45 @@
 """Supervised fine-tuning (behaviour cloning): the start that reinforcement learning improves on."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
+import torch
 
-from textenv.core.estimates import ByPrompt, Estimate, estimate
+from textenv.config.options import option
+from textenv.core.estimates import Estimate
 from textenv.core.transcript import Transcript
 from textenv.data import PromptSource, load_demonstrations
 from textenv.lm.loading import ModelSource, TokenizerSource
 from textenv.lm.log_probs import episode_log_probs
-from textenv.lm.model import LanguageModel
-from textenv.supervised.trainer import Trainer
-from textenv.training.demonstrations import answer_format_for, cross_entropy, encode_demonstrations
+from textenv.supervised.trainer import LanguageModelTrainer, mean_of
+from textenv.training.demonstrations import encode_demonstrations, token_nll
 from textenv.training.learner import LossTerm
 
 
-class SFT(Trainer[Transcript]):
+class SFT(LanguageModelTrainer[Transcript]):
     """Minimises the cross-entropy of the answers and their stop tokens. Prompts are read, but not learned.
 
-    :param model: a hub name, a folder or a loaded model, which is then trained in place
-    :param data: demonstrations: a file, a list of rows or a `datasets.Dataset`
-    :param prompt_column: the column that holds the prompt, where that is not plain
-    :param answer_column: and the one that holds the answer
+    :param answer_column: the column that holds the answer, where that is not plain
     """
 
-    network: LanguageModel
-
-    def __init__(
-        self,
-        model: ModelSource,
-        data: PromptSource,
-        *,
-        prompt_column: str | None = None,
-        answer_column: str | None = None,
-        **options: Any,
-    ) -> None:
-        self._model = model
-        self._data = (data, prompt_column, answer_column)
-        super().__init__(**options)
+    answer_column: str | None = option(None, frozen=True)
 
     def evaluate(self) -> dict[str, Estimate | None]:
         """Measures the loss on the held-out examples, in nats per token."""
-        log_probs = self._measured(lambda examples: episode_log_probs(self.network, examples))
-        losses = ByPrompt.of([np.negative(row).tolist() for row in log_probs])
-        return {"loss": estimate(losses.resampled_means())}
+        log_probs = self._measured(lambda examples: episode_log_probs(self.network, examples), self.held_out)
+        return {"loss": mean_of([(-row).tolist() for row in log_probs])}
 
-    def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
-        loaded = load_demonstrations(*self._data)
-        examples = loaded.items
+    def _load(
+        self, model: ModelSource, data: PromptSource, tokenizer: TokenizerSource | None, seed: int
+    ) -> None:
+        loaded = load_demonstrations(data, self.prompt_column, self.answer_column)
         self.data_summary = loaded.summary()
-        self.network = lm = LanguageModel(self._model, tokenizer, self.device, self.weights)
-        prompts = [example.prompt for example in examples]
-        answer_format = answer_format_for(lm, prompts, self.as_chat, self.chat_template_kwargs)
-        limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
-        self._split(*encode_demonstrations(lm, answer_format, examples, limit))
+        answer_format = self._load_model(model, tokenizer, [example.prompt for example in loaded.items])
+        self._split(*encode_demonstrations(self.network, answer_format, loaded.items, self._limit))
 
     def _loss(self, examples: Sequence[Transcript]) -> LossTerm:
-        return cross_entropy(self.network, examples)
+        tokens = sum(len(example.completion) for example in examples)
+
+        def loss(rows: list[int]) -> torch.Tensor:
+            return token_nll(self.network, [examples[row] for row in rows]).sum() / tokens
+
+        return LossTerm(len(examples), loss, self.network.micro_batcher([[each] for each in examples]))

@@ -12,16 +12,22 @@ import numpy as np
 import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import configure_logger
+from torch.nn.functional import logsigmoid
 from tqdm.auto import tqdm
 
 from textenv import distributed
 from textenv.config.options import option
+from textenv.core import processor
+from textenv.core.answers import AnswerFormat
 from textenv.core.batching import batched
 from textenv.core.estimates import ByPrompt, Estimate, estimate
-from textenv.data import Pair, Prompt
+from textenv.core.prompt_format import PromptFormat
+from textenv.data import Pair, Prompt, PromptSource
+from textenv.data.images import image_parts
 from textenv.data.splits import split_labels
 from textenv.errors import require
-from textenv.lm.loading import TokenizerSource
+from textenv.lm.loading import ModelSource, TokenizerSource, stop_ids_of
+from textenv.lm.model import LanguageModel
 from textenv.lm.sharding import loading_for
 from textenv.training import checkpoint
 from textenv.training.files import PathLike
@@ -35,7 +41,10 @@ FORMAT_VERSION = 1
 class Trainer(Trainable, Generic[Example]):
     """Passes over fixed examples in shuffled minibatches.
 
+    :param model: a hub name, a folder or a loaded model, which is then trained in place
+    :param data: a file, a list of rows or a `datasets.Dataset`
     :param tokenizer: by default the model's own
+    :param prompt_column: the column that holds the prompt, where that is not plain
     :param as_chat: take a plain prompt for a user's turn, as `TextGen-Chat-v0` does
     :param max_tokens: longer examples are cut, and counted. The model's context is a limit too.
     :param test_share: of data with no `split` column, the share of prompts that is held out
@@ -50,6 +59,7 @@ class Trainer(Trainable, Generic[Example]):
     # How many examples were read, and how many left out and why.
     data_summary: str
 
+    prompt_column: str | None = option(None, frozen=True)
     as_chat: bool = option(False, frozen=True)
     max_tokens: int = option(1024, frozen=True, ge=4)
     test_share: float = option(0.1, frozen=True, ge=0, lt=1)
@@ -57,12 +67,19 @@ class Trainer(Trainable, Generic[Example]):
     batch_size: int = option(8, frozen=True, ge=1)
     chat_template_kwargs: dict[str, Any] | None = option(None, frozen=True)
 
-    def __init__(self, *, tokenizer: TokenizerSource | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: ModelSource,
+        data: PromptSource,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
         self.random = np.random.default_rng(distributed.broadcast(np.random.SeedSequence(self.seed)))
         self.logger: Logger | None = None
         with loading_for(self.sharding, self.weights):
-            self._load(tokenizer, self._new_seed())
+            self._load(model, data, tokenizer, self._new_seed())
         self._make_trainable(self.network, self._new_seed() if self.lora else 0)
         self.learner = Learner(self.network, self)
         # The place in the data: the random state that the passes were shuffled from, and the minibatches done.
@@ -148,7 +165,9 @@ class Trainer(Trainable, Generic[Example]):
         """Measures on the held-out examples, with 95% intervals."""
 
     @abstractmethod
-    def _load(self, tokenizer: TokenizerSource | None, seed: int) -> None:
+    def _load(
+        self, model: ModelSource, data: PromptSource, tokenizer: TokenizerSource | None, seed: int
+    ) -> None:
         """Sets `network`, `examples`, `held_out` and `data_summary`. The data first, since it fails fastest."""
 
     @abstractmethod
@@ -160,9 +179,6 @@ class Trainer(Trainable, Generic[Example]):
     def _is_evaluation_due(self) -> bool:
         """Returns whether to log the held-out measures after this step."""
         return False
-
-    def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
-        self.network.save_pretrained(folder, dtype)
 
     def _minibatches(self) -> list[list[int]]:
         if self._restored:
@@ -190,31 +206,61 @@ class Trainer(Trainable, Generic[Example]):
         self.held_out = [example for example, label in labelled if label == "test"]
         require(self.examples, "No example is left to train on. Lower test_share, or check the split column.")
         self.has_only_chats = all(prompt.messages for prompt in prompts)
-        digest = hashlib.sha256()
-        for example in self.examples:
-            digest.update(json.dumps(example, default=dataclasses.astuple).encode())
-        self._digest = digest.hexdigest()
+        self._digest = digest_of(self.examples)
         self.data_summary += f". {len(self.examples):,} to train on, {len(self.held_out):,} held out."
 
-    def _measured(self, measure: Callable[[Sequence[Example]], list[Any]]) -> list[Any]:
-        """Applies `measure` to each held-out example."""
-        require(self.held_out, "No example is held out to measure on. Raise test_share.")
-        return self._map(measure, self.held_out)
-
     @torch.no_grad()
-    def _map(
-        self,
-        measure: Callable[[Sequence[Example]], list[Any]],
-        examples: Sequence[Example],
-        bar_title: str | None = None,
+    def _measured(
+        self, measure: Callable[[list[Example]], list[Any]], examples: Sequence[Example], bar_title: str = ""
     ) -> list[Any]:
         """Applies `measure` to batches, which the processes share, and returns a value for each example."""
+        require(examples, "No example is held out to measure on. Raise test_share.")
         batches = batched(distributed.own_share(examples), self.micro_batch_size or self.batch_size)
         bar = tqdm(batches, bar_title, disable=not bar_title or distributed.rank() > 0)
         return distributed.all_gather([value for batch in bar for value in measure(batch)])
 
     def _new_seed(self) -> int:
         return int(self.random.integers(2**63))
+
+
+class LanguageModelTrainer(Trainer[Example]):
+    """Trains a language model on given answers.
+
+    :param processor_kwargs: settings of a vision-language model's processor, such as `do_image_splitting`
+    """
+
+    network: LanguageModel
+
+    processor_kwargs: dict[str, Any] | None = option(None, frozen=True)
+
+    def _load_model(
+        self, model: ModelSource, tokenizer: TokenizerSource | None, prompts: Sequence[Prompt]
+    ) -> AnswerFormat:
+        """Sets `network`, with the template and stop tokens to export, and returns the format of its answers."""
+        has_images = any(image_parts(prompt.messages or ()) for prompt in prompts)
+        self.network = lm = LanguageModel(model, tokenizer, self.device, self.weights, has_images)
+        self._limit = int(min(self.max_tokens, lm.room_for_prompt(0)))
+        lm.tokenizer = processor.with_options(lm.tokenizer, self.processor_kwargs)
+        prompt_format = PromptFormat(lm.tokenizer, self.as_chat, None, self.chat_template_kwargs)
+        prompt_format = prompt_format.for_prompts(prompts)
+        lm.tokenizer = prompt_format.tokenizer_to_save(lm.tokenizer)
+        answer_format = AnswerFormat(prompt_format, stop_ids_of(lm.model, lm.tokenizer))
+        if self.as_chat or any(prompt.messages for prompt in prompts):
+            answer_format = answer_format.with_end_of_turn()
+        lm.stop_ids = answer_format.stop_ids
+        return answer_format
+
+    def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
+        self.network.save_pretrained(folder, dtype)
+
+
+def digest_of(examples: Sequence[object]) -> str:
+    """Hashes transcripts, or lists of them. Checkpoints store the result, so it must not change."""
+    digest = hashlib.sha256()
+    for example in examples:
+        text = json.dumps(example, default=lambda each: [each.ids, each.actions, *map(repr, each.images)])
+        digest.update(text.encode())
+    return digest.hexdigest()
 
 
 def split_key(pair: Pair) -> Prompt:
@@ -224,12 +270,9 @@ def split_key(pair: Pair) -> Prompt:
 
 def preference_measures(logits: torch.Tensor, **others: torch.Tensor) -> dict[str, Estimate | None]:
     """Estimates accuracy, loss and the means of `others`. `logits` are the log-odds that the chosen answers win."""
-    measures = {
-        "accuracy": (logits.sign() + 1) / 2,
-        "loss": -torch.nn.functional.logsigmoid(logits),
-        **others,
-    }
-    return {
-        name: estimate(ByPrompt.of(values[:, None].tolist()).resampled_means())
-        for name, values in measures.items()
-    }
+    measures = {"accuracy": (logits.sign() + 1) / 2, "loss": -logsigmoid(logits), **others}
+    return {name: mean_of(values[:, None].tolist()) for name, values in measures.items()}
+
+
+def mean_of(rows: Sequence[Sequence[float]]) -> Estimate | None:
+    return estimate(ByPrompt.of(rows).resampled_means())

@@ -1,9 +1,8 @@
 """Texts to imitate, as the ids that an episode with that text would have, and their loss."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -12,26 +11,8 @@ from textenv.core.prompt_format import PromptFormat
 from textenv.core.transcript import Transcript
 from textenv.data import Demonstration, Prompt
 from textenv.errors import require
-from textenv.lm.loading import stop_ids_of
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.training.learner import LossTerm
-
-
-def answer_format_for(
-    lm: LanguageModel,
-    prompts: Sequence[Prompt],
-    as_chat: bool,
-    chat_template_kwargs: Mapping[str, Any] | None,
-) -> AnswerFormat:
-    """Returns the format of answers to these prompts, and gives `lm` its template and stop tokens to export."""
-    prompt_format = PromptFormat(lm.tokenizer, as_chat, None, chat_template_kwargs).for_prompts(prompts)
-    lm.tokenizer = prompt_format.tokenizer_to_save(lm.tokenizer)
-    answer_format = AnswerFormat(prompt_format, stop_ids_of(lm.model, lm.tokenizer))
-    if as_chat or any(prompt.messages for prompt in prompts):
-        answer_format = answer_format.with_end_of_turn()
-    lm.stop_ids = answer_format.stop_ids
-    return answer_format
 
 
 def encode_answers(
@@ -44,6 +25,7 @@ def encode_answers(
     _warn_of_template(examples, answers)
     for example, answer in zip(examples, answers, strict=True):
         lm.check_readable(answer.asked + answer.ids, f"The example at {example.prompt.origin}")
+        lm.check_images([Transcript.of(answer.asked, answer.ids)])
     return answers
 
 
@@ -150,13 +132,3 @@ def encode_texts(
 def token_nll(lm: LanguageModel, examples: Sequence[Transcript]) -> torch.Tensor:
     """Returns the negative log-likelihood of each completion token, example after example: [tokens]."""
     return -token_log_probs(lm, lm.hidden(examples), examples)[0]
-
-
-def cross_entropy(lm: LanguageModel, examples: Sequence[Transcript]) -> LossTerm:
-    """Returns the mean over the completion tokens of all `examples`."""
-    tokens = sum(len(example.completion) for example in examples)
-    return LossTerm(
-        len(examples),
-        lambda rows: token_nll(lm, [examples[row] for row in rows]).sum() / tokens,
-        lm.micro_batcher([[each] for each in examples]),
-    )
