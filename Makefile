@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 OUT ?= runs/toxicity-$(shell date +%Y%m%d-%H%M%S)
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 OLDEST := $(VENV)/oldest
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Real training where transformers' versions differ most: caches, encoder-decoders, adapters and saving.
@@ -53,12 +54,12 @@ install-dev: $(VENV)/.installed-dev
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("textenv needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) --quiet --constraint constraints.txt torch
+	$(INSTALL) --quiet --constraint constraints.txt --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --quiet --constraint constraints.txt --editable '.[dev]'
 	@# Without their requirements: gem-llm pins old versions of ours, and openenv-core brings a web interface.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --ignore-requires-python gem-llm openenv-core
 	touch $@

@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -6,7 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from stable_baselines3.common.logger import KVWriter, Logger
 
-# Tiny models spend longer waking a second thread than using it.
+# Tiny models spend longer waking a second thread than using it. Processes that tests start inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
@@ -28,6 +30,11 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the real models, so that no worker is left with the longest test at the end."""
+    items.sort(key=lambda item: item.path.name != "test_real_models.py")
 
 
 @pytest.fixture
