@@ -16,6 +16,7 @@ import mock_server
 import pytest
 import stand_in_vllm
 import tiny
+import tiny_vision
 import transformers
 import wandb
 
@@ -102,6 +103,7 @@ def stand_ins(tmp_path_factory):
         "distilbert/distilgpt2": causal,
         "openai-community/gpt2": causal,
         CHAT_MODEL: chat,
+        "HuggingFaceTB/SmolVLM-256M-Instruct": tiny_vision.saved(folder / "vision"),
         "google/flan-t5-small": t5,
         "runs/critic/model": t5,
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier,

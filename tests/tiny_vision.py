@@ -6,7 +6,7 @@ import transformers as tf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
-LETTERS = ["<eos>", "<bos>", "<unk>", *" \n:?abcdefghijklmnopqrstuvwxyz"]
+LETTERS = ["<eos>", "<bos>", "<unk>", *' \n:?abcdefghijklmnopqrstuvwxyz<>{}/_,"']
 MARKS = {
     "idefics3": "<image>",
     "llava": "<image>",

@@ -19,6 +19,7 @@ TASKS = {
     "TextGen-Critique-v0": "tasks.critique:CritiqueTask",
     "TextGen-Alphabetize-v0": "tasks.alphabetize:AlphabetizeTask",
     "TextGen-Guess-v0": "tasks.guess:GuessTask",
+    "TextGen-Shapes-v0": "tasks.shapes:ShapesTask",
     "TextGen-Calculator-v0": "tasks.calculator:CalculatorTask",
 }
 

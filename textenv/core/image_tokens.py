@@ -102,7 +102,9 @@ class ImageFormat:
     def expand(self, rendered: str, images: Sequence[Image]) -> str:
         """Replaces the template's mark of each image by the processor's text for it."""
         first, *others = rendered.split(self._processor.image_token)
-        require(len(others) == len(images), f"It shows {len(others)} of the chat's {len(images)} images.")
+        require(
+            len(others) == len(images), f"The chat template shows {len(others)} of its {len(images)} images."
+        )
         return first + "".join(
             self._text(image)[0] + text for image, text in zip(images, others, strict=True)
         )

@@ -107,7 +107,7 @@ def load_processor(tokenizer: "Tokenizer", settings: str) -> Any:
         tokenizer.save_pretrained(folder)
         save_settings(settings, Path(folder))
         try:
-            return for_images.from_pretrained(folder, trust_remote_code=False)
+            return for_images.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except (ImportError, OSError, TypeError, ValueError) as error:
             raise InputError(f"Cannot load the model's processor: {str(error).strip()}") from error
 

@@ -110,6 +110,8 @@ class PromptFormat:
         asks = not answer and not continues
         try:
             return self.template.render(chat, add_generation_prompt=asks, **options)
+        except InputError as error:
+            raise InputError(f"The prompt at {prompt.origin} cannot be read. {error}") from error
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The chat template refuses the prompt at {prompt.origin}: {error}") from error
 

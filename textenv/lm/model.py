@@ -18,10 +18,9 @@ from transformers.activations import NewGELUActivation
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from textenv.core import processor
-from textenv.core.image_tokens import ImageToken
+from textenv.core.image_tokens import ImageToken, find_images
 from textenv.core.transcript import Ids, Transcript
 from textenv.errors import InputError, require
-from textenv.lm import vision
 from textenv.lm.devices import capacity, device_for_reading, upload
 from textenv.lm.export.origin import Origin, stored_dtype
 from textenv.lm.forward import packing
@@ -34,6 +33,7 @@ from textenv.lm.loading import ModelSource, TokenizerSource, is_name, load_gener
 from textenv.lm.modules import Forwards, forwards_replaced, light_copy
 from textenv.lm.network import Network, count_weights
 from textenv.lm.sharding import Sharding
+from textenv.lm.vision import Vision
 
 # Attention other than torch's costs the square of a packed row's width.
 MAX_DENSE_WIDTH = 1024
@@ -88,7 +88,7 @@ class LanguageModel(Network):
         self.rope_switch = settings.rope_switch(self.model.config)
         self._first_position = settings.first_position(self.model)
         has_tower = images and hasattr(self.model.config, "vision_config") and not self.is_encoder_decoder
-        self.vision = vision.Vision() if has_tower else None
+        self.vision = Vision() if has_tower else None
         self.frozen_blocks: FrozenBlockCache | None = None
         self.can_pack = False
         self.can_cache = True
@@ -206,17 +206,7 @@ class LanguageModel(Network):
         self, inputs: dict[str, Any], texts: Sequence[Transcript], places: Sequence[np.ndarray]
     ) -> tuple[dict[str, Any], Forwards]:
         """Returns the inputs of a pass over whole `texts`, and the layers that put in their images."""
-        if not any(text.images for text in texts):
-            return inputs, {}
-        placed = [(text.images, cells) for text, cells in zip(texts, places, strict=True)]
-        return vision.add_images(self.model.get_decoder(), inputs, placed, self._features)
-
-    def position_offset(self, text: Transcript) -> int:
-        """Returns how far from its column the position of a token after `text` is. Images may take fewer."""
-        if not (text.images and self.vision and self.vision.has_offsets):
-            return 0
-        offsets = vision.position_offsets(text.images, len(text.ids) + 1, self._features)
-        return 0 if offsets is None else int(offsets[-1, -1])
+        return self.vision.add_images(self, inputs, texts, places) if self.vision else (inputs, {})
 
     def hidden(self, episodes: Sequence[Transcript], prefixed: bool = True) -> torch.Tensor:
         """Returns the state that predicts each action, episode after episode: [tokens, width]."""
@@ -250,8 +240,8 @@ class LanguageModel(Network):
         """
         budget = self.tokens_per_pass
         max_width = min(max_width, sys.maxsize if self.uses_sdpa else MAX_DENSE_WIDTH)
-        can_pack = self.can_pack and not (self.vision and self.vision.needs_own_mask(keys))
-        longest = min(max_width, self.max_row_width) if can_pack else 0
+        needs_own_mask = self.vision and self.vision.token_types and any(map(find_images, keys))
+        longest = min(max_width, self.max_row_width) if self.can_pack and not needs_own_mask else 0
         packed = sorted((at for at, key in enumerate(keys) if len(key) <= longest), key=keys.__getitem__)
         width = min(max_width, max([budget, *(3 * len(keys[at]) // 2 for at in packed)]))
         runs = packing.split_by_tokens([[keys[at]] for at in packed], width)
@@ -326,10 +316,6 @@ class LanguageModel(Network):
     def _unchanging(self) -> list[object]:
         return [self.frozen_blocks, *super()._unchanging()]
 
-    def _features(self, token: ImageToken) -> vision.Features:
-        assert self.vision is not None
-        return self.vision.features(self, token)
-
     def _check_image(self, token: ImageToken) -> None:
         """Compares the first image's result with that of the model's own forward pass."""
         name = type(self.model).__name__
@@ -341,7 +327,9 @@ class LanguageModel(Network):
         if self.vision.is_checked:
             return
         with torch.no_grad():
-            ids, plain = self.vision.first_pass(self, token, lambda inputs: self.run({}, **inputs)[0][0, -1])
+            with self.vision.reading(self, token, stops=False) as (inputs, _):
+                plain = self.run({}, **inputs)[0][0, -1]
+            ids = [token if each == int(token) else each for each in inputs["input_ids"][0].tolist()]
             own = self._hidden_in_passes([Transcript.of(ids, (0,))])[0]
         require(
             is_close(plain, own, _CACHE_TOLERANCE if self.precision == "fp32" else _LOW_PRECISION_TOLERANCE),

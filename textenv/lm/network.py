@@ -131,8 +131,7 @@ class Network(nn.Module):
         if self._adapted:
             adapters.check_trainable(self._adapted[0], lora)
         else:
-            with deferred.zeros(self.model, self.device):
-                self._adapted = [adapters.with_new_adapter(self.model, lora, self._top(top_blocks), seed)]
+            self._adapted = [adapters.with_new_adapter(self.model, lora, self._top(top_blocks), seed)]
             self.eval()
 
     def train_only(self, top_blocks: int | None, vision: bool = False) -> None:

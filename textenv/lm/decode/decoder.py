@@ -218,7 +218,7 @@ class Decoder:
         texts = [row.transcript().with_prefix(lm.prefix) for row in rows]
         states, prefill = runner.prefill(texts, merges)
         for row, text, (_, frozen) in zip(rows, texts, states, strict=True):
-            row.offset = lm.position_offset(text)
+            row.offset = lm.vision.position_offset(lm, text) if lm.vision else 0
             if runner.frozen_blocks and frozen is not None:
                 row.recording = Recording([*lm.prefix, *row.key], [frozen])
                 runner.frozen_blocks.recordings.append(row.recording)

@@ -28,10 +28,6 @@ class PassInputs:
     places: list[np.ndarray]
 
 
-def cache_key(transcript: Transcript) -> Ids:
-    return transcript.ids
-
-
 def one_per_row(episodes: Sequence[Transcript], device: torch.device) -> PassInputs:
     """Pads on the right. A causal model needs no mask for that, and a mask would rule out the flash kernel."""
     texts = [episode.inputs for episode in episodes]
