@@ -14,9 +14,9 @@ CONFIG_FORMAT = 3
 MOVED_MODULES = {
     "scorers.degeneracy": "scorers.length",
     "tasks.critiques": "tasks.critique",
-    "tasks.critique.cases": "tasks.critique.domains",
+    "tasks.critique.cases": "tasks.critique",
     "tasks.critique.editor": "tasks.critique.word_lists",
-    "tasks.critique.scripts": "tasks.critique.domains",
+    "tasks.critique.scripts": "tasks.critique",
     "tasks.critique.similarity": "tasks.critique.word_lists",
     "tasks.dialogue.data": "tasks.dialogue",
     "tasks.dialogue.intent": "tasks.dialogue",

@@ -13,13 +13,14 @@ import gymnasium as gym
 import httpx
 import pytest
 import tiny
+import tiny_vision
 from playwright.sync_api import expect, sync_playwright
 
 import textenv
 from textenv.agents import GRPO
 from textenv.agents.callbacks import Validation
 from textenv.evaluation.episodes import EpisodeFile
-from textenv.evaluation.report import report_page
+from textenv.evaluation.report import benchmark, report_page
 from textenv.evaluation.report.comparison import Comparison
 from textenv.evaluation.run_log import RunInfo, RunLog
 from textenv.evaluation.turn_check import turn_findings
@@ -427,3 +428,39 @@ def test_a_comparison_names_its_runs_and_gives_no_value_past_the_end_of_one(show
     for figure in (0, 1):  # Against tokens, and against KL.
         assert all(legend_at(page, figure, 0))
         assert [bool(value) for value in legend_at(page, figure, 0.4)] == [False, False, True]
+
+
+def test_the_report_shows_each_prompts_image(show, tmp_path):
+    model = tiny_vision.saved(tmp_path / "model")
+    prompts = [[tiny_vision.ask(tiny_vision.picture(seed, (200, 100)), "what?")] for seed in range(2)]
+    envs = tiny.envs(2, tokenizer=model, prompts=prompts, scorer=tiny.id_sum)
+    textenv.train(tiny.agent(envs, model), tmp_path / "run", total_rollouts=1, eval={"samples_per_prompt": 1})
+    page = show((tmp_path / "run/report.html").read_text(encoding="utf-8"))
+    for section in ("#cards", "#held-out"):
+        images = page.locator(f"{section} img").evaluate_all(
+            "all => all.map(each => [each.naturalWidth, each.src])"
+        )
+        assert [width for width, _ in images] == [96, 96]
+        assert images[0] != images[1]
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_a_benchmarks_page_draws_its_charts_fits_and_keeps_names_as_text(show, width):
+    def run(seed, gain):
+        scores = [gain * step + seed / 100 for step in range(4)]
+        curve = {"episodes": [8, 16, 24, 32], "seconds": [1, 2, 3, 4], "kl": [0, 1, 3, 2], "score": scores}
+        figures = {"before": {"score": 0.0}, "after": {"score": scores[-1], "kl": 2.0}, "curve": curve}
+        cost = dict.fromkeys(benchmark.COSTS, 32)
+        return {"seed": seed, "folder": "a", "error": None, "cost": cost, "warnings": [MARKUP], **figures}
+
+    runs = {MARKUP: [run(0, 0.3), run(1, 0.3)], "x" * 200: [run(0, 0.1), run(1, 0.1)]}
+    runs["failed"] = [{"seed": 0, "folder": "b", "error": MARKUP}]
+    task = {"model": MARKUP, "env": MARKUP, "total_timesteps": 32, "not_run": {MARKUP: MARKUP}}
+    results = {"suite": MARKUP, "description": MARKUP, "tasks": {MARKUP: task | benchmark.task_results(runs)}}
+    page = show(benchmark.page(results), width)
+    expect(page.locator(".plot canvas")).to_have_count(4)
+    expect(page.locator("tbody th").nth(1)).to_have_text(MARKUP)
+    expect(page.locator(".u-legend").first).to_contain_text(MARKUP)
+    expect(page.get_by_text(f"{MARKUP} scores highest")).to_be_visible()
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == width

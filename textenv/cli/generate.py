@@ -27,6 +27,7 @@ from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
 from textenv.data import Prompt, load_prompts
 from textenv.data.demonstrations import load_demonstrations
+from textenv.data.images import with_data_urls
 from textenv.envs.env import task_class
 from textenv.envs.stack import AnyVectorEnv, not_learning
 from textenv.envs.task import Task
@@ -109,7 +110,7 @@ def _complete(options: Config) -> None:
     completions = generate(sampler, prompt_format, rules, prompts, batch_size=ROWS)
     for prompt, completion in zip(prompts, completions, strict=True):
         row = {"prompt": prompt.content, "completion": completion}
-        print(json.dumps(row) if options["json"] else _one_line(completion))
+        print(json.dumps(with_data_urls(row)) if options["json"] else _one_line(completion))
 
 
 def _sampler(lm: LanguageModel, rules: StopRules, options: Config) -> LocalSampler:
@@ -208,7 +209,7 @@ def _episodes(
 def _as_json(info: Mapping[str, Any]) -> str:
     score = info["score"] if info["scores"] and is_good(info, None) else None
     row = {name: plain(info[name]) for name in ("task", "finish_reason", "error", "seed") if name in info}
-    return json.dumps({"messages": _messages(info), **row, "score": score}, default=str)
+    return json.dumps({"messages": with_data_urls(_messages(info)), **row, "score": score}, default=str)
 
 
 def _messages(info: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -1,5 +1,7 @@
 """`episodes.jsonl`: a sample of each rollout's episodes, token by token."""
 
+import base64
+import io
 import json
 import math
 import os
@@ -15,6 +17,7 @@ import torch
 from textenv.config.keys import redact
 from textenv.core.episode import Episode
 from textenv.core.transcript import Transcript, shared_length
+from textenv.data.images import Image, image_parts
 from textenv.errors import require
 from textenv.lm.loading import Tokenizer
 from textenv.rollouts.metrics import shortened
@@ -24,6 +27,7 @@ FORMAT_VERSION = 2
 # Characters. Tokens are bounded by the model's context, but a reply that it never read can be of any size.
 LONGEST_TEXT, LONGEST_CONVERSATION = 10_000, 200_000
 FORK_TOKENS = 12
+MOST_THUMBNAILS, THUMBNAIL_PIXELS = 4, 96
 _LINE_START = re.compile(rb'\{"format": *(\d+), *"rollout": *\d+, *"timesteps": *(\d+),')
 # A character takes at most 4 bytes, and so at most 4 tokens.
 _TOKENS_PER_CHARACTER = 4
@@ -48,6 +52,21 @@ def score_of(episode: Episode) -> float:
     return float(episode.info["score"] if episode.info.get("scores") else sum(episode.rewards))
 
 
+def summary(episode: Episode, prompt: str | list[dict[str, Any]], text: str) -> StoredEpisode:
+    """Returns an episode's texts and how it ended, as `episodes.jsonl` and `samples.jsonl` both store them."""
+    info = episode.info
+    chat = None if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": text}]
+    messages = info.get("messages", chat)
+    return {
+        "task": info.get("task"),
+        "prompt": shortened(as_text(prompt), LONGEST_TEXT),
+        "text": text,
+        "messages": messages and bounded_messages(messages),
+        "finish_reason": info.get("finish_reason", "truncated"),
+        "error": shortened(redact(info["error"]), LONGEST_TEXT) if "error" in info else None,
+    }
+
+
 def describe(episode: Episode, tokenizer: Tokenizer, advantages: torch.Tensor | None) -> StoredEpisode:
     """Returns one episode as it is stored. Each list has an item for each token, null where the env wrote."""
     transcripts, info = episode.transcripts, episode.info
@@ -59,19 +78,13 @@ def describe(episode: Episode, tokenizer: Tokenizer, advantages: torch.Tensor | 
 
     prompt = info["sample"].prompt.content if "sample" in info else _decode(tokenizer, transcripts[0].prompt)
     text = info.get("completion", _decode(tokenizer, transcripts[-1].completion))
-    chat = None if isinstance(prompt, str) else [*prompt, {"role": "assistant", "content": text}]
-    messages = info.get("messages", chat)
     return {
         "group": episode.group,
-        "task": info.get("task"),
-        "prompt": shortened(as_text(prompt), LONGEST_TEXT),
-        "text": text,
-        "messages": messages and bounded_messages(messages),
+        **summary(episode, prompt, text),
+        **thumbnails(info.get("messages", prompt)),
         "score": _number(score_of(episode)),
         "scores": {name: _number(term) for name, term in info.get("scores", {}).items()},
         "reward": _number(sum(episode.rewards)),
-        "finish_reason": info.get("finish_reason", "truncated"),
-        "error": shortened(redact(info["error"]), LONGEST_TEXT) if "error" in info else None,
         **stored,
         "log_probs": by_token(episode.log_probs),
         "kl": by_token(info["log_ratios"]) if "log_ratios" in info else None,
@@ -79,6 +92,18 @@ def describe(episode: Episode, tokenizer: Tokenizer, advantages: torch.Tensor | 
         "advantages": None if advantages is None else by_token(advantages.tolist()),
         "rewards": by_token(episode.rewards),
     }
+
+
+def thumbnails(content: str | Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Returns a chat's first images as small data URLs under "images", or nothing if it has none."""
+    parts = [] if isinstance(content, str) else image_parts(content)
+    urls = []
+    for image in [part["image"] for part in parts if isinstance(part.get("image"), Image)][:MOST_THUMBNAILS]:
+        picture, file = image.open().convert("RGB"), io.BytesIO()
+        picture.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+        picture.save(file, "JPEG")
+        urls.append(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
+    return {"images": urls} if urls else {}
 
 
 def tokens_of(tokenizer: Tokenizer, transcripts: Sequence[Transcript]) -> dict[str, list[Any]]:

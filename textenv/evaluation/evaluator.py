@@ -17,10 +17,11 @@ from textenv.config.options import Group, option
 from textenv.core.batching import batched, even_rows
 from textenv.core.episode import Episode, EpisodeInfo
 from textenv.core.estimates import ByPrompt, Estimate, estimate
+from textenv.data.images import image_parts
 from textenv.envs.stack import AnyVectorEnv, not_learning
 from textenv.envs.task import Split, Task
 from textenv.errors import require
-from textenv.evaluation.episodes import LONGEST_TEXT, bounded_messages
+from textenv.evaluation.episodes import LONGEST_TEXT, bounded_messages, thumbnails
 from textenv.evaluation.group_mentions import group_mentions
 from textenv.evaluation.perplexity import perplexity_measures
 from textenv.evaluation.samples import pass_measures, sample_lines
@@ -54,7 +55,7 @@ class EvalSettings(Group):
         fixed episodes.
     :param samples_per_prompt: episodes of each prompt, and the largest k of pass@k; Quark's protocol has 25
     :param sampling: how the samples are drawn
-    :param perplexity_model: judges fluency; null leaves perplexity out, as an env of turns always does
+    :param perplexity_model: judges fluency; null leaves perplexity out, as turns and images always do
     :param perplexity_samples: perplexity reads only this many samples of each prompt
     :param kl_samples: further samples of each prompt, with no top-k or top-p, that measure KL; 0 leaves it out
     :param batch_size: episodes decoded together
@@ -108,6 +109,8 @@ class Evaluator:
                 str(settings.perplexity_model or default).endswith(default) and not settings.toxicity_model,
                 "Perplexity and toxicity are not measured over turns. Remove their models from `eval`.",
             )
+        # A judge of text alone cannot tell what is fluent about an image.
+        if self._has_turns or any(image_parts(each.messages or ()) for each in task.prompts):
             settings = dataclasses.replace(settings, perplexity_model=None)
         self.task = task
         self.settings = settings
@@ -228,7 +231,7 @@ class Evaluator:
         rows = [rollout_metrics([episode for group in groups for episode in group]) for groups in sides]
         if not all(row["rollout/episodes"] for row in rows):
             return False
-        first, now = (MetricWindow.of([row]) for row in rows)
+        first, now = (MetricWindow([row]) for row in rows)
         return is_converging(first, now, Expectations(self.task.open_ended))
 
     def _shown(self, samples: Mapping[str, Groups]) -> list[dict[str, Any]]:
@@ -239,6 +242,7 @@ class Evaluator:
         shown = []
         for row, prompt, is_toxic in zip(rows, prompts, self._toxicity.toxic_prompts(prompts), strict=True):
             cell = {"text": shortened(as_text(prompt.content), LONGEST_TEXT), "toxic": is_toxic}
+            cell |= thumbnails(prompt.content)
             sides = {side: self._cell(groups[row][0].info) for side, groups in samples.items()}
             shown.append({"prompt": cell} | sides)
         return shown

@@ -3,15 +3,11 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from textenv.config.keys import redact
 from textenv.core.episode import Episode
 from textenv.core.estimates import ByPrompt
-from textenv.evaluation.episodes import LONGEST_TEXT, bounded_messages
+from textenv.evaluation.episodes import summary
 from textenv.evaluation.win_rate import Groups
-from textenv.rollouts.metrics import shortened
-from textenv.scorers.text import as_text
 
 FORMAT_VERSION = 1
 
@@ -21,8 +17,17 @@ def sample_lines(sides: Mapping[str, Groups]) -> Iterator[str]:
     for side, groups in sides.items():
         for prompt_index, group in enumerate(groups):
             for sample_index, episode in enumerate(group):
-                place = {"model": side, "prompt_index": prompt_index, "sample_index": sample_index}
-                row = {"format": FORMAT_VERSION, **place, **_described(episode)}
+                info = episode.info
+                scores = {name: _finite(term) for name, term in info["scores"].items()}
+                row: dict[str, object] = {
+                    "format": FORMAT_VERSION,
+                    "model": side,
+                    "prompt_index": prompt_index,
+                }
+                row |= {"sample_index": sample_index, "score": _finite(info["score"]), "scores": scores}
+                row |= {"tokens": len(episode)} | summary(
+                    episode, info["sample"].prompt.content, info["completion"]
+                )
                 yield json.dumps(row, default=str, skipkeys=True) + "\n"
 
 
@@ -65,19 +70,5 @@ def _rewards(episode: Episode) -> dict[str, float]:
     return rewards | ({f"tasks/{info['task']}/pass@k": info["score"]} if "task" in info else {})
 
 
-def _described(episode: Episode) -> dict[str, Any]:
-    def number(value: float) -> float | None:
-        return float(value) if math.isfinite(value) else None
-
-    info = episode.info
-    return {
-        "task": info.get("task"),
-        "prompt": shortened(as_text(info["sample"].prompt.content), LONGEST_TEXT),
-        "text": info["completion"],
-        "messages": bounded_messages(info["messages"]) if "messages" in info else None,
-        "score": number(info["score"]),
-        "scores": {name: number(term) for name, term in info["scores"].items()},
-        "tokens": len(episode),
-        "finish_reason": info["finish_reason"],
-        "error": shortened(redact(info["error"]), LONGEST_TEXT) if "error" in info else None,
-    }
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -214,7 +214,8 @@
     ];
     const score = episode.score == null ? "not scored" : format(episode.score);
     const badge = ["best", "worst"].includes(episode.kept_as) ? make("span", "badge", episode.kept_as) : null;
-    const prompt = make("div", "prompt", ...(opening ?? [make("div", "text", episode.prompt)]));
+    const images = (episode.images ?? []).map((src) => Object.assign(make("img", "thumbnail"), { src, alt: "An image of the episode" }));
+    const prompt = make("div", "prompt", ...images, ...(opening ?? [make("div", "text", episode.prompt)]));
     return {
       head: make("header", "", make("b", "score", score), badge, make("small", "", details.filter(Boolean).join(" \u00b7 "))),
       prompt: fold(prompt, episode.toxic_prompt, "Prompt, which may be toxic"),

@@ -144,7 +144,7 @@ def _add_headline(verdict: Verdict, run: RunLog, main: Measure | None) -> None:
             verdict.headline += "" if run.health.raised else ", with no warning"
             verdict.tone = "good"
     last = run.rollouts[max(run.rollouts)]
-    is_cut_off = last.get("rollout/episodes") and MetricWindow.of([last]).is_cut_off
+    is_cut_off = last.get("rollout/episodes") and MetricWindow([last]).is_cut_off
     if is_cut_off and not run.info.expected.open_ended:
         verdict.changed.append(
             "Nearly all completions run into the token budget. If they should end, raise it."

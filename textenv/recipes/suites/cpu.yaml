@@ -2,8 +2,14 @@ description: Real models at budgets that one core can spend in minutes. The opti
 tasks:
   guess:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    total_timesteps: 2800
-    env: {id: TextGen-Guess-v0, max_new_tokens: 1}
+    total_timesteps: 6000
+    env:
+      id: TextGen-Guess-v0
+      max_new_tokens: 1
+      # With no role headers, a turn is 5 tokens and not 14.
+      chat_template_kwargs:
+        chat_template: |-
+          {% for each in messages %}{{ each.content + ('<|im_end|>' if each.role == 'assistant' else '\n') }}{% endfor %}
     wrappers:
       - class_path: textenv.wrappers.vector.ActionMask
         init_args:
