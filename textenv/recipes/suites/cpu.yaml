@@ -2,7 +2,7 @@ description: Real models at budgets that one core can spend in minutes. The opti
 tasks:
   guess:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    total_timesteps: 6000
+    total_timesteps: 8000
     env:
       id: TextGen-Guess-v0
       max_new_tokens: 1
@@ -20,8 +20,8 @@ tasks:
     export_dtype: bf16
     agent:
       n_envs: 64
-      batch_size: 16
-      n_epochs: 2
+      batch_size: 32
+      n_epochs: 1
       trainable_blocks: 4
       learning_rate: 3e-4
       schedule: {decay: linear}
@@ -31,7 +31,7 @@ tasks:
       ppo: {gae_lambda: 1.0}
       # With more kept tokens than there are digits, it would be PPO.
       nlpo: {gae_lambda: 1.0, min_tokens_to_keep: 5}
-      sb3:PPO: {gae_lambda: 1.0, batch_size: 64}
+      sb3:PPO: {gae_lambda: 1.0, batch_size: 128}
       grpo: {group_size: 8}
       rloo: {group_size: 8}
       quark: {not_run: Quark takes only episodes of one turn.}
