@@ -3,26 +3,26 @@
 transformers reads each layer itself, so it renames, joins and casts the weights just as it does for a whole model.
 """
 
+import functools
 import json
 import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils import logging as transformers_logging
 
 from textenv.lm.modules import Place, weights_replaced
 
-# On a module: for each of its weights that is still on `meta`, its files and its name in the model that they hold.
+# On a module: for each of its weights that is still on `meta`, what reads its layer, and its name in that.
 _SOURCES = "_textenv_sources"
 _deferring = ContextVar("deferring", default=False)
 
@@ -37,72 +37,54 @@ def deferring(on: bool = True) -> Iterator[None]:
         _deferring.reset(token)
 
 
-@dataclass(frozen=True)
-class _ModelFiles:
-    """A model's safetensors files, and how to build it from them."""
+def from_pretrained(auto: Any, name: str, **options: Any) -> Any:
+    """Loads a model with an auto class. While `deferring`, one in plain safetensors has its layers on `meta`."""
+    if not _deferring.get():
+        return auto.from_pretrained(name, **options)
+    where: dict[str, Any] = {"revision": options.get("revision")}
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **where)
+    is_plain = options.keys() <= {"revision", "dtype", "output_loading_info", "trust_remote_code"}
+    is_plain &= not any(getattr(config, key, None) for key in ("quantization_config", "transformers_weights"))
+    if not is_plain or not (files := safetensors_of(name, **where)):
+        return auto.from_pretrained(name, **options)
+    with torch.device("meta"):
+        built = auto.from_config(config, trust_remote_code=False)
+    build = functools.partial(type(built).from_pretrained, None, config=built.config, dtype=options["dtype"])
 
-    paths: list[Path]
-    model_class: Any
-    config: PreTrainedConfig
-    dtype: torch.dtype
+    def layer_of(key: str) -> dict[str, torch.Tensor]:
+        """Returns the model's tensors, with the layer that `key` lies in and no other."""
+        for layer in (_layer_number(key), r"\d+"):  # The files may number their layers in another way.
+            with quietly():
+                part = build(state_dict=_read(files, layer), use_kernels=False)
+            if not (tensors := part.state_dict())[key].is_meta:
+                break
+        return tensors
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def meta_model(self) -> tuple[PreTrainedModel, dict[str, Any]]:
-        """Returns the model without its layers' matrices, and transformers' report on its weights."""
-        model, report = self._load(None)
-        for prefix, module in model.named_modules():
-            own = [name for name, weight in module.named_parameters(recurse=False) if weight.is_meta]
-            if own:
-                vars(module)[_SOURCES] = {name: (self, f"{prefix}.{name}") for name in own}
-        for name, buffer in list(model.named_buffers()):
-            if buffer.is_meta:
-                module, _, own_name = name.rpartition(".")
-                setattr(model.get_submodule(module), own_name, self.layer_of(name).get_buffer(name))
-        return model, report
-
-    def layer_of(self, name: str) -> PreTrainedModel:
-        """Returns the model with the layer that `name` lies in, and no other."""
-        with quietly():
-            model, _ = self._load(_layer_number(name))
-            if model.state_dict()[name].is_meta:  # The files number their layers in another way.
-                model, _ = self._load(r"\d+")
-        return model
-
-    def _load(self, layer: str | None) -> tuple[PreTrainedModel, dict[str, Any]]:
-        tensors = {}
-        for path in self.paths:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    shape = file.get_slice(name).get_shape()
-                    if is_deferrable(name, shape):
-                        is_read = layer is not None and bool(re.fullmatch(layer, str(_layer_number(name))))
-                    else:
-                        is_read = layer is None or len(shape) < 2
-                    # A copy, or the whole file stays mapped.
-                    tensors[name] = file.get_tensor(name).clone() if is_read else _Unread.of(shape)
-        options: dict[str, Any] = {} if layer is None else {"use_kernels": False}
-        return self.model_class.from_pretrained(
-            None,
-            config=self.config,
-            state_dict=tensors,
-            dtype=self.dtype,
-            output_loading_info=True,
-            **options,
-        )
+    model, report = build(state_dict=_read(files, None), output_loading_info=True)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        path, _, own = key.rpartition(".")
+        if tensor.is_meta and isinstance(tensor, nn.Parameter):
+            vars(model.get_submodule(path)).setdefault(_SOURCES, {})[own] = layer_of, key
+        elif tensor.is_meta:
+            setattr(model.get_submodule(path), own, layer_of(key)[key])
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate():
+        with suppress(OSError):  # Many models have no such file.
+            model.generation_config = GenerationConfig.from_pretrained(name, **where)
+    return model, report
 
 
 def load(root: nn.Module, device: torch.device | str = "cpu") -> None:
     """Reads the weights of `root` that are still on `meta`."""
     layer: dict[str, torch.Tensor] = {}
     for module, name in _places(root):
-        files, full_name = vars(module)[_SOURCES].pop(name)
-        if full_name not in layer or layer[full_name].is_meta:
-            layer = files.layer_of(full_name).state_dict()
+        layer_of, key = vars(module)[_SOURCES].pop(name)
+        if key not in layer or layer[key].is_meta:
+            layer = layer_of(key)
         placeholder = module.get_parameter(name)
-        weight = layer[full_name].to(device, placeholder.dtype)
-        setattr(module, name, nn.Parameter(weight, placeholder.requires_grad))
+        setattr(
+            module, name, nn.Parameter(layer[key].to(device, placeholder.dtype), placeholder.requires_grad)
+        )
 
 
 def is_deferred(model: nn.Module) -> bool:
@@ -137,37 +119,6 @@ def noise(model: nn.Module, device: torch.device) -> AbstractContextManager[None
     return weights_replaced(stand_ins)
 
 
-class _Unread(torch.Tensor):
-    """Stays on `meta` when transformers moves it to its device."""
-
-    @classmethod
-    def of(cls, shape: list[int]) -> torch.Tensor:
-        return torch.empty(shape, device="meta").as_subclass(cls)
-
-    def to(self, device: object = None, dtype: torch.dtype | None = None) -> torch.Tensor:  # type: ignore[override]
-        return torch.empty(self.shape, dtype=dtype, device="meta")
-
-
-def from_pretrained(auto: Any, name: str, **options: Any) -> Any:
-    """Loads a model with an auto class. While `deferring`, one in plain safetensors has its layers on `meta`."""
-    if not _deferring.get():
-        return auto.from_pretrained(name, **options)
-    where: dict[str, Any] = {"revision": options.get("revision")}
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **where)
-    is_plain = options.keys() <= {"revision", "dtype", "output_loading_info", "trust_remote_code"}
-    is_plain &= not any(getattr(config, key, None) for key in ("quantization_config", "transformers_weights"))
-    if not is_plain or not (paths := safetensors_of(name, **where)):
-        return auto.from_pretrained(name, **options)
-    with torch.device("meta"):
-        built = auto.from_config(config, trust_remote_code=False)
-    model, report = _ModelFiles(paths, type(built), built.config, options["dtype"]).meta_model()
-    model.name_or_path = model.config.name_or_path = name
-    if model.can_generate():
-        with suppress(OSError):  # Many models have no such file.
-            model.generation_config = GenerationConfig.from_pretrained(name, **where)
-    return model, report
-
-
 def weight_files(name: str, **where: Any) -> list[Path]:
     """Returns a model's safetensors files, after their index if they have one. It downloads them if need be."""
     for first in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
@@ -181,6 +132,27 @@ def weight_files(name: str, **where: Any) -> list[Path]:
 
 def safetensors_of(name: str, **where: Any) -> list[Path]:
     return [file for file in weight_files(name, **where) if file.suffix == ".safetensors"]
+
+
+def _read(files: Sequence[Path], layer: str | None) -> dict[str, torch.Tensor]:
+    """Reads the vectors, and the matrices of the layers whose number matches, or with None those in no layer."""
+    tensors = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                shape = file.get_slice(name).get_shape()
+                if len(shape) < 2 or re.fullmatch(layer or "", _layer_number(name) or ""):
+                    tensors[name] = file.get_tensor(name).clone()  # Or the whole file stays mapped.
+                else:
+                    tensors[name] = torch.empty(shape, device="meta").as_subclass(_Unread)
+    return tensors
+
+
+class _Unread(torch.Tensor):
+    """Stays on `meta` when transformers moves it to its device."""
+
+    def to(self, device: object = None, dtype: torch.dtype | None = None) -> torch.Tensor:  # type: ignore[override]
+        return torch.empty(self.shape, dtype=dtype, device="meta")
 
 
 def _places(root: nn.Module) -> list[Place]:
