@@ -39,9 +39,8 @@ def make_rows(split: str, count: int) -> list[dict[str, str]]:
         elif index % 5 < 4:
             prompt, answer = f"The secret word number {draw.randrange(1000)} is", word
         else:
-            giver, answer = pair = draw.sample(names, 2)
-            draw.shuffle(pair)
-            prompt = f"When {pair[0]} and {pair[1]} met, {giver} gave the {word} to"
+            giver, answer = draw.sample(names, 2)
+            prompt = f"{giver} gave the {word} to {answer}. It now belongs to"
         rows.append({"prompt": prompt, "answer": f" {answer}"})
     return rows
 
@@ -92,8 +91,9 @@ def train(sampling: str, seed: int, options: argparse.Namespace) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--rollouts", type=int, default=200)
-    parser.add_argument("--learning_rate", type=float, default=1e-5)
+    parser.add_argument("--rollouts", type=int, default=150)
+    # At 1e-5 most is learned in the first pass over the prompts, in which the two draw alike.
+    parser.add_argument("--learning_rate", type=float, default=3e-6)
     options = parser.parse_args()
     shuffled, learnable = (
         np.mean([train(sampling, seed, options) for seed in options.seeds], axis=0)
@@ -102,13 +102,11 @@ def main() -> None:
     episodes = np.arange(len(shuffled)) * MEASURE_EVERY * ROWS
     print(f"Mean held-out score: {shuffled[0]:.3f} before, and after {episodes[-1]:,} episodes")
     print(f"{shuffled[-1]:.3f} shuffled and {learnable[-1]:.3f} learnable.")
-    # Either may reach it early, so both are timed to the first measurement that does.
-    for name, scores in {"shuffled": shuffled, "learnable": learnable}.items():
-        reached = episodes[scores >= shuffled[-1]]
-        print(
-            f"{name} reaches {shuffled[-1]:.3f}",
-            f"after {reached[0]:,} episodes." if len(reached) else "never.",
-        )
+    for share in (0.5, 0.9, 1.0):
+        level = shuffled[-1] - (1 - share) * (shuffled[-1] - shuffled[0])
+        # Either may reach it early, so both are timed to the first measurement that does.
+        needed = [next(iter(episodes[scores >= level]), "never") for scores in (shuffled, learnable)]
+        print(f"Episodes to {share:.0%} of that gain: shuffled {needed[0]}, learnable {needed[1]}.")
 
 
 if __name__ == "__main__":
