@@ -36,9 +36,7 @@ _FROZEN = "_textenv_frozen"
 _HARMLESS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 # Fields of a `LoraConfig` that are ours to set, or that only describe it.
 _NOT_PASSED_ON = {"r", "lora_alpha", "lora_dropout", "task_type", "base_model_name_or_path", "inference_mode"}
-_READS_NF4 = (
-    "The adapter reads its base's weights, as DoRA does, so they cannot be in nf4. Use weights='bf16'."
-)
+_READS_NF4 = "An adapter that reads its base's weights, as DoRA does, cannot be in nf4. Use weights='bf16'."
 # With one of these, an adapter cannot be merged, or is more than a fixed update to each weight.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -195,11 +193,7 @@ def with_saved_adapter(
         in_blocks = [key for key, shape in saved_shapes(source).items() if deferred.is_deferrable(key, shape)]
         if (changes_base(config) and not skips) or not all("lora_" in key for key in in_blocks):
             deferred.load(model)  # This adapter reads or writes its base's blocks.
-    with (
-        torch.random.fork_rng(devices=[]),
-        warnings.catch_warnings(),
-        deferred.noise(model, torch.device("cpu")),
-    ):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), deferred.noise(model):
         torch.default_generator.manual_seed(0)
         # peft only warns, and goes on with an adapter that does nothing.
         warnings.filterwarnings("error", ".*Found (missing adapter keys|unexpected adapter keys.*lora_)")
@@ -246,9 +240,8 @@ def with_new_adapter(
         "Call peft.get_peft_model yourself, and pass that as the model.",
     )
     saved = [name for name in layers for each in config.modules_to_save or () if f"{each}." in f"{name}."]
-    if (
-        config.use_dora or config.init_lora_weights == "mica" or saved
-    ):  # These begin from the layers' weights.
+    # These begin from the layers' own weights, so no stand-in will do.
+    if config.use_dora or config.init_lora_weights == "mica" or saved:
         require(not any(map(nf4.is_packed, layers.values())), _READS_NF4)
         deferred.load(model, device)
         layers = {}

@@ -13,7 +13,7 @@ from textenv.lm.decode.layers import merges_adapter
 from textenv.lm.forward.in_place import gradients_in_place
 from textenv.lm.forward.linear import MIN_WEIGHTS
 from textenv.lm.forward.tree_attention import TreeMask
-from textenv.lm.load import nf4
+from textenv.lm.load import casting, nf4
 from textenv.lm.load.dtypes import WeightDtype
 from textenv.lm.log_probs import LOGITS_PER_CHUNK
 from textenv.lm.model import LanguageModel
@@ -126,10 +126,11 @@ def _weights(lm: LanguageModel, lora_rank: int | None) -> Iterator[tuple[int, bo
     """Yields each weight's size, and whether it trains, is an adapter's, is a block's linear layer, is the head."""
     layers, experts = lora_targets(lm.model, lm.stacks)
     shapes = {layer.weight: nf4.shape_of(layer) for layer in layers.values()}
+    linear = {each.weight for each in layers.values() if casting.is_dense_linear(each) or nf4.is_packed(each)}
     for name, weight in lm.named_parameters():
         size = shapes.get(weight, weight.shape).numel()
         is_trained = weight.requires_grad and not lora_rank
-        yield size, is_trained, is_added(name), weight in shapes, weight is lm.head.weight
+        yield size, is_trained, is_added(name), weight in linear, weight is lm.head.weight
     if lora_rank:
         for shape in (*shapes.values(), *(weight.shape for weight in experts.values())):
             yield shape[:-2].numel() * lora_rank * sum(shape[-2:]), True, True, True, False

@@ -135,10 +135,6 @@ class MetricWindow:
         # Whether nearly all episodes are free text that the token budget ended.
         self.is_cut_off = self.unfinished >= NEARLY_ALL and self.tokens_per_turn >= FREE_TEXT_TOKENS
 
-    @classmethod
-    def of(cls, rows: Sequence[Row]) -> Self:
-        return cls(rows)
-
     def gain_over(self, earlier: Self) -> float:
         """Returns the rise of the score, in standard errors."""
         variance = self.score_std**2 / self.episodes + earlier.score_std**2 / earlier.episodes

@@ -134,10 +134,8 @@ class Origin:
             for name, ours in model.named_parameters():
                 if name in theirs and ours.dtype == torch.int8:
                     theirs[name] = nf4.packed(stored.get_submodule(name.rpartition(".")[0]), ours.device)
-                is_same = name in skipped or (
-                    name in theirs and torch.equal(ours.cpu(), theirs.pop(name).cpu())
-                )
-                require(is_same, f"its weight {name} is not the one in {self.name}")
+                is_same = name in theirs and torch.equal(ours.cpu(), theirs.pop(name).cpu())
+                require(is_same or name in skipped, f"its weight {name} is not the one in {self.name}")
         self.matched = stamps
         self.sha256 = None
 

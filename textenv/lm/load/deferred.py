@@ -82,9 +82,8 @@ def load(root: nn.Module, device: torch.device | str = "cpu") -> None:
         if key not in layer or layer[key].is_meta:
             layer = layer_of(key)
         placeholder = module.get_parameter(name)
-        setattr(
-            module, name, nn.Parameter(layer[key].to(device, placeholder.dtype), placeholder.requires_grad)
-        )
+        weight = layer[key].to(device, placeholder.dtype)
+        setattr(module, name, nn.Parameter(weight, placeholder.requires_grad))
 
 
 def is_deferred(model: nn.Module) -> bool:
@@ -100,11 +99,7 @@ def left_out(model: nn.Module) -> AbstractContextManager[None]:
     return weights_replaced(dict.fromkeys(_places(model)))
 
 
-def zeros(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
-    return weights_replaced({})
-
-
-def noise(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+def noise(model: nn.Module, device: torch.device | str = "cpu") -> AbstractContextManager[None]:
     """Replaces them by noise, for probes and for peft to place an adapter by. One shape has one set of numbers."""
     drawn: dict[tuple[torch.Size, torch.dtype], nn.Parameter] = {}
     stand_ins = {}
