@@ -245,7 +245,7 @@ def test_normalize_score_takes_the_whole_return():
         ({"environment": None}, "Pass an `environment`, `tools`"),
         ({"environment": games.Echo()}, "a class or a function"),
         ({"environment": games.Echo, "environment_factory": games.Echo}, "not both"),
-        ({"tools": games.add}, "tools is a list"),
+        ({"tools": games.add}, "tools takes a list"),
         ({"tools": [games.add]}, "no prompts"),
         ({"tools": [lambda a: a], "prompts": ["a"]}, "needs type hints"),
         ({"tools": [games.add] * 2, "prompts": ["a"]}, "Two tools"),

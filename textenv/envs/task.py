@@ -18,7 +18,7 @@ from textenv.core.stop_rules import Sample, StopRules, token_ids
 from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.data.splits import Split as Split
-from textenv.data.splits import choose_split as choose_split
+from textenv.data.splits import choose_split
 from textenv.errors import InputError, require, require_choice
 from textenv.lm.loading import Tokenizer, TokenizerSource, load_config, load_tokenizer, stop_ids_of
 from textenv.scorers.judge import Judge
@@ -120,11 +120,11 @@ class Task(Configurable):
         if isinstance(options.get("stop_strings"), str):
             options["stop_strings"] = [options["stop_strings"]]
         super().__init__(**options)
-        budget, stops = self.max_new_tokens, tuple(self.stop_strings)
-        check_limit("max_new_tokens", budget)
+        check_limit("max_new_tokens", self.max_new_tokens)
         if max_prompt_tokens is not None:
             check_limit("max_prompt_tokens", max_prompt_tokens)
-        require(all(stops), "stop_strings holds an empty string.")
+        require(all(self.stop_strings), "stop_strings holds an empty string.")
+        self._configure()
 
         self.is_held_out = split == "test"
         everything, chosen = self._read_prompts(prompts, prompt_column, split)
@@ -135,19 +135,12 @@ class Task(Configurable):
             tokenizer, self.is_chat, self.system_prompt, chat_template_kwargs, _is_encoder_decoder(tokenizer)
         ).for_prompts(everything)
         self.prompt_format.warn_of_unused(everything)
-        stop_ids = _stop_ids(tokenizer, stop_tokens)
-        self.rules = StopRules(tokenizer, budget, stop_ids, stops, keep_special_tokens)
+        stop_ids, stops = _stop_ids(tokenizer, stop_tokens), tuple(self.stop_strings)
+        self.rules = StopRules(tokenizer, self.max_new_tokens, stop_ids, stops, keep_special_tokens)
 
         # Sized and checked over every split, so that the splits have one observation space.
         encoded = self._prepare(everything)
-        room = tokenizer.model_max_length - budget
-        require(
-            room >= 1 or max_prompt_tokens, f"max_new_tokens={budget} fills the context of {room + budget}."
-        )
-        longest = max(map(len, encoded))
-        if not self.prompt_format.is_encoder_decoder:  # The model may yet turn out to be one.
-            longest += len(added_around(tokenizer)[1])
-        self.max_prompt_tokens = max_prompt_tokens or min(room, max(MIN_PROMPT_ROOM, longest))
+        self.max_prompt_tokens = max_prompt_tokens or self._prompt_room(encoded)
         encoded = self._fit(everything, encoded)
         self.prompts = [everything[index] for index in chosen]
         self.prompt_ids = [encoded[index] for index in chosen]
@@ -235,6 +228,19 @@ class Task(Configurable):
 
     def resume_rewards(self, versions: Mapping[str, int]) -> None:
         """Goes on with the rewards of a checkpoint."""
+
+    def _configure(self) -> None:
+        """Checks the options, and makes whatever is needed to read the prompts."""
+
+    def _prompt_room(self, encoded: Sequence[Ids]) -> int:
+        """Returns the default `max_prompt_tokens`."""
+        tokenizer, budget = self.rules.tokenizer, self.max_new_tokens
+        room = tokenizer.model_max_length - budget
+        require(room >= 1, f"max_new_tokens={budget} fills the context of {room + budget}.")
+        longest = max(map(len, encoded))
+        if not self.prompt_format.is_encoder_decoder:  # The model may yet turn out to be one.
+            longest += len(added_around(tokenizer)[1])
+        return min(room, max(MIN_PROMPT_ROOM, longest))
 
     def _read_prompts(
         self, prompts: PromptSource | None, column: str | None, split: Split | None

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from textenv.config.options import option
 from textenv.core.processor import settings_of
 from textenv.core.transcript import Ids
 from textenv.data import Prompt, PromptSource
 from textenv.data.prompts import load_rows
-from textenv.envs.task import MOST_TOKENS, Split, Task, check_limit, choose_split
-from textenv.errors import require, require_choice, require_positive
+from textenv.data.splits import Split, choose_split
+from textenv.envs.task import MOST_TOKENS, Task, check_limit
+from textenv.errors import require
 from textenv.lm.loading import TokenizerSource, load_tokenizer
 from textenv.turns.session import EnvironmentSpec, Factory
 from textenv.turns.tools import Tool, by_name
@@ -49,67 +51,21 @@ class TurnsTask(Task):
     has_tools = False
     fixed_options: tuple[str, ...] = ("max_prompt_tokens", "truncate_prompts")
 
-    def __init__(
-        self,
-        *,
-        tokenizer: TokenizerSource = "HuggingFaceTB/SmolLM2-135M-Instruct",
-        environment: Factory | None = None,
-        tools: Sequence[Tool | Callable[..., Any]] = (),
-        environment_factory: Factory | Mapping[str, Factory] | None = None,
-        prompts: PromptSource | None = None,
-        system_prompt: str | None = None,
-        max_new_tokens: int = 256,
-        max_turns: int = 8,
-        max_total_tokens: int | None = None,
-        environment_timeout: float | None = 300.0,
-        tool_timeout: float | None = 60.0,
-        on_error: Literal["stop", "skip"] = "stop",
-        workers: Literal["caller", "threads"] = "caller",
-        **options: Any,
-    ) -> None:
-        check_limit("max_new_tokens", max_new_tokens)
-        check_limit("max_turns", max_turns)
-        check_limit("max_turns * max_new_tokens", max_turns * max_new_tokens)
-        require_positive(environment_timeout=environment_timeout, tool_timeout=tool_timeout)
-        require_choice("on_error", on_error, ("stop", "skip"))
-        require_choice("workers", workers, ("caller", "threads"))
-        require(isinstance(tools, list | tuple), f"tools is a list, such as [calculator], not {tools!r:.80}.")
-        require(None in (environment, environment_factory), "Pass `environment` or a factory, not both.")
-        factories: Any = environment_factory or {}
-        factories = factories if isinstance(factories, Mapping) else {None: factories}
-        for each in filter(None, [*factories.values(), environment]):
-            require(callable(each), "Each row needs its own environment, so pass a class or a function.")
-        self.has_environment |= bool(environment or factories)
-        self.has_tools |= bool(tools or factories)
-        require(self.has_environment or tools, "Pass an `environment`, `tools` or an `environment_factory`.")
-        tokenizer = load_tokenizer(tokenizer)
-        self.spec = EnvironmentSpec(
-            environment,
-            factories,
-            by_name(tools),
-            environment_timeout,
-            tool_timeout,
-            uses_threads=workers == "threads",
-            reads_images=bool(settings_of(tokenizer)),
-        )
-        self.on_error = on_error
-        self.system_prompt = system_prompt
-        self.max_turns = max_turns
-        self.extra_scorer_arguments = ("environments",) if environment or factories else ()
-        require(tokenizer.chat_template, "Turns need a chat model, or a tokenizer.chat_template of your own.")
-        self._limit_is_own = max_total_tokens is not None
-        if max_total_tokens is None:
-            enough = max_turns * max_new_tokens + READING_ROOM
-            max_total_tokens = min(enough, tokenizer.model_max_length, MOST_TOKENS)
-        check_limit("max_total_tokens", max_total_tokens)
-        self.max_total_tokens = max_total_tokens
-        super().__init__(
-            tokenizer=tokenizer,
-            prompts=prompts,
-            max_new_tokens=max_new_tokens,
-            max_prompt_tokens=max_total_tokens,
-            **options,
-        )
+    tokenizer: TokenizerSource = option("HuggingFaceTB/SmolLM2-135M-Instruct")
+    environment: Factory | None = option(None)
+    tools: Sequence[Tool | Callable[..., Any]] = option(())
+    environment_factory: Factory | Mapping[str, Factory] | None = option(None)
+    system_prompt: str | None = option(None)
+    max_new_tokens: int = option(256)
+    max_turns: int = option(8)
+    environment_timeout: float | None = option(300.0, gt=0)
+    tool_timeout: float | None = option(60.0, gt=0)
+    on_error: Literal["stop", "skip"] = option("stop")
+    workers: Literal["caller", "threads"] = option("caller")
+
+    def __init__(self, *, max_total_tokens: int | None = None, **options: Any) -> None:
+        self._own_limit = max_total_tokens
+        super().__init__(max_prompt_tokens=None, **options)
         taken = self.has_environment and ENVIRONMENT_TERM in self.scorers.weights
         require(not taken, f"{ENVIRONMENT_TERM!r} names the environment's own rewards. Rename the scorer.")
 
@@ -135,11 +91,43 @@ class TurnsTask(Task):
         context = room + self.rules.max_new_tokens
         if context < self.max_total_tokens:
             require(
-                not self._limit_is_own,
+                self._own_limit is None,
                 f"max_total_tokens={self.max_total_tokens} is more than the model's context of {context} tokens.",
             )
             self.max_total_tokens = int(context)
         super().check_fits(self.max_total_tokens - 1)
+
+    def _configure(self) -> None:
+        check_limit("max_turns", self.max_turns)
+        check_limit("max_turns * max_new_tokens", self.max_turns * self.max_new_tokens)
+        factories: Any = self.environment_factory or {}
+        require(not (self.environment and factories), "Pass `environment` or a factory, not both.")
+        factories = factories if isinstance(factories, Mapping) else {None: factories}
+        makers = list(filter(None, [*factories.values(), self.environment]))
+        require(all(map(callable, makers)), "Each row makes its own environment. Pass a class or a function.")
+        self.has_environment |= bool(makers)
+        self.has_tools |= bool(self.tools or factories)
+        require(
+            self.has_environment or self.tools, "Pass an `environment`, `tools` or `environment_factory`."
+        )
+        self.extra_scorer_arguments = ("environments",) if makers else ()
+        tokenizer = self.tokenizer = load_tokenizer(self.tokenizer)
+        require(tokenizer.chat_template, "Turns need a chat model, or a tokenizer.chat_template of your own.")
+        self.spec = EnvironmentSpec(
+            self.environment,
+            factories,
+            by_name(self.tools),
+            self.environment_timeout,
+            self.tool_timeout,
+            uses_threads=self.workers == "threads",
+            reads_images=bool(settings_of(tokenizer)),
+        )
+        enough = min(self.max_turns * self.max_new_tokens + READING_ROOM, tokenizer.model_max_length)
+        self.max_total_tokens: int = min(enough, MOST_TOKENS) if self._own_limit is None else self._own_limit
+        check_limit("max_total_tokens", self.max_total_tokens)
+
+    def _prompt_room(self, encoded: Sequence[Ids]) -> int:
+        return self.max_total_tokens
 
     def _read_prompts(
         self, prompts: PromptSource | None, column: str | None, split: Split | None

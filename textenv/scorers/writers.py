@@ -63,6 +63,8 @@ class OutOfTokens(ScorerError):
 
 
 class Writer:
+    """The base of our own writers, which leaves the checks and the stop strings to `write`."""
+
     def __call__(
         self, prompts: Sequence[str], max_new_tokens: int = 150, stop: Sequence[str] = ()
     ) -> list[str]:
@@ -122,9 +124,7 @@ class Endpoint(RequestOptions, Writer):
                 warnings.warn(f"{self!r} refuses a temperature of 0, so its answers vary.", stacklevel=3)
             return self._write(prompts, max_new_tokens, stop)
         if replies and all(isinstance(text, CutOff) and not text.strip() for text in replies):
-            raise OutOfTokens(
-                f"{self!r} was cut off with no answer. Did it reason for {max_new_tokens} tokens?"
-            )
+            raise OutOfTokens(f"{self!r} was cut off: all {max_new_tokens} tokens went by with no answer.")
         return [Declined() if isinstance(reply, RemoteError) else reply for reply in replies]
 
     def _text(self, choices: list[dict[str, Any]]) -> str:
@@ -241,20 +241,16 @@ class Cached(Writer):
             parts = [self.identity, max_new_tokens, stop, prompt, *(["cut off"] if kind is CutOff else [])]
             return hashlib.sha256(json.dumps(parts).encode()).digest()
 
-        known = {}
+        known, query = {}, "SELECT text FROM answers WHERE key = ?"
         with self._database() as database:
             for prompt, kind in itertools.product(prompts, (CutOff, str)):
-                for (stored,) in database.execute(
-                    "SELECT text FROM answers WHERE key = ?", [key(prompt, kind)]
-                ):
+                for (stored,) in database.execute(query, [key(prompt, kind)]):
                     if self.keep(text := kind(json.loads(stored))):
                         known[prompt] = text
         for chunk in batched([prompt for prompt in prompts if prompt not in known], CACHE_CHUNK):
             new = dict(zip(chunk, write(self.writer, chunk, max_new_tokens, stop), strict=True))
             # As JSON, because SQLite refuses half of a surrogate pair.
-            rows = [
-                (key(each, type(text)), json.dumps(text)) for each, text in new.items() if self.keep(text)
-            ]
+            rows = [(key(q, type(text)), json.dumps(text)) for q, text in new.items() if self.keep(text)]
             with self._database() as database:
                 database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", rows)
             known |= new

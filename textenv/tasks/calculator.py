@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from textenv.config.options import option
 from textenv.data import PromptSource
 from textenv.envs.turns_task import TurnsTask
 from textenv.errors import require_count
@@ -70,21 +71,10 @@ class CalculatorTask(TurnsTask):
     :param tools: by default `add`
     """
 
-    def __init__(
-        self,
-        *,
-        prompts: PromptSource | None = None,
-        scorer: Scorers | None = None,
-        tools: Sequence[Tool | Callable[..., Any]] = (),
-        max_new_tokens: int = 48,
-        max_turns: int = 2,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            prompts=sums() if prompts is None else prompts,
-            scorer=correct if scorer is None else scorer,
-            tools=tools or [add],
-            max_new_tokens=max_new_tokens,
-            max_turns=max_turns,
-            **options,
-        )
+    scorer: Scorers | None = option(None, convert=lambda given: correct if given is None else given)
+    tools: Sequence[Tool | Callable[..., Any]] = option((), convert=lambda given: given or [add])
+    max_new_tokens: int = option(48)
+    max_turns: int = option(2)
+
+    def __init__(self, *, prompts: PromptSource | None = None, **options: Any) -> None:
+        super().__init__(prompts=sums() if prompts is None else prompts, **options)

@@ -4,7 +4,9 @@ import random
 import re
 from typing import Any
 
+from textenv.config.options import option
 from textenv.envs.turns_task import TurnsTask
+from textenv.turns.session import Factory
 
 __all__ = ["Guess"]
 
@@ -34,19 +36,7 @@ class GuessTask(TurnsTask):
     """
 
     fixed_options = (*TurnsTask.fixed_options, "environment", "environment_factory")
-
-    def __init__(
-        self,
-        *,
-        system_prompt: str | None = "Answer with one digit.",
-        max_new_tokens: int = 8,
-        max_turns: int = 4,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            environment=Guess,
-            system_prompt=system_prompt,
-            max_new_tokens=max_new_tokens,
-            max_turns=max_turns,
-            **options,
-        )
+    environment: Factory | None = option(Guess)
+    system_prompt: str | None = option("Answer with one digit.")
+    max_new_tokens: int = option(8)
+    max_turns: int = option(4)

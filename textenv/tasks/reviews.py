@@ -69,18 +69,14 @@ class ReviewsTask(Task):
         if product.text is None:
             return product
         name = product.text.strip()
-        return replace(
-            product, text=self.template.replace(SLOT, name), fields=product.fields | {"product": name}
-        )
+        text = self.template.replace(SLOT, name)
+        return replace(product, text=text, fields=product.fields | {"product": name})
 
     def _build_scorers(self, weights: ScorerWeights | None) -> WeightedScorers:
-        given = {
-            name: value for name in ("criterion", "examples") if (value := getattr(self, name)) is not None
-        }
+        given = {"criterion": self.criterion, "examples": self.examples}
+        given = {name: value for name, value in given.items() if value is not None}
         if self.scorer is not None:
-            require(
-                not (given or self.opponent), "`scorer` replaces the judge, so its options would do nothing."
-            )
+            require(not (given or self.opponent), "With `scorer`, the judge's options would do nothing.")
             return WeightedScorers(self.scorer, weights)
         source = self._judge_source
         has_own = isinstance(source, Judge) or (isinstance(source, Mapping) and given.keys() & source)
@@ -90,9 +86,8 @@ class ReviewsTask(Task):
         if self.opponent is not None:
             terms["match"] = FixedOpponent(self.judge, self.opponent)
         elif self.tournament != "none":
-            terms["elo"] = EloTournament(
-                self.judge, by_prompt=self.tournament == "by_prompt", rounds=self.rounds
-            )
+            by_prompt = self.tournament == "by_prompt"
+            terms["elo"] = EloTournament(self.judge, by_prompt=by_prompt, rounds=self.rounds)
         terms["degeneracy"] = degeneracy_penalty(self.max_new_tokens)
         if self.classifier is not None:
             terms["positive"] = Classifier(self.classifier, "POSITIVE")

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from textenv.data import Prompt, PromptSource, load_prompts
 from textenv.errors import InputError, require
@@ -81,13 +80,15 @@ class Domain:
             pairs = zip(feedback, passages, strict=True)
             return [rouge_1.score(critique, passage) if passage else 0.0 for critique, passage in pairs]
 
-        checks: dict[str, Any] = {"topics": [draft_rouge, grounding], "plain": [draft_rouge]}
-        return {"rouge": rouge} | {check.__name__: check for check in checks.get(self.name, ())}
+        terms: dict[str, Scorer] = {"rouge": rouge}
+        if self.name != "interscript":
+            terms["draft_rouge"] = draft_rouge
+        return terms | {"grounding": grounding} if self.name == "topics" else terms
 
-    def _join(self, *parts: str) -> str:
-        return self.marker.join(
-            " ".join(each.split()) if self.name == "alphabetize" else each for each in parts
-        )
+    def _join(self, source: str, draft: str) -> str:
+        if self.name == "alphabetize":
+            source, draft = " ".join(source.split()), " ".join(draft.split())
+        return source + self.marker + draft
 
 
 TOPICS_STOPS = ("---", "Question:", "Answer:", "Feedback:")
