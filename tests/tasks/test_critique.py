@@ -10,8 +10,7 @@ from textenv import InputError, ScorerError
 from textenv.cli import main
 from textenv.scorers.writers import Declined, Endpoint, LocalModel
 from textenv.tasks.alphabetize import word_lists
-from textenv.tasks.critique import as_writer, editor_examples, warm_start
-from textenv.tasks.critique.domains import apply_edit
+from textenv.tasks.critique import apply_edit, as_writer, editor_examples, warm_start
 
 TOPIC = {"text": "a b c d\n\nQuestion: Which {x}?\n\nAnswer: e", "summary": ["x y z", "a b c"]}
 SCRIPT = {"text": "Goal: g Steps: 1. a 2. b 3. c", "summary": "Remove 2"}
