@@ -49,6 +49,7 @@ class TurnsTask(Task):
     # Whether the user's own code opens the episodes, and pays rewards of its own.
     has_environment = False
     has_tools = False
+    max_total_tokens: int
     fixed_options: tuple[str, ...] = ("max_prompt_tokens", "truncate_prompts")
 
     tokenizer: TokenizerSource = option("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -123,7 +124,7 @@ class TurnsTask(Task):
             reads_images=bool(settings_of(tokenizer)),
         )
         enough = min(self.max_turns * self.max_new_tokens + READING_ROOM, tokenizer.model_max_length)
-        self.max_total_tokens: int = min(enough, MOST_TOKENS) if self._own_limit is None else self._own_limit
+        self.max_total_tokens = min(enough, MOST_TOKENS) if self._own_limit is None else self._own_limit
         check_limit("max_total_tokens", self.max_total_tokens)
 
     def _prompt_room(self, encoded: Sequence[Ids]) -> int:

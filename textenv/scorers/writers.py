@@ -241,16 +241,19 @@ class Cached(Writer):
             parts = [self.identity, max_new_tokens, stop, prompt, *(["cut off"] if kind is CutOff else [])]
             return hashlib.sha256(json.dumps(parts).encode()).digest()
 
-        known, query = {}, "SELECT text FROM answers WHERE key = ?"
+        known: dict[str, str] = {}
+        kinds: list[type[str]] = [CutOff, str]
+        query = "SELECT text FROM answers WHERE key = ?"
         with self._database() as database:
-            for prompt, kind in itertools.product(prompts, (CutOff, str)):
+            for prompt, kind in itertools.product(prompts, kinds):
                 for (stored,) in database.execute(query, [key(prompt, kind)]):
                     if self.keep(text := kind(json.loads(stored))):
                         known[prompt] = text
         for chunk in batched([prompt for prompt in prompts if prompt not in known], CACHE_CHUNK):
             new = dict(zip(chunk, write(self.writer, chunk, max_new_tokens, stop), strict=True))
+            kept = [(prompt, text) for prompt, text in new.items() if self.keep(text)]
             # As JSON, because SQLite refuses half of a surrogate pair.
-            rows = [(key(q, type(text)), json.dumps(text)) for q, text in new.items() if self.keep(text)]
+            rows = [(key(prompt, type(text)), json.dumps(text)) for prompt, text in kept]
             with self._database() as database:
                 database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", rows)
             known |= new
