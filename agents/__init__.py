@@ -1,6 +1,8 @@
 """Reinforcement-learning algorithms for language models, with Stable-Baselines3's interface."""
 
 from textenv.agents.a2c import A2C
+from textenv.agents.agent import Agent
+from textenv.agents.aim import AllEpisodes
 from textenv.agents.critic import Critic
 from textenv.agents.distill import Distill
 from textenv.agents.grpo import GRPO
@@ -23,6 +25,8 @@ __all__ = [
     "PPO",
     "RLOO",
     "Adam",
+    "Agent",
+    "AllEpisodes",
     "Critic",
     "Distill",
     "LoRA",

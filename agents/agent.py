@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import time
 from abc import abstractmethod
 from collections import deque
@@ -12,12 +13,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 
 from textenv import distributed
 from textenv.agents import stock_callbacks
+from textenv.agents.aim import AllEpisodes
 from textenv.agents.saving import SavableAgent
 from textenv.core.episode import Episode
 from textenv.core.stopwatch import take_seconds, timed
@@ -53,6 +55,14 @@ class Agent(SavableAgent):
     @abstractmethod
     def train(self, rollout: Rollout) -> None:
         """Learns from one rollout."""
+
+    def aim(self, episodes: AllEpisodes) -> torch.Tensor:
+        """Declares the policy that `textenv check-algorithm` holds this algorithm to. Training never calls it.
+
+        It returns the advantage that each episode or token is meant to get, with unlimited samples. The policy is
+        the one that those advantages no longer move: by default, the best for the reward less the KL penalty.
+        """
+        return episodes.returns
 
     @distributed.failing_together()
     def learn(
@@ -196,8 +206,11 @@ class Agent(SavableAgent):
         self.start_time = time.time_ns()
         if not self._custom_logger:
             self.logger.close()
-            if distributed.rank() == 0:
-                folder = None if self.tensorboard_log is None else str(self.tensorboard_log)
+            if distributed.rank() == 0 and self.tensorboard_log is None:
+                # SB3's own logger would make an empty folder in the temporary directory.
+                self._logger = Logger(None, [HumanOutputFormat(sys.stdout)] if self.verbose else [])
+            elif distributed.rank() == 0:
+                folder = str(self.tensorboard_log)
                 self._logger = configure_logger(self.verbose, folder, tb_log_name, reset_num_timesteps)
         callback = self._init_callback(callback)
         if progress_bar and distributed.rank() == 0:

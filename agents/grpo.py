@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 
 from textenv.agents import losses
+from textenv.agents.aim import AllEpisodes
 from textenv.agents.groups import GroupPolicyGradient
 from textenv.agents.policy_gradient import Outputs, zero_without_advantage
 from textenv.config.options import option
@@ -47,6 +48,21 @@ class GRPO(GroupPolicyGradient):
         self.record_tokens("train/policy_gradient_loss", loss, batch.mask)
         self.record_tokens("train/clip_fraction", now.ratio > cap, batch.mask)
         return loss
+
+    def aim(self, episodes: AllEpisodes) -> torch.Tensor:
+        """Scaling divides by the spread of a small group, and the "grpo" loss by an episode's length."""
+        task = episodes.centered(episodes.rewards.sum(1))
+        if self.scale_rewards:
+            groups = episodes.groups(episodes.rewards.sum(1), self.group_size)
+            others = groups.isfinite().sum(2) - 1
+            centered = (groups - groups.nanmean(2, keepdim=True)).nan_to_num()
+            std = (centered.square().sum(2) / others.clamp(min=1)).sqrt()
+            # An episode is part of its own baseline, which shrinks the KL term by this divisor.
+            task = torch.where(std > 1e-6, centered[:, :, 0] / std, 0).mean(1) / (others / (others + 1)).mean(
+                1
+            )
+        advantages = task[:, None] + episodes.centered(losses.returns_to_go(episodes.kl_rewards))
+        return advantages / episodes.mask.sum(1, keepdim=True) if self.loss_type == "grpo" else advantages
 
     def token_weights(self, batch: Rollout) -> torch.Tensor:
         if self.loss_type == "grpo":

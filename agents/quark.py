@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from textenv import distributed
 from textenv.agents import losses
 from textenv.agents.agent import Agent
+from textenv.agents.aim import AllEpisodes
 from textenv.config.options import option
 from textenv.core.batching import batched
 from textenv.core.episode import Episode
@@ -136,6 +137,17 @@ class Quark(Agent):
         self.logger.record("train/kl_coef", self.kl_coef)
         self.logger.record("train/ent_coef", self.ent_coef)
 
+    def aim(self, episodes: AllEpisodes) -> torch.Tensor:
+        """The best quantile fills with the best episodes, so the loss is minimised on those, and nowhere else."""
+        scores = episodes.rewards.sum(1)
+        best = scores == scores.max()
+        has_best_prompt = episodes.prompts[:, None] == episodes.prompts[best]
+        agrees = (episodes.tokens[:, None] == episodes.tokens[best]).cumprod(2) * has_best_prompt[:, :, None]
+        is_best_token = agrees.any(1)
+        is_best_context = torch.cat([has_best_prompt.any(1, keepdim=True), is_best_token[:, :-1]], dim=1)
+        penalties = episodes.kl_rewards - self.ent_coef * episodes.log_probs
+        return is_best_token / episodes.log_probs.exp() + is_best_context * penalties
+
     def terms(self, episodes: list[Transcript]) -> torch.Tensor:
         """Negative log-likelihood, KL and entropy, [tokens, 3], of episodes that begin with a reward token."""
         lm, reference = self.policy.lm, self.reference_lm
@@ -242,6 +254,7 @@ class Quark(Agent):
         )
         is_one_turn = env.rules.max_turns == 1
         require(is_one_turn, "Quark takes only episodes of one turn. For several, use PPO, NLPO or GRPO.")
+        require(not env.image_prompt, "Quark takes no images. Use PPO, NLPO or GRPO.")
         explored = rollout_size(env, self.n_episodes)
         require(
             explored >= self.n_quantiles,

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import gymnasium as gym
+import numpy as np
 import torch
 from stable_baselines3.common.utils import get_system_info
 
@@ -35,6 +36,9 @@ from textenv.training.files import PathLike
 
 class SavableAgent(BaseAgent):
     """Adds SB3's `save`, `load` and `set_parameters`, on checkpoints of our own format."""
+
+    # An algorithm's own attributes that checkpoints hold. Each is plain data, or has a `state_dict`.
+    checkpointed: tuple[str, ...] = ()
 
     def save(  # type: ignore[override]
         self,
@@ -188,7 +192,7 @@ class SavableAgent(BaseAgent):
         state.copy_into(trained, {name: given[name] for name in trained})
 
     def training_state(self) -> tuple[dict[str, Any], state.Tensors]:
-        """Returns the JSON values and tensors that training has changed. An algorithm adds its own."""
+        """Returns the JSON values and tensors that training has changed."""
         values, tensors = self.learner.training_state()
         values |= self.source.state_dict()
         values |= {
@@ -198,6 +202,10 @@ class SavableAgent(BaseAgent):
             "notes": self.notes,
             "random": self.random.bit_generator.state,
         }
+        if self.checkpointed:
+            values["checkpointed"] = {
+                name: _state_of(name, getattr(self, name)) for name in self.checkpointed
+            }
         streams = {"rollouts": self._generator.get_state(), "predictions": self.policy.generator.get_state()}
         return values, tensors | state.under(f"random/{self.device.type}", streams)
 
@@ -214,6 +222,35 @@ class SavableAgent(BaseAgent):
             self._generator.set_state(streams["rollouts"])
             self.policy.generator.set_state(streams["predictions"])
         self.source.load_state_dict(values)
+        for name in self.checkpointed:
+            require(name in values.get("checkpointed", ()), f"The checkpoint was saved without {name!r}.")
+            saved, own = values["checkpointed"][name], getattr(self, name, None)
+            if isinstance(own, torch.optim.Optimizer):  # JSON has made text of its keys.
+                saved["state"] = {int(key): each for key, each in saved["state"].items()}
+            if hasattr(own, "load_state_dict"):
+                own.load_state_dict(saved)
+            else:
+                setattr(self, name, saved)
+
+
+def _state_of(name: str, value: Any) -> Any:
+    if isinstance(value, torch.optim.Optimizer):
+        return value.state_dict()
+    return _plain_data(name, value.state_dict() if hasattr(value, "state_dict") else value)
+
+
+def _plain_data(name: str, value: Any) -> Any:
+    """Copies nested data, and refuses what would not come back from a checkpoint as it is."""
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain_data(name, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_data(name, each) for each in value]
+    require(
+        isinstance(value, torch.Tensor | np.ndarray | np.generic | str | int | float | None),
+        f"The checkpointed {name!r} holds a {type(value).__name__}. Use numbers, text, tensors, lists and dicts with "
+        "text for keys, or give it a state_dict and a load_state_dict.",
+    )
+    return value
 
 
 def _check_changes(path: PathLike, saved: dict[str, Any], changed: dict[str, Any], folder: Path) -> None:

@@ -30,17 +30,18 @@ MOST_COMPLETIONS = 100_000
 Distribution = dict[Transcript, float]
 
 
-def make_tokenizer() -> transformers.PreTrainedTokenizerFast:
-    core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(WORDS)}, unk_token="<eos>"))
+def make_tokenizer(words: Sequence[str] = WORDS) -> transformers.PreTrainedTokenizerFast:
+    core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="<eos>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
 
 
-def make_model(seed: int = 0) -> transformers.GPT2LMHeadModel:
-    """A tiny random GPT-2 over this task's words, to start from."""
+def make_model(seed: int = 0, **changes: Any) -> transformers.GPT2LMHeadModel:
+    """A tiny random GPT-2 over this task's words, to start from. `changes` are to its config."""
     sizes: dict[str, Any] = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16}
     tokens: dict[str, Any] = {"vocab_size": len(WORDS), "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(**sizes, **tokens, initializer_range=0.1, tie_word_embeddings=False)
+    weights: dict[str, Any] = {"initializer_range": 0.1, "tie_word_embeddings": False}
+    config = transformers.GPT2Config(**sizes | tokens | weights | changes)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return transformers.GPT2LMHeadModel(config).eval()
