@@ -48,8 +48,8 @@ def write_small_model(pairs: list[Pair], folder: str) -> None:
         tokenizer_object=core._tokenizer, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
     ).save_pretrained(folder)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = tf.LlamaConfig.from_dict(sizes | {"vocab_size": 1024, "bos_token_id": None, "eos_token_id": 0})
     torch.manual_seed(0)
-    config = tf.LlamaConfig(vocab_size=1024, bos_token_id=None, eos_token_id=0, **sizes)
     tf.LlamaForCausalLM(config).save_pretrained(folder)
 
 

@@ -13,7 +13,7 @@ import yaml
 from textenv import InputError
 from textenv.cli import config, main, train
 from textenv.cli.parser import CommandLine
-from textenv.config.variables import expand_environment
+from textenv.config.keys import expand_environment
 
 KEY = "made-up key's value"
 SCORER = """

@@ -21,6 +21,7 @@ def settings(key):
         ["proxy", "-H", f"X-Api-Key: {key}"],
         {"env": {"environment": {"init_args": {"headers": {"Authorization": f"Bearer {key}"}}}}},
         {"tools": [{"init_args": {"server": {"args": ["--secret", key]}}}]},
+        {"env": {"program": ["node", "agent.js", "--api-key", key]}},
         {"server": {"env": {"HF_TOKEN": key}}},
         {"init_args": {"api_key": key}},
         {"prompts": f"https://127.0.0.1/rows.csv?token={key}"},

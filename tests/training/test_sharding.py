@@ -22,7 +22,7 @@ from textenv.errors import InputError
 from textenv.lm.load import deferred
 from textenv.lm.model import LanguageModel
 from textenv.lm.sharding import is_sharded, local
-from textenv.training import tensor_files
+from textenv.training import checkpoint
 
 FIXTURE = Path(__file__).parents[1] / "releases/format3/sharded.zip"
 EPISODE = Transcript.of((tiny.A, tiny.B), (tiny.C, tiny.A, tiny.EOS))
@@ -69,7 +69,7 @@ def experts():
 
 
 def whole_run():
-    tensor_files.BYTES_PER_SHARD = 2**12
+    checkpoint.BYTES_PER_SHARD = 2**12
     with WholeMatrices() as counter:
         tiny.agent(envs(), "deep", sharding="full", **OPTIONS).learn(1).save("deep")
         agent = PPO.load("deep.zip", envs(), device="cpu", sharding="full")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from textenv.config import kinds
-from textenv.config.variables import expand_environment
+from textenv.config.keys import expand_environment
 from textenv.errors import InputError, require, unknown
 
 ALGORITHMS = {name.lower(): name for name in ("PPO", "A2C", "GRPO", "RLOO", "NLPO", "Quark", "Distill")}

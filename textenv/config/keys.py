@@ -1,13 +1,20 @@
-"""Finds API keys in URLs, headers and commands, and hides them in whatever is stored, printed or shown."""
+"""API keys in URLs, headers and commands.
+
+A `${NAME}` is filled from the environment when it is used, so that a key is never stored. A literal key is hidden
+in whatever is stored, printed or shown.
+"""
 
 import logging
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote, unquote
+
+from textenv.errors import require
 
 HIDDEN = "[key]"
 # A shorter value would match ordinary words and numbers.
@@ -34,8 +41,9 @@ _IN_COMMAND = [
 ]
 _URL = re.compile("|".join(_IN_URL), re.IGNORECASE)
 _COMMAND = re.compile("|".join(_IN_URL + _IN_COMMAND), re.IGNORECASE)
+_ENVIRONMENT_VARIABLE = re.compile(r"\$\{(\w+)\}")
 # The settings that say how to reach a server. In others, `key` and `eos_token` are ordinary names.
-_SERVER_SETTING = re.compile(r"(.*_)?(url|server|command|headers)", re.IGNORECASE)
+_SERVER_SETTING = re.compile(r"(.*_)?(url|server|command|program|headers)", re.IGNORECASE)
 _ALWAYS_A_KEY = re.compile(
     r"(.*[-_])?(api[-_]?key|(api|access|auth)[-_]?token|secret|password|authorization)", re.IGNORECASE
 )
@@ -60,6 +68,32 @@ def unlogged() -> Iterator[None]:
 def is_key_name(name: object) -> bool:
     """Returns whether a header, query parameter, flag or environment variable of this name holds a key."""
     return bool(re.fullmatch(_NAME, str(name), re.IGNORECASE))
+
+
+def expand_environment(value: Any, name: str = "", is_for_server: bool = False) -> Any:
+    """Returns a copy of the settings with each `${NAME}` of a URL, header, command or key filled in.
+
+    A `class_path` and its arguments are left alone, since they are expanded when it is built.
+    """
+
+    def look_up(found: re.Match[str]) -> str:
+        require(
+            os.environ.get(found[1]), f"{name} needs the environment variable {found[1]}, which is not set."
+        )
+        return os.environ[found[1]]
+
+    is_for_server = is_for_server or bool(_SERVER_SETTING.fullmatch(name))
+    if isinstance(value, dict) and "class_path" not in value:
+        return {key: expand_environment(item, str(key), is_for_server) for key, item in value.items()}
+    if isinstance(value, list) and is_for_server:
+        return [_ENVIRONMENT_VARIABLE.sub(look_up, word) if isinstance(word, str) else word for word in value]
+    if not (isinstance(value, str) and _ENVIRONMENT_VARIABLE.search(value)):
+        return value
+    if name in ("server", "program") and " " in value.strip():
+        # Split first, so that a value with a space or a quote stays one word.
+        return expand_environment(shlex.split(value), name)
+    is_expanded = is_for_server or is_key_name(name) or re.fullmatch(r"\w+://\S+", value)
+    return _ENVIRONMENT_VARIABLE.sub(look_up, value) if is_expanded else value
 
 
 def find_keys(value: object) -> list[str]:

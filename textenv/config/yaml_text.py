@@ -1,15 +1,23 @@
-"""Reads and writes the YAML of settings. No key may repeat, and unquoted values keep their spelling."""
+"""Reads and writes the YAML of settings. No key may repeat, and unquoted values keep their spelling.
+
+A `{{ name }}` is filled from the file's `globals` block. Nothing is evaluated.
+"""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
-from textenv.errors import InputError, require
+from textenv.errors import InputError, require, unknown
 
 # Aliases can make a few lines stand for more values than memory holds.
 MAX_VALUES = 5_000_000
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d{1,3})?$", re.ASCII)
+_WRITTEN = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
+# Private-use characters, which YAML reads as plain text. It would take the braces for a mapping.
+_MARKED = re.compile("\ue000(\\w+)\ue001")
+_HAS_GLOBALS = re.compile(r"^globals\s*:", re.MULTILINE)
 
 
 class Unquoted(str):
@@ -61,8 +69,46 @@ def load(text: str, name: str) -> Any:
         raise InputError(f"Cannot read {name}: {problem}.{advice}") from error
 
 
+def load_with_variables(text: str, origin: str, flags: Mapping[str, str]) -> tuple[Any, list[str]]:
+    """Returns the settings in a YAML text, and its variables' names. `flags` override the variables' values."""
+    if not _HAS_GLOBALS.search(text):
+        return load(text, origin), []
+    settings = load(_WRITTEN.sub("\ue000\\1\ue001", text), origin)
+    declared = settings.pop("globals", None)
+    declared = {} if is_null(declared) else declared
+    require(isinstance(declared, dict), "`globals` must hold variables as `name: value` lines.")
+    values: dict[str, Any] = {}
+    for name, value in declared.items():
+        if name not in flags:
+            values[name] = _filled(value, values)
+        elif isinstance(value, list | dict):
+            values[name] = load(flags[name], f"--{name}")
+        else:  # The flag is read as it would be in the default's place, in quotes or not.
+            values[name] = flags[name] if type(value) is str else Unquoted(flags[name])
+    return _filled(settings, values), list(values)
+
+
 def dump(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _filled(value: Any, values: Mapping[str, Any]) -> Any:
+    def look_up(found: re.Match[str]) -> Any:
+        if found[1] not in values:
+            raise unknown("variable", found[1], values)
+        require(not is_null(values[found[1]]), f"The variable {found[1]!r} has no value. Give --{found[1]}.")
+        return values[found[1]]
+
+    if isinstance(value, dict):
+        return {_filled(key, values): _filled(item, values) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_filled(item, values) for item in value]
+    if not isinstance(value, str):
+        return value
+    whole = _MARKED.fullmatch(value)
+    if whole:
+        return look_up(whole)
+    return _MARKED.sub(lambda found: str(look_up(found)), value) if _MARKED.search(value) else value
 
 
 def _checked_size(node: yaml.Node, name: str, sizes: dict[int, int]) -> int:

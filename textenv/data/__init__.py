@@ -1,7 +1,6 @@
 """Reads users' files. Knows nothing of tokenizers or models, and imports neither torch nor pandas."""
 
-from textenv.data.demonstrations import load_demonstrations, load_texts
-from textenv.data.pairs import load_pairs
+from textenv.data.answers import load_demonstrations, load_pairs, load_texts
 from textenv.data.prompts import PromptSource, load_prompts
 from textenv.data.records import Demonstration, Loaded, Pair, Prompt
 from textenv.data.rows import read_rows

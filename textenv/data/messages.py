@@ -24,6 +24,7 @@ ROLES = {
 SHAREGPT_ROLES = ROLES | dict.fromkeys(("tool", "observation", "function_response"), "tool")
 BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking", "tool_responses", "tools")
 MEDIA = re.compile(r"(?:input_)?(image|audio|video|file)(?:s|_url)?")
+USABLE_PARTS = "A message's content may have text parts and, outside the model's own turns, image parts."
 Content = str | Messages
 
 # The columns that go to a chat template beside the messages.
@@ -87,9 +88,8 @@ def content_text(content: Any) -> str:
 
 
 def says_something(message: Message) -> bool:
-    return bool(message_text(message).strip() or image_parts([message])) or any(
-        message.get(key) for key in BESIDE_CONTENT
-    )
+    has_content = message_text(message).strip() or image_parts([message])
+    return bool(has_content) or any(message.get(key) for key in BESIDE_CONTENT)
 
 
 def unless_plain(answer: Messages) -> Messages | None:
@@ -124,10 +124,7 @@ def _check_content(message: Message, where: str) -> None:
     kinds += [key for holder in (message, *([] if is_result else others)) for key in holder if holder[key]]
     for kind in kinds:
         if (media := MEDIA.fullmatch(str(kind))) and not (is_result and media[1] == "file"):
-            usable = (
-                "A message's content may have text parts and, outside the model's own turns, image parts."
-            )
-            raise InputError(f"{where} holds {media[1]} content ({kind!r}). {usable}")
+            raise InputError(f"{where} holds {media[1]} content ({kind!r}). {USABLE_PARTS}")
     if content is None:
         is_valid = any(message.get(key) for key in BESIDE_CONTENT)
     elif _is_parts(content) and not is_result:

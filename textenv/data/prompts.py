@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from textenv.data import columns, images, messages, pairs, records
+from textenv.data import columns, images, messages, records
+from textenv.data.answers import is_transcript, read_pairs
 from textenv.data.columns import Table, cell, resolve
 from textenv.data.layouts import Layout
 from textenv.data.messages import checked, is_turn_list, text_of
@@ -79,7 +80,7 @@ def read_prompts(table: Table, column: str | None, may_be_empty: bool = False) -
         is_paired = len(table.usual_prompts()) != 1 and _has_paired_dialogues(table)
         found = table.sides[0] if is_paired else table.find_prompts()
     if found in table.sides and column is None:
-        results = [_prompt_of_pair(pair) for pair in pairs.read_pairs(table)]
+        results = [_prompt_of_pair(pair) for pair in read_pairs(table)]
     else:
         layout = Layout(table, found, is_named=column is not None)
         results = [_to_prompt(row, layout, origin, may_be_empty) for origin, row in table.rows]
@@ -91,7 +92,7 @@ def read_prompts(table: Table, column: str | None, may_be_empty: bool = False) -
 
 def _has_paired_dialogues(table: Table) -> bool:
     cells = (cell(row, column) for column in table.sides[:1] for row in table.records)
-    return bool(table.holding(list, *table.sides[:1])) or any(map(pairs.is_transcript, cells))
+    return bool(table.holding(list, *table.sides[:1])) or any(map(is_transcript, cells))
 
 
 def _prompt_of_pair(pair: Pair | str) -> Prompt | str:

@@ -1,26 +1,32 @@
 """Turns any source into rows, each with the place it came from. Gives no meaning to what a row holds."""
 
-import functools
 import glob
-import itertools
+import io
 import json
 import os
 import re
+import tempfile
+import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from pathlib import Path
 from typing import Any, TypeAlias
 
-from textenv.data import files, hub_formats
-from textenv.data.hub_formats import Rows
-from textenv.data.messages import is_message
+from textenv.data import files
+from textenv.data.messages import TEMPLATE_COLUMNS, is_chat, is_message
 from textenv.data.spreadsheets import read_table
 from textenv.errors import InputError, require
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+Rows = Iterator[tuple[str, Any]]
+
 # What marks a header, or a row, where no column is named.
 PROMPT_COLUMNS = ("prompt", "prompt.text", "text", "question", "messages", "instruction")
 EXTENSIONS = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+SAVED_MARKS = ("dataset_dict.json", "dataset_info.json")
+NOT_DATA = re.compile(r"(^|/)(\.|__)|(readme|licen[cs]e)[^/]*$|dataset_infos?\.json$", re.IGNORECASE)
 NOT_SPACE = re.compile(r"\S")
+ARROW_JSON = "arrow.json"
 
 
 def read_rows(source: Source, expected: Collection[str] = PROMPT_COLUMNS) -> Rows:
@@ -39,7 +45,7 @@ def read_rows(source: Source, expected: Collection[str] = PROMPT_COLUMNS) -> Row
     elif not isinstance(source, Iterable) or isinstance(source, bytes | Set) or hasattr(source, "columns"):
         raise InputError(f"Expected a file name, a list or a Dataset, but got {type(source).__name__}.")
     elif hasattr(source, "features"):
-        rows = hub_formats.read_dataset(source)
+        rows = _read_dataset(source)
     else:
         rows = ((f"row {number}", row) for number, row in enumerate(source, 1))
     is_list = isinstance(source, Sequence) and not isinstance(source, str)
@@ -58,25 +64,97 @@ def is_blank(value: object) -> bool:
 
 def _read_path(name: str, expected: Collection[str]) -> Rows:
     """Reads a file, a folder or a pattern."""
-    read_file = functools.partial(_read_file, expected=expected)
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
-        return hub_formats.read_folder(name, EXTENSIONS, read_file)
+        return _with_split_column(_folder_splits(Path(path), expected), name)
     is_pattern = "*" in name and not os.path.exists(path)  # noqa: PTH110
     matches = sorted(glob.glob(path, recursive=True)) if is_pattern else []  # noqa: PTH207
-    return itertools.chain.from_iterable(map(read_file, matches or [name]))
+    return _read_files(matches or [name], expected)
 
 
-def _read_file(name: str, expected: Collection[str]) -> Rows:
-    path, extension = files.locate(name), files.extension(name)
+def _read_files(names: Iterable[str], expected: Collection[str]) -> Rows:
     known = ", ".join(EXTENSIONS)
-    require(extension in EXTENSIONS, f"{name}: unknown extension. Use one of {known}, with or without .gz.")
-    if extension == ".parquet":
-        return hub_formats.read_parquet(files.read_bytes(path, name), name)
-    text = files.read_text(path, name)
-    if extension in (".csv", ".tsv"):
-        return read_table(text, name, expected)
-    return _read_json(text, name, expected) if extension == ".json" else _read_lines(text, name)
+    for name in names:
+        path, extension = files.locate(name), files.extension(name)
+        require(
+            extension in EXTENSIONS, f"{name}: unknown extension. Use one of {known}, with or without .gz."
+        )
+        if extension == ".parquet":
+            yield from _read_parquet(files.read_bytes(path, name), name)
+        elif extension in (".csv", ".tsv"):
+            yield from read_table(files.read_text(path, name), name, expected)
+        elif extension == ".json":
+            yield from _read_json(files.read_text(path, name), name, expected)
+        else:
+            yield from _read_lines(files.read_text(path, name), name)
+
+
+def _folder_splits(folder: Path, expected: Collection[str]) -> dict[str, Rows]:
+    """Returns the rows of each split in a folder of shards, or in one that `save_to_disk` wrote."""
+    is_saved = any((folder / mark).is_file() for mark in SAVED_MARKS) and any(folder.rglob("*.arrow"))
+    shards = _data_files(folder, "*")
+    if len(shards) != 1 or _data_files(folder, "data/*"):
+        shards = _data_files(folder, "**/*")
+    if not is_saved:
+        require(shards, f"{folder} is a folder, with 0 data files.")
+        listed = ", ".join(str(Path(shard).relative_to(folder)) for shard in shards)
+        require(
+            len(set(map(files.extension, shards))) == 1,
+            f"{folder} is a folder of several formats, with {len(shards)} data files. Name one: {listed:.200}.",
+        )
+        if (
+            len(shards) == 1
+        ):  # A data set is often one file, a licence and a README, and that needs no library.
+            return {"train": _read_files(shards, expected)}
+    try:
+        import datasets
+
+        if is_saved:
+            # The format that it was saved with may hide columns, or make tensors of them.
+            saved = datasets.load_from_disk(str(folder.resolve())).with_format(None)
+            if not isinstance(saved, Mapping):
+                return {"train": _read_dataset(saved, f"{folder}, ")}
+            return {split: _read_dataset(rows, f"{folder / split}, ") for split, rows in saved.items()}
+        # Only the names: its own readers would turn `007` into 7 and `NA` into None, and copy all to a cache.
+        with tempfile.TemporaryDirectory() as cache:
+            # An absolute path, so that it is never taken for a name on the Hub.
+            found = datasets.load_dataset_builder(str(folder.resolve()), cache_dir=cache).config.data_files
+    except ImportError as error:
+        raise InputError(f"{folder} has several files. Name one, or run: pip install datasets") from error
+    except Exception as error:  # Its errors, Arrow's and YAML's have no narrower common base.
+        raise InputError(f"{folder}: `datasets` cannot read this folder: {error}") from error
+    ours = {Path(shard).resolve(): shard for shard in shards}
+    splits = {
+        str(split): [ours[path] for name in names if (path := Path(name).resolve()) in ours]
+        for split, names in found.items()
+    }
+    if unused := sorted(set(shards).difference(*splits.values())):
+        warnings.warn(f"{folder}: in no split, and so not read: {', '.join(unused):.300}.", stacklevel=2)
+    return {split: _read_files(names, expected) for split, names in splits.items()}
+
+
+def _data_files(folder: Path, pattern: str) -> list[str]:
+    paths = (path for path in folder.glob(pattern) if files.extension(path.name) in EXTENSIONS)
+    return sorted(str(path) for path in paths if not NOT_DATA.search(path.relative_to(folder).as_posix()))
+
+
+def _with_split_column(splits: dict[str, Rows], name: str) -> Rows:
+    advice = "To read one split, name its folder, or its files, as in data/SPLIT-*."
+    if len(splits) == 1:
+        yield from next(iter(splits.values()))
+        return
+    # Only `train` is trained on, and only `test` is held out. Without either, all would be used alike.
+    require("train" in splits, f"{name} has the splits {', '.join(splits)}, and none is 'train'. {advice}")
+    for split, rows in splits.items():
+        if split not in ("train", "validation", "test"):
+            warnings.warn(f"{name}: the split {split!r} is not read. {advice}", stacklevel=2)
+            continue
+        label = "test" if split == "validation" and "test" not in splits else split
+        for origin, row in rows:
+            if not isinstance(row, Mapping):
+                yield origin, {"text" if isinstance(row, str) else "messages": row, "split": label}
+            elif any(value not in (None, "") for value in row.values()):
+                yield origin, {**row, "split": label}
 
 
 def _read_lines(text: str, name: str) -> Rows:
@@ -146,3 +224,62 @@ def _is_wrapper(value: Any, expected: Collection[str]) -> bool:
     has_nested = any(isinstance(item, list | dict) for item in value.values())
     has_chat = any(isinstance(item, list) and item and is_message(item[0]) for item in value.values())
     return has_nested and not has_chat and wanted.isdisjoint(key.casefold() for key in value)
+
+
+def _read_dataset(dataset: Iterable[Any], prefix: str = "") -> Rows:
+    for number, row in enumerate(dataset, 1):
+        yield f"{prefix}row {number}", _without_padding(row) if isinstance(row, dict) else row
+
+
+def _read_parquet(data: bytes, name: str) -> Rows:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise InputError(f"{name}: Parquet needs pyarrow. Run: pip install pyarrow") from error
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        files.check_file_size(sum(group.total_byte_size for group in groups), name)
+        limit = files.MAX_LINES
+        require(file.metadata.num_rows <= limit, f"{name} is over the limit of {limit:,} rows.")
+        schema = pyarrow.struct(file.schema_arrow)
+        has_json = ARROW_JSON in str(schema)
+        size = number = 0
+        for batch in file.iter_batches(batch_size=256, use_threads=False):
+            size += batch.nbytes  # The metadata counts a repeated value only once.
+            files.check_file_size(size, name)
+            for row in batch.to_pylist():
+                number += 1
+                origin = f"{name}, row {number}"
+                files.check_row(row, origin)
+                yield origin, _without_padding(_decoded(row, schema) if has_json else row)
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError, json.JSONDecodeError) as error:
+        raise InputError(f"{name}: broken Parquet: {error}") from error
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of no one shape, such as messages and tools, as JSON text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == ARROW_JSON:
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and kind.num_fields:
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+    return value
+
+
+def _without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives an object its neighbours' keys, as nulls. A template would show one tool another's arguments."""
+    return {
+        key: _without_nulls(value) if key in TEMPLATE_COLUMNS or is_chat(value) else value
+        for key, value in row.items()
+    }
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = ("content",) if "role" in value else ()
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None or key in kept}

@@ -83,17 +83,15 @@ def _records(text: str, name: str, delimiter: str, start: int = 1, spaced: bool 
 
 
 def _find_header(text: str, name: str, expected: Collection[str]) -> Record | None:
-    declared = re.match(r'"?sep=(.)"?\n', text)  # Excel's way to state the delimiter.
-    start = 2 if declared else 1
     samples: list[list[Record]] = []
     for delimiter in DELIMITERS:
         samples.append([])
         with suppress(InputError):  # The wrong delimiter makes sound quotes look broken.
-            samples[-1].extend(islice(_records(text, name, delimiter, start), HEADER_SEARCH_ROWS))
+            samples[-1].extend(islice(_records(text, name, delimiter), HEADER_SEARCH_ROWS))
     wanted = {column.casefold() for column in expected}
     named = _topmost(_header_by_name(sample, wanted) for sample in samples)
     header = named or _topmost(map(_header_by_shape, samples))
-    header = header or next(_records(text, name, NO_DELIMITER, start), None)
+    header = header or next(_records(text, name, NO_DELIMITER), None)
     if header is None:
         return None
     # Taking a row of data for the header would lose that row unnoticed.

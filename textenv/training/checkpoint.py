@@ -7,13 +7,15 @@ model/                the model that training started from, and its tokenizer, a
 adapter/              with LoRA, the adapter that training started from
 critic/               the network that `critic.model` named
 
-Those of `sft` and `train-reward` hold only the values and the tensors.
+A supervised trainer's holds only the values and the tensors. Neither writing nor reading needs room for all tensors.
 """
 
+import functools
 import itertools
 import json
 import os
 import re
+import shutil
 import tempfile
 import warnings
 import zipfile
@@ -23,36 +25,53 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from textenv import distributed, migrations
 from textenv.errors import InputError, require, require_count
 from textenv.lm.load.untrusted import check_names_no_code
-from textenv.training import tensor_files
+from textenv.lm.sharding import is_sharded, unsharded
 from textenv.training.files import PathLike, atomically
+from textenv.training.state import LazyTensors, Tensors
 
 FORMAT_VERSION = 3
+WHOLE = "tensors.safetensors"
+SHARDS = "shards/"
+INDEX = f"{SHARDS}index.json"
+# A shard is larger only if a single tensor is.
+BYTES_PER_SHARD = 2**27
+_MALFORMED = (KeyError, ValueError, EOFError, TypeError, NotImplementedError, RecursionError)
+_DAMAGED = (zipfile.BadZipFile, zlib.error, SafetensorError, FileNotFoundError, *_MALFORMED)
 
 
 class Checkpoint(NamedTuple):
     values: dict[str, Any]
-    tensors: dict[str, torch.Tensor]
+    tensors: Tensors
     folder: Path
 
 
 def write(
     path: PathLike,
     values: dict[str, Any],
-    tensors: dict[str, torch.Tensor],
-    save_models: Callable[[Path], None] = lambda folder: None,
+    tensors: Tensors,
+    save_models: Callable[[Path], None] | None = None,
 ) -> None:
     """Writes a checkpoint. Every process calls it, but only the first writes and calls `save_models`."""
     distributed.barrier()
     if distributed.rank() == 0:
-        _write(zip_path(path), values, tensors, save_models)
-    else:
-        tensor_files.send(tensors)
+        with atomically(zip_path(path)) as archive:
+            contents = archive.with_name("contents")
+            _write_values(values, contents)
+            if save_models:
+                save_models(contents)
+            _write_tensors(tensors, contents)
+            _move_into_zip(contents, archive)
+    else:  # The others send their rows of each tensor.
+        for names in _tensor_files(tensors).values():
+            distributed.barrier()
+            for name in names:
+                unsharded(tensors[name])
     distributed.barrier()
 
 
@@ -72,15 +91,15 @@ def read(path: PathLike) -> Iterator[Checkpoint]:
                 if sum(part.file_size for part in archive.infolist()) > 20 * source.stat().st_size:
                     raise ValueError("it unpacks to over 20 times its size")
                 values = migrations.upgrade_checkpoint(values)
-                tensors = tensor_files.unpack(archive, Path(scratch))
+                tensors = _unpack(archive, Path(scratch))
                 check_names_no_code(Path(scratch))
-        except (zipfile.BadZipFile, SafetensorError, FileNotFoundError, *_MALFORMED) as error:
+        except _DAMAGED as error:
             raise InputError(f"{source} is damaged, or is not a textenv checkpoint: {error}") from error
         require(
             version <= FORMAT_VERSION,
             f"{source} has the newer format {version}; this textenv reads up to {FORMAT_VERSION}. Upgrade textenv.",
         )
-        yield Checkpoint(values, cast(dict[str, torch.Tensor], tensors), Path(scratch))
+        yield Checkpoint(values, tensors, Path(scratch))
 
 
 def values_of(path: Path) -> dict[str, Any]:
@@ -94,14 +113,14 @@ def is_damaged(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is not None or "format" not in json.loads(archive.read("textenv.json"))
-    except (zipfile.BadZipFile, FileNotFoundError, *_MALFORMED):
+    except _DAMAGED:
         return True
 
 
 class CheckpointFolder:
     """Holds `step_N.zip` files.
 
-    :param every: rollouts, or for `sft` and `train-reward` optimiser steps, between checkpoints. With None,
+    :param every: rollouts, or a supervised trainer's optimiser steps, between checkpoints. With None,
         only the end of a run saves.
     :param keep: remove all but this many of the newest; None keeps all
     """
@@ -155,35 +174,75 @@ class CheckpointFolder:
                 old.unlink()
 
 
-_MALFORMED = (KeyError, ValueError, EOFError, TypeError, NotImplementedError, RecursionError, zlib.error)
-
-
-def _write(
-    target: Path,
-    values: dict[str, Any],
-    tensors: dict[str, torch.Tensor],
-    save_models: Callable[[Path], None],
-) -> None:
-    try:
-        header = json.dumps({"format": FORMAT_VERSION, **values}, indent=1)
-    except TypeError as error:
-        raise InputError(f"A setting or a `state_dict` holds what a checkpoint cannot: {error}.") from error
-    with atomically(target) as archive_path:
-        contents = archive_path.with_name("contents")
-        contents.mkdir()
-        save_models(contents)
-        (contents / "textenv.json").write_text(header, encoding="utf-8")
-        tensor_files.write(tensors, contents)
-        with archive_path.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for part in sorted(filter(Path.is_file, contents.rglob("*"))):
-                    archive.write(part, part.relative_to(contents))
-                    part.unlink()
-            file.flush()
-            os.fsync(file.fileno())
-
-
 def zip_path(path: PathLike) -> Path:
     # SB3 also takes an open file.
     require(isinstance(path, str | os.PathLike), f"A checkpoint needs a path, not a {type(path).__name__}.")
     return Path(path) if Path(path).suffix == ".zip" else Path(f"{os.fspath(path)}.zip")
+
+
+def _write_values(values: dict[str, Any], folder: Path) -> None:
+    try:
+        text = json.dumps({"format": FORMAT_VERSION, **values}, indent=1)
+    except TypeError as error:
+        raise InputError(f"A setting or a `state_dict` holds what a checkpoint cannot: {error}.") from error
+    (folder / SHARDS).mkdir(parents=True)
+    (folder / "textenv.json").write_text(text, encoding="utf-8")
+
+
+def _write_tensors(tensors: Tensors, folder: Path) -> None:
+    files = _tensor_files(tensors)
+    for file, names in files.items():
+        distributed.barrier()
+        save_file({name: unsharded(tensors[name]).cpu().contiguous() for name in names}, folder / file)
+    if WHOLE not in files:
+        (folder / INDEX).write_text(json.dumps(files, indent=1), encoding="utf-8")
+
+
+def _move_into_zip(folder: Path, target: Path) -> None:
+    with target.open("wb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for part in sorted(filter(Path.is_file, folder.rglob("*"))):
+                archive.write(part, part.relative_to(folder))
+                part.unlink()
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _tensor_files(tensors: Tensors) -> dict[str, list[str]]:
+    """Assigns the names to files. Every process must come to the same ones, so only sharded tensors count."""
+    if not any(map(is_sharded, tensors.values())):
+        return {WHOLE: list(tensors)}
+    groups: list[list[str]] = [[]]
+    total = 0
+    for name, tensor in tensors.items():
+        size = tensor.numel() * tensor.element_size() if is_sharded(tensor) else 0
+        if total and size and total + size > BYTES_PER_SHARD:
+            groups.append([])
+            total = 0
+        groups[-1].append(name)
+        total += size
+    return {f"{SHARDS}{number:05d}.safetensors": names for number, names in enumerate(groups, 1)}
+
+
+def _unpack(archive: zipfile.ZipFile, folder: Path) -> Tensors:
+    """Unpacks all but the shards, which are checked now and unpacked one at a time. `archive` must stay open."""
+    members = archive.namelist()
+    archive.extractall(folder, [name for name in members if name != WHOLE and not name.startswith(SHARDS)])
+
+    @functools.lru_cache(maxsize=1)
+    def unpacked(file: str) -> str:
+        shutil.rmtree(folder / SHARDS, ignore_errors=True)
+        return archive.extract(file, folder)
+
+    def read(file: str, name: str) -> Any:
+        with safe_open(unpacked(file), "pt") as opened:
+            return opened.get_tensor(name)
+
+    tensors = LazyTensors()
+    for file, listed in dict(json.loads(archive.read(INDEX)) if INDEX in members else {WHOLE: None}).items():
+        with safe_open(unpacked(file), "pt") as opened:
+            names = opened.keys()
+        if listed is not None and set(listed) != set(names):
+            raise ValueError(f"{file} does not hold the tensors that its index lists")
+        tensors.update({name: functools.partial(read, file, name) for name in names})
+    return cast(Tensors, tensors)

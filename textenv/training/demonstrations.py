@@ -1,7 +1,7 @@
 """Texts to imitate, as the ids that an episode with that text would have, and their loss."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,8 @@ from textenv.data import Demonstration, Prompt
 from textenv.errors import require
 from textenv.lm.log_probs import token_log_probs
 from textenv.lm.model import LanguageModel
+
+AS_RENDERED = "They are learned as rendered. To change that, set chat_template_kwargs or another template."
 
 
 def encode_answers(
@@ -83,25 +85,17 @@ def _goes_on(earlier: Prompt, later: Prompt) -> bool:
 
 
 def _warn_of_template(examples: Sequence[Demonstration], answers: Sequence[Answer]) -> None:
-    def warn(found: list[bool], fault: str, advice: str) -> None:
-        if any(found):
-            first = examples[found.index(True)].prompt.origin
-            warnings.warn(
-                f"{sum(found)} of {len(found)} answers {fault}, first at {first}. {advice}", stacklevel=4
-            )
+    def warn(is_faulty: Callable[[Answer], bool], fault: str, advice: str = AS_RENDERED) -> None:
+        found = [example for example, answer in zip(examples, answers, strict=True) if is_faulty(answer)]
+        if found:
+            share = f"{len(found)} of {len(examples)} answers"
+            warnings.warn(f"{share} {fault}, first at {found[0].prompt.origin}. {advice}", stacklevel=4)
 
-    as_rendered = (
-        "They are learned as rendered. To change that, set chat_template_kwargs or another template."
-    )
     as_text = "Those are learned as plain text. Give each message its own fields."
-    warn([each.spells_turn for each in answers], "spell tokens that end or begin a turn", as_text)
-    warn(
-        [not each.is_whole for each in answers], "lose their reasoning, tool calls or other text", as_rendered
-    )
-    lacks_start = [each.start < len(each.asked) for each in answers]
-    warn(
-        lacks_start, "are rendered without the end of the generation prompt, such as its <think>", as_rendered
-    )
+    lacks_start = "are rendered without the end of the generation prompt, such as its <think>"
+    warn(lambda answer: answer.spells_turn, "spell tokens that end or begin a turn", as_text)
+    warn(lambda answer: not answer.is_whole, "lose their reasoning, tool calls or other text")
+    warn(lambda answer: answer.start < len(answer.asked), lacks_start)
 
 
 def encode_texts(

@@ -1,4 +1,4 @@
-"""The options and the export that reinforcement learning, `sft` and `train-reward` share."""
+"""The options and the export that reinforcement learning and the supervised trainers share."""
 
 import functools
 import itertools
@@ -85,10 +85,6 @@ def _as_lora(value: Any) -> LoRA | None:
     return value if isinstance(value, LoRA | None) else LoRA.of(value)
 
 
-def _absolute(folder: str | None) -> str | None:
-    return folder and str(Path(folder).absolute())
-
-
 class Trainable(Configurable, ABC):
     """The base of every agent and trainer. A `Learner` reads these at each step.
 
@@ -129,7 +125,9 @@ class Trainable(Configurable, ABC):
     max_grad_norm: float = option(1.0, gt=0)
     seed: int | None = option(None, ge=0, frozen=True)
     device: torch.device = option("auto", frozen=True, convert=pick_device)
-    tensorboard_log: PathLike | None = option(None, convert=_absolute)
+    tensorboard_log: PathLike | None = option(
+        None, convert=lambda folder: folder and str(Path(folder).absolute())
+    )
 
     network: Network
     optimizer: Optimizer

@@ -1,7 +1,9 @@
 """Turns an agent's parts into JSON values and named tensors, and back."""
 
 import dataclasses
+from collections import UserDict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import PurePath
 from typing import Any, cast
 
@@ -11,12 +13,19 @@ from torch import nn
 
 from textenv.config.options import options_of
 from textenv.data import Demonstration
+from textenv.data.images import is_image, read_image
 from textenv.errors import require
 from textenv.lm.sharding import laid_out_like, release_gathered
-from textenv.training.tensor_files import LazyTensors
 
 Tensors = dict[str, torch.Tensor]
 NOT_SETTINGS = ("model", "env", "tokenizer", "device", "n_envs", "sharding", "engine", "max_lag")
+
+
+class LazyTensors(UserDict[str, Any]):
+    """Holds a function for each name. It reads a tensor each time that it is asked for, and keeps none."""
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.data[name]()
 
 
 def settings_of(agent: object) -> tuple[dict[str, Any], list[str]]:
@@ -56,10 +65,11 @@ def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
 
 
 def from_under(prefix: str, tensors: Tensors) -> Tensors:
-    if isinstance(tensors, LazyTensors):
-        return cast(Tensors, LazyTensors(from_under(prefix, tensors.data)))
     start = f"{prefix}/"
-    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+    readers = {
+        name.removeprefix(start): partial(tensors.get, name) for name in tensors if name.startswith(start)
+    }
+    return cast(Tensors, LazyTensors(readers))
 
 
 def take_tensors(value: Any, tensors: Tensors) -> Any:
@@ -90,13 +100,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, nn.Module):  # A critic's start, which the checkpoint holds as a folder.
         return type(value).__name__
     if isinstance(value, Demonstration):
-        return plain(
-            {
-                **value.prompt.fields,
-                "prompt": value.prompt.content,
-                "completion": value.messages or value.answer,
-            }
-        )
+        row = {"prompt": value.prompt.content, "completion": value.messages or value.answer}
+        return plain(value.prompt.fields | row)
+    if is_image(value):
+        return read_image(value, "An option").data_url()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
