@@ -101,5 +101,7 @@ def test_a_bad_image_is_refused_with_its_row(image, cause, monkeypatch):
 def test_images_must_fill_their_places():
     with pytest.raises(InputError, match="places for 2"):
         load_prompts([{"prompt": "<image> or <image>?", "images": [picture(0)]}])
+    with pytest.raises(InputError, match="no place"):
+        load_prompts([{"prompt": [ask(picture(0))], "image": picture(1)}])
     with pytest.raises(InputError, match="holds image"):
         load_demonstrations([[ask("draw"), ask(picture(0), role="assistant")]])

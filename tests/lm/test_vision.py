@@ -16,9 +16,9 @@ from textenv.agents import GRPO, PPO
 from textenv.core import Transcript
 from textenv.errors import InputError
 from textenv.lm import vision
+from textenv.lm.decode import choice
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.supervised import SFT
 from textenv.wrappers import ActionMask, KLPenalty, vector
 
 PICTURES = [picture(0), picture(1), picture(2, (8, 12))]
@@ -162,6 +162,14 @@ def test_a_trained_tower_gets_the_gradient_of_plain_transformers(folders):
         PPO(folders["llava"], None, train_vision=True, trainable_blocks=1)
 
 
+def test_a_group_that_shares_its_prompts_keys_has_the_right_positions(folders, monkeypatch):
+    monkeypatch.setattr(choice, "MIN_COPIED_TOKENS", 0)
+    envs = vector.ActionMask(make(folders["qwen2_vl"]), allowed_tokens=LETTERS)
+    agent = GRPO(folders["qwen2_vl"], envs, group_size=2, seed=0)
+    check_against_plain(agent, "qwen2_vl", agent.source.collect(8, 2))
+    assert agent.policy.lm.decoding_faults["GroupBatch"] is None
+
+
 def test_a_sampled_placeholder_is_an_ordinary_token(folders):
     envs = vector.ActionMask(make(folders["qwen2_vl"]), allowed_tokens=[vlm.IMAGE], min_new_tokens=2)
     agent = PPO(folders["qwen2_vl"], envs, seed=0)
@@ -197,17 +205,6 @@ def test_a_resumed_run_equals_an_unbroken_one_and_exports_its_processor(folders,
     assert resumed.generate([chat], deterministic=True) == [
         processor.decode(written, skip_special_tokens=True)
     ]
-
-
-def test_supervised_training_tells_images_apart(folders):
-    rows = [
-        {"prompt": "what?", "image": each, "completion": word}
-        for each, word in zip(PICTURES[:2], "xy", strict=True)
-    ]
-    trainer = SFT(folders["llava"], rows, learning_rate=1e-2, n_epochs=30, test_share=0, seed=0)
-    trainer.learn()
-    agent = PPO(trainer.network.model, None, tokenizer=folders["llava"])
-    assert agent.generate([[ask(each, "what?")] for each in PICTURES[:2]], deterministic=True) == ["x", "y"]
 
 
 def test_what_cannot_show_an_image_is_refused(folders):

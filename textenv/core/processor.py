@@ -30,11 +30,8 @@ def saved_settings(name: str) -> str:
     if not name or not (Path(name).is_dir() or _has_vision_config(name)):
         return ""
     files = {file: found for file in _FILES if (found := _read_json(name, file))}
-    return (
-        json.dumps(files, sort_keys=True)
-        if _IMAGES in files or "image_processor" in files.get(_OWN, ())
-        else ""
-    )
+    reads_images = _IMAGES in files or "image_processor" in files.get(_OWN, ())
+    return json.dumps(files, sort_keys=True) if reads_images else ""
 
 
 def settings_of(tokenizer: "Tokenizer") -> str:

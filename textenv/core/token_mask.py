@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from textenv.core.encoding import ordinary_token
-from textenv.core.stop_rules import StopRules, token_ids
+from textenv.core.stop_rules import PARTIAL, StopRules, token_ids
 from textenv.errors import require
-
-# What a part of a character decodes to.
-BROKEN = "\ufffd"
 
 
 class TokenMask:
@@ -78,7 +75,7 @@ class BannedWords:
         self._within = [token for token, piece in enumerate(pieces) if self._pattern.search(piece, 1)]
         self._endings: dict[str, list[int]] = {}
         plain = all(word.isascii() for word in self._words)
-        self._broken = [] if plain else [token for token, piece in enumerate(pieces) if BROKEN in piece]
+        self._broken = [] if plain else [token for token, piece in enumerate(pieces) if PARTIAL in piece]
 
     def completing(self, completion: Sequence[int]) -> list[int]:
         completion = self._tail(completion)
@@ -90,7 +87,7 @@ class BannedWords:
                     found += self._ending_with(word[done:])
         for token in self._broken:
             longer = self._decode((*completion, token), is_continued=True).lower()
-            if any(match.end() >= len(text.rstrip(BROKEN)) for match in self._pattern.finditer(longer)):
+            if any(match.end() >= len(text.rstrip(PARTIAL)) for match in self._pattern.finditer(longer)):
                 found.append(token)
         return found
 

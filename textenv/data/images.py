@@ -103,7 +103,9 @@ def read_parts(parts: Iterable[Any], where: str, folder: Path | None = None) -> 
     ]
 
 
-def with_images(chat: Sequence[dict[str, Any]], column: Sequence[Any], where: str, folder: Path) -> list[Any]:
+def with_images(
+    chat: Sequence[dict[str, Any]], column: Sequence[Image], where: str, folder: Path
+) -> list[Any]:
     """Reads a chat's images, and puts in those of its row's `column`.
 
     These fill the image parts that are empty, or else each `<image>`, or else open the first question.
@@ -130,6 +132,10 @@ def with_images(chat: Sequence[dict[str, Any]], column: Sequence[Any], where: st
                 for part in message["content"]
             ]
             chat[at] = message | {"content": read_parts(parts, where, folder)}
+    require(
+        set(column) <= set(images_of(chat)),
+        f"{where}: the chat has images of its own, and no place for those of its `image` or `images` column.",
+    )
     return chat
 
 

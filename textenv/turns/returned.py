@@ -47,15 +47,13 @@ def read_added_content(returned: Any) -> Content:
     if returned is not None and not _is_content(returned):
         raise WrongReturn(f"{returned!r:.80}, where text or None is expected")
     has_images = isinstance(returned, list) and any(map(is_image_part, returned))
-    return _read_content(returned, Path()) if has_images else encodable(content_text(returned))
+    return _read_value(returned, Path()) if has_images else encodable(content_text(returned))
 
 
 def joined(first: Content, second: Content) -> Content:
-    return (
-        first + second
-        if isinstance(first, str) and isinstance(second, str)
-        else as_parts(first) + as_parts(second)
-    )
+    if isinstance(first, str) and isinstance(second, str):
+        return first + second
+    return as_parts(first) + as_parts(second)
 
 
 def read_step(returned: object) -> Reply:
@@ -86,17 +84,15 @@ def read_result(result: Any, reads_images: bool) -> Content:
     items = list(result) if isinstance(result, list | tuple) else [result]
     if not any(is_image(item) or _holds_image(item, reads_images) for item in items):
         return encodable(result_text(result))
-    return _read_content([_as_part(item) for item in items], folder=None)
+    return _read_value([_as_part(item) for item in items], folder=None)
 
 
 def _holds_image(item: Any, reads_images: bool) -> bool:
     """Tells an image part from a search result, say, that has the type "image" and a title or an address."""
     if not is_image_part(item):
         return False
-    given = [
-        value for value in item.values() if isinstance(value, np.ndarray | bytes | Path) or is_image(value)
-    ]
-    return bool(given) or (reads_images and any("data:image/" in str(value)[:30] for value in item.values()))
+    has_object = any(isinstance(each, np.ndarray | bytes | Path) or is_image(each) for each in item.values())
+    return has_object or (reads_images and any("data:image/" in str(each)[:30] for each in item.values()))
 
 
 def _as_part(item: Any) -> Any:
@@ -105,10 +101,11 @@ def _as_part(item: Any) -> Any:
     return item if _is_content([item]) else {"type": "text", "text": result_text(item)}
 
 
-def _read_content(content: Any, folder: Path | None) -> Any:
-    if not isinstance(content, list):
-        return encodable(content) if isinstance(content, str) else copy.deepcopy(content)
-    parts = read_parts(content, "An image part", folder)
+def _read_value(value: Any, folder: Path | None) -> Any:
+    """Returns a copy of a message's value, with its images read and its texts encodable."""
+    if not (isinstance(value, list) and _is_content(value)):
+        return encodable(value) if isinstance(value, str) else copy.deepcopy(value)
+    parts = read_parts(value, "An image part", folder)
     return [{**part, "text": encodable(part["text"])} if "text" in part else part for part in parts]
 
 
@@ -159,15 +156,7 @@ def _messages(text: object) -> Messages:
     messages = [{"role": "user", "content": text}] if isinstance(text, str) or is_parts else text
     if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
         raise WrongReturn(f"the observation {text!r:.80}, where text or a list of messages is expected")
-    return [
-        {
-            key: _read_content(value, Path())
-            if isinstance(value, str) or key == "content"
-            else copy.deepcopy(value)
-            for key, value in message.items()
-        }
-        for message in messages
-    ]
+    return [{key: _read_value(value, Path()) for key, value in each.items()} for each in messages]
 
 
 def _is_message(message: object) -> bool:

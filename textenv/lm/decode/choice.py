@@ -35,11 +35,9 @@ def fastest_batch(lm: LanguageModel, prefill: Prefill) -> type[Batch]:
         return GraphBatch if width < lm.max_row_width and not why_no_graphs(lm) else Batch
     if stores_prompts_once(lm, prefill.sources, width):
         return GroupBatch
-    return (
-        SharedKeysBatch
-        if _has_cpu_attention(lm) and shares_keys(lm) and not _fault(lm, SharedKeysBatch)
-        else Batch
-    )
+    if _has_cpu_attention(lm) and shares_keys(lm) and not _fault(lm, SharedKeysBatch):
+        return SharedKeysBatch
+    return Batch
 
 
 def stores_prompts_once(lm: LanguageModel, prompts: Sequence[Hashable], width: int) -> bool:

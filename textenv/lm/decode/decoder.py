@@ -25,20 +25,20 @@ STEPS_BEFORE_COPYING = 4
 class _Row:
     """One text that is being decoded.
 
-    :param key: the ids of `start`, and then those that were appended
+    :param ids: all its tokens, which begin with `prompt`
     :param new_ids: those of the last `advance`; none if the row is paused
     :param offset: what its images add to its later positions
     """
 
-    start: Transcript
-    key: list[int]
+    prompt: Ids
+    ids: list[int]
     new_ids: Ids = ()
     offset: int = 0
     recording: Recording | None = None
 
     def transcript(self) -> Transcript:
         """Returns all its tokens. Those after the prompt, which is an encoder's input, count as actions."""
-        return Transcript.of(self.start.prompt, self.key[len(self.start.prompt) :])
+        return Transcript.of(self.prompt, self.ids[len(self.prompt) :])
 
 
 @dataclass(eq=False)
@@ -111,7 +111,7 @@ class Decoder:
     def add(self, transcripts: Sequence[Transcript]) -> None:
         """Appends new rows after the present ones, which are not read again."""
         self.lm.check_images(transcripts)
-        rows = [_Row(each, list(each.ids)) for each in transcripts]
+        rows = [_Row(each.prompt, list(each.ids)) for each in transcripts]
         found = _Hidden(list(self._live), [self.hidden])
         self._prefill(rows, found)
         self._rows += rows
@@ -124,7 +124,7 @@ class Decoder:
         self._rows = [self._rows[row] for row in rows]
         for row, ids in zip(self._rows, new_ids, strict=True):
             row.new_ids = ids
-            row.key += ids
+            row.ids += ids
         self._live = [row for row in self._rows if row.new_ids]
         self._steps_before_copying -= 1
         if self._steps_before_copying == 0:
@@ -168,7 +168,7 @@ class Decoder:
         found.add(rows, last)
         for at, row in enumerate(rows):
             if frozen is not None and row.recording and row.new_ids:
-                row.recording.key += row.new_ids
+                row.recording.ids += row.new_ids
                 row.recording.pieces.append(frozen[at, -len(row.new_ids) :])
 
     def _prefill(self, rows: list[_Row], found: _Hidden) -> None:
@@ -177,7 +177,7 @@ class Decoder:
         groups: dict[bool | None, list[_Row]] = {}
         for row in rows:
             # An encoder-decoder's decoder takes no positions, so answers of different lengths cannot share a cache.
-            has_answer = lm.is_encoder_decoder and len(row.key) > len(row.start.prompt)
+            has_answer = lm.is_encoder_decoder and len(row.ids) > len(row.prompt)
             groups.setdefault(self._is_long(row) if lm.can_cache and not has_answer else None, []).append(row)
         for is_long, group in groups.items():
             if is_long is None:
@@ -193,22 +193,19 @@ class Decoder:
         if padding <= self._max_padding:
             return places
         long = {at for at, count in zip(places, counts, strict=True) if count > 2 * np.mean(counts)}
-        return (
-            [at for at in places if at not in long]
-            if sum(len(rows[at].key) for at in long) < padding
-            else places
-        )
+        is_cheaper = sum(len(rows[at].ids) for at in long) < padding
+        return [at for at in places if at not in long] if is_cheaper else places
 
     def _by_length(self, rows: list[_Row]) -> list[list[_Row]]:
         """Parts long rows from short ones, wherever that saves more padding than a second batch costs."""
-        keys = [tuple(row.key) for row in rows]
+        keys = [tuple(row.ids) for row in rows]
         once = self._prepares and stores_prompts_once(self.lm, keys, max(map(len, keys)))
         lengths = np.sort([len(key) for key in (set(keys) if once else keys)])
         saved = (lengths[-1] - lengths) * np.arange(1, len(lengths) + 1)
         if saved.max() <= self._max_padding:
             return [rows]
         cut = lengths[saved.argmax()]
-        halves = [row for row in rows if len(row.key) <= cut], [row for row in rows if len(row.key) > cut]
+        halves = [row for row in rows if len(row.ids) <= cut], [row for row in rows if len(row.ids) > cut]
         return [part for half in halves for part in self._by_length(half)]
 
     def _start_batch(self, rows: list[_Row], is_long: bool) -> torch.Tensor:
@@ -220,10 +217,10 @@ class Decoder:
         for row, text, (_, frozen) in zip(rows, texts, states, strict=True):
             row.offset = lm.vision.position_offset(lm, text) if lm.vision else 0
             if runner.frozen_blocks and frozen is not None:
-                row.recording = Recording([*lm.prefix, *row.key], [frozen])
+                row.recording = Recording([*lm.prefix, *row.ids], [frozen])
                 runner.frozen_blocks.recordings.append(row.recording)
         for old in list(self._running) if merges else ():
-            widths = [len(lm.prefix) + max(len(row.key) for row in each) for each in (old.rows, rows)]
+            widths = [len(lm.prefix) + max(len(row.ids) for row in each) for each in (old.rows, rows)]
             padding = max((widths[1] - widths[0]) * len(old.rows), (widths[0] - widths[1]) * len(rows))
             if old.is_long == is_long and padding <= self._max_padding:
                 self._running.remove(old)
@@ -235,4 +232,4 @@ class Decoder:
 
     def _is_long(self, row: _Row) -> bool:
         switch = self.lm.rope_switch
-        return switch is not None and len(self.lm.prefix) + len(row.key) > switch
+        return switch is not None and len(self.lm.prefix) + len(row.ids) > switch

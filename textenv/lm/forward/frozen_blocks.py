@@ -16,7 +16,7 @@ from textenv.lm.modules import forwards_replaced
 class Recording:
     """One text as it is decoded: its ids, and the frozen blocks' output, in pieces of [tokens, width]."""
 
-    key: list[int]
+    ids: list[int]
     pieces: list[torch.Tensor]
 
 
@@ -29,7 +29,7 @@ class FrozenBlockCache:
 
     def outputs(self, episodes: Sequence[Transcript], packed: PassInputs) -> torch.Tensor | None:
         """Returns the frozen blocks' output on `packed`, or None unless every episode was recorded."""
-        known = {tuple(recording.key): recording for recording in self.recordings}
+        known = {tuple(recording.ids): recording for recording in self.recordings}
         keys = [episode.inputs for episode in episodes]
         if not all(key in known for key in keys):
             return None
