@@ -9,7 +9,8 @@ from tiny import A, B, C, D
 
 from textenv.core import Transcript
 from textenv.lm.forward import packing, tree_attention
-from textenv.lm.log_probs import token_log_probs
+from textenv.lm.log_probs import episode_log_probs, token_log_probs
+from textenv.lm.model import LanguageModel
 
 # A group after a long prompt, a long answer after a short shared start, and two short texts.
 EPISODES = [
@@ -67,3 +68,10 @@ def test_micro_batches_count_a_shared_prompt_once_and_end_between_groups(monkeyp
     texts = [[Transcript.of((A + row // 4,) * 10, (row, B))] for row in range(16)]
     assert wrapped(tiny.model()).micro_batcher(texts)(range(16)) == [list(range(8)), list(range(8, 16))]
     assert list(map(len, wrapped(tiny.model("bloom")).micro_batcher(texts)(range(4, 14)))) == [4, 4, 2]
+
+
+def test_a_row_of_one_token_in_a_model_whose_heads_share_their_keys():
+    model = tiny.model("llama", num_key_value_heads=1)
+    text = Transcript.of((tiny.A,), (tiny.B,))
+    [found] = episode_log_probs(LanguageModel(model, tiny.tokenizer()), [text])
+    assert found[0] == pytest.approx(tiny.plain_log_probs(model, text).item(), abs=1e-5)

@@ -73,7 +73,8 @@ def pack_sequences(episodes: Sequence[Transcript], device: torch.device, lazy: b
         seen_until[columns] = len(ids)
     mask = TreeMask(seen_until[: len(ids)], branches, device)
     inputs = {"input_ids": upload([ids], device), "position_ids": upload([position_ids], device)}
-    return PassInputs(inputs | {"attention_mask": mask if lazy else mask.dense}, places)
+    # For a single token, transformers turns the heads that share their keys into further queries.
+    return PassInputs(inputs | {"attention_mask": mask if lazy and len(ids) > 1 else mask.dense}, places)
 
 
 def split_by_tokens(texts: Sequence[Sequence[Ids]], budget: int, shares: bool = True) -> list[range]:
