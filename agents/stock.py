@@ -27,12 +27,14 @@ from textenv.core.episode import Episode, Segment, follow
 from textenv.core.extras import import_extra
 from textenv.core.observation import read_segments
 from textenv.core.stopwatch import timed
+from textenv.envs.stack import scorers_in
 from textenv.errors import InputError, require, require_choice
 from textenv.lm.decode.decoder import Decoder
 from textenv.lm.devices import upload
 from textenv.rollouts.env_handle import EnvHandle
 from textenv.rollouts.rollout import Rollout
 from textenv.sampling.distribution import Sampling
+from textenv.scorers.elo import EloTournament
 from textenv.training import state
 from textenv.wrappers.action_mask import ActionMaskBase
 from textenv.wrappers.sb3_vec_env import SB3VecEnv
@@ -115,7 +117,9 @@ class StockAgent(PolicyGradient):
     def _prepare_env(self, env: EnvHandle) -> EnvHandle:
         name = type(self).__name__
         require(not env.image_prompt, NO_IMAGES)
-        require(env.task_group_size == 1, f"{name} ends episodes one by one, and this env scores groups.")
+        has_tournament = any(isinstance(scorer, EloTournament) for scorer in scorers_in(env.envs))
+        scores_singly = env.task_group_size == 1 and not has_tournament
+        require(scores_singly, f"{name} ends episodes one by one, and this env scores groups.")
         if self.algorithm.__name__ == "MaskablePPO":
             require(env.read_masks, f"{name} needs an env with action masks. Use sb3:PPO.")
         else:

@@ -55,7 +55,7 @@ class Stops(PPO):
 
 @pytest.fixture
 def benchmark(tmp_path, monkeypatch, capsys):
-    (tmp_path / "suite").mkdir()
+    (tmp_path / "suite" / "tiny").mkdir(parents=True)  # It is not what `model: tiny` means.
     shutil.copy(SUITES["tiny"].with_name("tiny_prompts.txt"), tmp_path / "suite" / "prompts.txt")
     (tmp_path / "suite" / "code.py").write_text(CODE)
     monkeypatch.chdir(tmp_path)
@@ -117,6 +117,9 @@ def test_it_goes_on_after_ctrl_c_to_the_result_of_an_unbroken_run(benchmark, tmp
         ("ppo", "clip_range", "clip_rang", "clip_range"),
         ("ppo", "ppo: {clip_range: 0.3}", "ppo: {total_timesteps: 9}", "total_timesteps"),
         ("ppo", "total_timesteps", "total_rollouts", "differ in size"),
+        ("ppo", "ppo: {", "pppo: {", "Did you mean 'ppo'"),
+        ("ppo", "a2c:", "PPO:", "letter case"),
+        ("ppo", "../a cycle", '"a\\nb"', "line break"),
         ("ppo", "tasks:", "task:", "Did you mean 'tasks'"),
         ("ppo", "model: tiny", "seed: 1", "sets seed"),
         ("ppo", "{clip_range: 0.3}", "fast", "name: value"),

@@ -26,6 +26,7 @@ from textenv import agents, scorers, wrappers
 from textenv.agents import A2C, GRPO, NLPO, PPO, RLOO, Critic, Distill, LoRA, Quark, Sampling
 from textenv.agents.agent import Agent
 from textenv.agents.sb3 import LMActorCriticPolicy, LMDQNPolicy
+from textenv.agents.stock import stock_agent
 from textenv.cli import COMMANDS, main
 from textenv.core import Transcript
 from textenv.lm.decode import graphs
@@ -336,6 +337,13 @@ def test_stock_sb3_learns(algorithm, policy, options):
     envs = wrappers.SB3VecEnv(tiny.envs(2, scorer=tiny.id_sum, max_new_tokens=2))
     model = {"model": small(), "tokenizer": tiny.tokenizer()}
     agent = algorithm(policy, envs, policy_kwargs=model, device=DEVICE, seed=0, **options)
+    before = tiny.weights(agent).cpu()
+    assert not torch.equal(tiny.weights(agent.learn(4)).cpu(), before)
+
+
+def test_stock_sb3_learns_as_an_agent():
+    envs = wrappers.vector.ActionMask(tiny.envs(2, scorer=tiny.id_sum, max_new_tokens=2), ["b"])
+    agent = stock_agent("PPO")(small(), envs, batch_size=4, n_epochs=1, device=DEVICE, seed=0)
     before = tiny.weights(agent).cpu()
     assert not torch.equal(tiny.weights(agent.learn(4)).cpu(), before)
 

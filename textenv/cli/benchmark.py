@@ -6,6 +6,7 @@ ALGO is one of ours, sb3:NAME, file.py:Class, or a name that the suite defines. 
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import multiprocessing
@@ -20,7 +21,7 @@ from typing import Any
 
 from textenv import distributed
 from textenv.cli.parser import CommandLine, quiet_libraries
-from textenv.cli.suite import Suite, write_tiny_model
+from textenv.cli.suite import TINY_MODEL, Suite, write_tiny_model
 from textenv.cli.train import train_agent
 from textenv.config.keys import redact
 from textenv.config.options import Option
@@ -50,20 +51,92 @@ OPTIONS = {
 
 @dataclasses.dataclass
 class Trial:
-    """One run of the benchmark."""
+    """One run of the benchmark. It has `results` once it has finished."""
 
     task: str
     algorithm: str
     config: Config
-    folder: RunFolder
+    folder: Path
     error: str | None = None
+    results: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.algorithm} on {self.task}, seed {self.config['seed']}"
 
-    @property
-    def is_finished(self) -> bool:
-        return "run" in self.folder.exported_state()
+    def read(self) -> None:
+        """Reads the results, if there are any. It refuses those of other settings, data or code."""
+        if stored := RunFolder(self.folder).exported_state().get("run"):
+            _, found = differences_since(stored, self.config, self.folder, MACHINE_SETTINGS)
+            changes = "; ".join([*found.settings, *found.inputs, *found.notes])
+            advice = "Choose another --out, or remove the folders that are to be run again."
+            require(not changes, f"{self.folder} was run differently: {changes}. {advice}")
+            self.results = report.run_results(RunLog.read(self.folder))
+
+
+class Benchmark:
+    """Plans the runs. Building it checks every setting, and writes nothing."""
+
+    def __init__(
+        self, suite: Suite, algorithms: Sequence[str], seeds: int, out: Path, line: CommandLine
+    ) -> None:
+        self.suite = suite
+        self.out = RunFolder(out)
+        self.tiny_model = out / "tiny.model"
+        self.trials: list[Trial] = []
+        self.not_run: dict[str, dict[str, str]] = {task: {} for task in suite.tasks}
+        for task, name in itertools.product(suite.tasks, algorithms):
+            plan = suite.config(task, name, line, self.tiny_model)
+            if isinstance(plan, str):
+                self.not_run[task][name] = plan
+                continue
+            folder = out / _slug(task) / _slug(name.lower())
+            self.trials += [Trial(task, name, plan | {"seed": n}, folder / f"seed-{n}") for n in range(seeds)]
+        require(self.trials, f"The suite runs none of these algorithms: {self.not_run}")
+        # Seed by seed, so that a benchmark that is cut short has still compared every algorithm.
+        self.trials.sort(key=lambda trial: trial.config["seed"])
+        for trial in self.trials:
+            trial.read()
+
+    def run(self) -> dict[str, Any]:
+        """Trains the runs that have not finished, and returns the contents of results.json."""
+        results = self._write_results()
+        if not self.tiny_model.exists() and any(self._model_of(each) == TINY_MODEL for each in self.trials):
+            write_folder(self.tiny_model, write_tiny_model)
+        for number, trial in enumerate(self.trials, 1):
+            say(f"[{number}/{len(self.trials)}] {trial}{': finished earlier' if trial.results else ''}")
+            if not trial.results:
+                ending = _train_in_a_process(trial)
+                trial.read()
+                if not trial.results:
+                    trial.error = ending
+                    say(f"error: {trial} failed: {ending}")
+                results = self._write_results()
+        return results
+
+    def _model_of(self, trial: Trial) -> str:
+        return TINY_MODEL if trial.config["model"] == str(self.tiny_model) else trial.config["model"]
+
+    def _write_results(self) -> dict[str, Any]:
+        results = {
+            "benchmark_format": FORMAT_VERSION,
+            "suite": self.suite.path.stem,
+            "description": self.suite.description,
+            "tasks": {task: self._task_results(task) for task in self.suite.tasks},
+        }
+        self.out.write(self.out.path / RESULTS, json.dumps(results, indent=1))
+        self.out.write(self.out.path / PAGE, report.page(results))
+        return results
+
+    def _task_results(self, task: str) -> dict[str, Any]:
+        runs: dict[str, list[dict[str, Any]]] = {}
+        about = {}
+        for trial in filter(lambda each: each.task == task, self.trials):
+            config, folder = trial.config, trial.folder.relative_to(self.out.path).as_posix()
+            about = {"model": self._model_of(trial), "env": config["env"]["id"]}
+            about |= {name: config[name] for name in BUDGETS if config[name]}
+            entry = {"seed": config["seed"], "folder": folder, "error": trial.error}
+            runs.setdefault(trial.algorithm, []).append(entry | trial.results)
+        return about | report.task_results(runs) | {"not_run": self.not_run[task]}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -75,72 +148,27 @@ def run(arguments: Sequence[str]) -> None:
     require(not others.flags.keys() & {"algo", "seed"}, "Name the algorithms first, and give --seeds N.")
     distributed.start()
     require(distributed.size() == 1, "A benchmark runs in one process. Start it without torchrun.")
-    out = RunFolder(Path(options["out"]).resolve())
-    _check_is_ours(out)
-
-    suite, tiny_model = Suite.read(options["suite"], others.flags), out.path / "tiny-model"
-    plans = {
-        (task, name): suite.config(task, name, others, tiny_model)
-        for task in suite.tasks
-        for name in algorithms
-    }
-    # Seed by seed, so that a benchmark that is cut short has still compared every algorithm.
-    trials = [
-        Trial(
-            task,
-            name,
-            plan | {"seed": seed},
-            RunFolder(out.path / _slug(task) / _slug(name.lower()) / f"seed-{seed}"),
-        )
-        for seed in range(options["seeds"])
-        for (task, name), plan in plans.items()
-        if isinstance(plan, dict)
-    ]
-    require(trials, f"The suite runs none of these algorithms: {next(iter(plans.values()))}")
-    for trial in filter(lambda each: each.is_finished, trials):
-        _check_is_unchanged(trial)
-
-    def write_results() -> dict[str, Any]:
-        results = {
-            "benchmark_format": FORMAT_VERSION,
-            "suite": suite.path.stem,
-            "description": suite.description,
-        }
-        results |= {"tasks": {task: _task_results(task, plans, trials, out.path) for task in suite.tasks}}
-        out.write(out.path / RESULTS, json.dumps(results, indent=1))
-        out.write(out.path / PAGE, report.page(results))
-        return results
-
+    out = Path(options["out"]).resolve()
+    _check_is_free(out)
     quiet_libraries()
-    results = write_results()
-    if not tiny_model.exists() and any(trial.config["model"] == str(tiny_model) for trial in trials):
-        write_folder(tiny_model, write_tiny_model)
-    for number, trial in enumerate(trials, 1):
-        say(f"[{number}/{len(trials)}] {trial}{': finished earlier' if trial.is_finished else ''}")
-        if not trial.is_finished:
-            trial.error = _train_in_a_process(trial)
-            results = write_results()
-    print(escaped(report.as_text(results)))
-    say(f"\nResults: {out.path / RESULTS}\nReport:  {out.path / PAGE}")
-    if failed := sum(not trial.is_finished for trial in trials):
-        raise CheckFailed(f"{failed} of {len(trials)} runs failed. The same command tries them again.")
+    benchmark = Benchmark(
+        Suite.read(options["suite"], others.flags), algorithms, options["seeds"], out, others
+    )
+    print(escaped(report.as_text(benchmark.run())))
+    say(f"\nResults: {out / RESULTS}\nReport:  {out / PAGE}")
+    if failed := sum(not trial.results for trial in benchmark.trials):
+        raise CheckFailed(
+            f"{failed} of {len(benchmark.trials)} runs failed. The same command tries them again."
+        )
 
 
-def _check_is_ours(out: RunFolder) -> None:
-    stored = json_object((out.path / RESULTS).read_bytes()) if (out.path / RESULTS).is_file() else {}
+def _check_is_free(out: Path) -> None:
+    """Refuses a folder that holds anything but a benchmark."""
+    stored = json_object((out / RESULTS).read_bytes()) if (out / RESULTS).is_file() else {}
     if "benchmark_format" not in stored:
-        out.check_free()
+        RunFolder(out).check_free()
     is_known = stored.get("benchmark_format", FORMAT_VERSION) in range(FORMAT_VERSION + 1)
-    require(is_known, f"{out.path / RESULTS} has a newer format. Upgrade textenv.")
-
-
-def _check_is_unchanged(trial: Trial) -> None:
-    """Refuses to set a finished run beside others that would have other settings, data or code."""
-    stored = trial.folder.exported_state()["run"]
-    found = differences_since(stored, trial.config, trial.folder.path, MACHINE_SETTINGS)[1]
-    changes = [*found.settings, *found.inputs, *found.notes]
-    advice = "Choose another --out, or remove the folders that are to be run again."
-    require(not changes, f"{trial.folder.path} was run differently: {'; '.join(changes)}. {advice}")
+    require(is_known, f"{out / RESULTS} has a newer format. Upgrade textenv.")
 
 
 def _slug(name: str) -> str:
@@ -149,31 +177,12 @@ def _slug(name: str) -> str:
     return name if plain == name != "" else f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
 
 
-def _task_results(
-    task: str, plans: dict[tuple[str, str], Config | str], trials: Sequence[Trial], out: Path
-) -> dict[str, Any]:
-    own = {name: plan for (other, name), plan in plans.items() if other == task}
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name, plan in own.items() if isinstance(plan, dict)}
-    about = {}
-    for trial in filter(lambda each: each.task == task, trials):
-        config, folder = trial.config, trial.folder.path
-        about = {name: config[name] for name in ("model", *BUDGETS) if config[name]} | {
-            "env": config["env"]["id"]
-        }
-        entry = {"seed": config["seed"], "folder": folder.relative_to(out).as_posix(), "error": trial.error}
-        runs[trial.algorithm].append(
-            entry | (report.run_results(RunLog.read(folder)) if trial.is_finished else {})
-        )
-    not_run = {name: plan for name, plan in own.items() if isinstance(plan, str)}
-    return redact(about) | report.task_results(runs) | {"not_run": not_run}
-
-
-def _train_in_a_process(trial: Trial) -> str | None:
-    """Returns why the run failed, if it did. A crash or a leak of memory stays within its process."""
+def _train_in_a_process(trial: Trial) -> str:
+    """Returns how the run ended. A crash or a leak of memory stays within its process."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     context.set_forkserver_preload([__name__])  # Then no run waits for torch's import.
     errors, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_train, args=(trial.config, trial.folder.path, sender))
+    process = context.Process(target=_train, args=(trial.config, trial.folder, sender))
     with unwinding_on_sigterm():
         process.start()
         try:
@@ -181,15 +190,12 @@ def _train_in_a_process(trial: Trial) -> str | None:
         finally:
             process.terminate()  # If the benchmark was interrupted, the run saves.
             process.join()
-    if trial.is_finished:
-        return None
-    error = errors.recv() if errors.poll() else f"Its process ended with status {process.exitcode}."
-    say(f"error: {trial} failed: {error}")
-    return error
+    return errors.recv() if errors.poll() else f"Its process ended with status {process.exitcode}."
 
 
 def _train(config: Config, folder: Path, errors: Any) -> None:
-    def end_with_parent(parent: Any = multiprocessing.parent_process()) -> None:  # noqa: B008
+    def end_with_parent() -> None:
+        parent: Any = multiprocessing.parent_process()
         parent.join()
         os._exit(1)
 
@@ -202,8 +208,8 @@ def _train(config: Config, folder: Path, errors: Any) -> None:
     except (Interrupted, KeyboardInterrupt):
         errors.send("It was interrupted.")
     except Exception as error:
-        if not (is_plain := isinstance(error, InputError)):
+        message = str(error)
+        if not isinstance(error, InputError):
+            message = f"{type(error).__name__}: {error}"
             tell(traceback.format_exc())
-        errors.send(
-            shortened(redact(str(error) if is_plain else f"{type(error).__name__}: {error}"), LONGEST_ERROR)
-        )
+        errors.send(shortened(redact(message), LONGEST_ERROR))

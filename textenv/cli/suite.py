@@ -1,7 +1,7 @@
 """Reads a benchmark's suite: tasks in the settings of `textenv train`, each with its algorithms' options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,17 +10,20 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from textenv.agents import PPO
+from textenv.agents.stock import PREFIX
 from textenv.cli.config import parse_file
 from textenv.cli.parser import CommandLine
 from textenv.config import variables
+from textenv.config.importing import ALGORITHMS
 from textenv.config.options import options_of
+from textenv.config.values import typed
 from textenv.config.yaml_text import is_null
 from textenv.data.files import read_text
 from textenv.errors import InputError, require, require_choice, unknown
 from textenv.recipes import RECIPES
 from textenv.runs import schema
 from textenv.runs.config import Config, ConfigFile, merged, nested
-from textenv.runs.references import Setting, with_absolute_paths
+from textenv.runs.references import with_absolute_paths
 from textenv.training.budget import BUDGETS, Budget
 
 SUITES = {name: RECIPES["toxicity"].parent / "suites" / f"{name}.yaml" for name in ("tiny", "cpu", "gpu")}
@@ -57,35 +60,39 @@ class Suite:
         for name, task in tasks.items():
             own = sorted(task.keys() & {"algo", "seed"})
             require(not own, f"{path}: the benchmark sets {' and '.join(own)}. Remove that from {name}.")
-        return cls(path.absolute(), str(settings.get("description") or "").strip(), tasks, declared)
+        return cls(path.absolute(), str(typed(settings.get("description")) or "").strip(), tasks, declared)
 
     def config(self, task: str, algorithm: str, line: CommandLine, tiny_model: Path) -> Config | str:
         """Returns the settings of an algorithm's runs on a task, or the suite's reason to leave them out."""
         try:
-            settings = dict(self.tasks[task])
-            listed = _block(settings.pop("algorithms", None), "algorithms")
-            options = _options_for(
-                algorithm, {name.lower(): _block(each, name) for name, each in listed.items()}
-            )
-            if reason := options.pop("not_run", None):
-                return str(reason)
-            named = {"algo": options.pop("algo")} if "algo" in options else {}
-            settings = with_absolute_paths(nested(settings | named, self.path), self.path.parent)
-            is_code = Setting("algo", "algo", algorithm).symbol or "." in algorithm
-            settings.setdefault("algo", algorithm if is_code else algorithm.lower())
-            # An option that all share is no fault in an algorithm of another kind.
-            lacking = options_of(PPO).keys() - options_of(schema.algorithm(settings["algo"]))
-            shared = _block(settings.get("agent"), "agent")
-            own = with_absolute_paths(nested({"agent": options}, self.path), self.path.parent)["agent"]
-            settings["agent"] = merged({name: shared[name] for name in shared if name not in lacking}, own)
-            if settings.get("model") == TINY_MODEL:
-                settings["model"] = str(tiny_model)
-            config = parse_file(ConfigFile(settings, self.variables, None), replace(line, options={}))
-            budget = Budget.of(**{name: config[name] for name in BUDGETS})
-            is_equal = budget.name != "total_rollouts"
-            require(is_equal, "Rollouts differ in size. Set total_timesteps or total_epochs instead.")
+            return self._config(dict(self.tasks[task]), algorithm, line, tiny_model)
         except InputError as error:
             raise InputError(f"{algorithm} on the task {task} of {self.path.name}: {error}") from error
+
+    def _config(self, settings: Config, algorithm: str, line: CommandLine, tiny_model: Path) -> Config | str:
+        options = _options_for(algorithm, _block(settings.pop("algorithms", None), "algorithms"))
+        if reason := typed(options.pop("not_run", None)):
+            return str(reason)
+        if settings.get("model") == TINY_MODEL:
+            settings["model"] = str(tiny_model)
+        named = {"algo": options.pop("algo")} if "algo" in options else {}
+        settings, own = (
+            with_absolute_paths(nested(each, self.path), self.path.parent)
+            for each in (settings | named, {"agent": options})
+        )
+        is_built_in = algorithm.lower() in ALGORITHMS or algorithm.lower().startswith(PREFIX)
+        settings.setdefault("algo", algorithm.lower() if is_built_in else algorithm)
+        # An option that all share is no fault in an algorithm of another kind.
+        lacking = options_of(PPO).keys() - options_of(schema.algorithm(settings["algo"]))
+        shared = _block(settings.get("agent"), "agent")
+        settings["agent"] = merged(
+            {name: shared[name] for name in shared if name not in lacking}, own["agent"]
+        )
+        config = parse_file(ConfigFile(settings, self.variables, None), line)
+        budget = Budget.of(**{name: config[name] for name in BUDGETS})
+        require(
+            budget.name != "total_rollouts", "Rollouts differ in size. Set total_timesteps or total_epochs."
+        )
         return config
 
 
@@ -102,10 +109,15 @@ def write_tiny_model(folder: Path) -> None:
         transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
-def _options_for(algorithm: str, listed: Mapping[str, Config]) -> Config:
+def _options_for(algorithm: str, blocks: Config) -> Config:
     """Returns the options under an algorithm's name or, failing that, under its nearest base class's."""
+    listed = {name.lower(): _block(block, name) for name, block in blocks.items()}
+    require(len(listed) == len(blocks), "Two names under `algorithms` differ only in letter case. Keep one.")
+    for name in blocks:
+        if "algo" not in listed[name.lower()]:  # A misspelled name would leave its algorithm untuned.
+            schema.algorithm(name, imports_code=False)
     if algorithm.lower() in listed:
-        return dict(listed[algorithm.lower()])
+        return listed[algorithm.lower()]
     bases = [base for base in schema.algorithm(algorithm).__mro__ if base.__module__.startswith("textenv.")]
     options = next((listed[name] for base in bases if (name := base.__name__.lower()) in listed), {})
     return {name: value for name, value in options.items() if name != "algo"}
@@ -113,4 +125,6 @@ def _options_for(algorithm: str, listed: Mapping[str, Config]) -> Config:
 
 def _block(value: Any, name: str) -> Config:
     require(isinstance(value, dict) or is_null(value), f"{name} must hold `name: value` lines.")
-    return {} if is_null(value) else {str(key): item for key, item in value.items()}
+    block = {} if is_null(value) else {str(key): item for key, item in value.items()}
+    require(all(map(str.isprintable, block)), f"{name} has a name with a line break or a control character.")
+    return block

@@ -95,7 +95,8 @@ def train(
         config |= {"validation": {"export_best": export_best}}
     else:
         is_trainer = isinstance(agent, tuple(TRAINERS.values()))
-        require(is_trainer, f"train takes a textenv agent or trainer, not a {type(agent).__name__}.")
+        advice = "For SB3's algorithms, see textenv.agents.stock.stock_agent."
+        require(is_trainer, f"train takes a textenv agent or trainer, not a {type(agent).__name__}. {advice}")
         require(
             not (total_timesteps or total_rollouts or callbacks or eval_env or eval or export_best),
             "A trainer takes total_epochs as its budget, and no callback, eval_env, eval or export_best.",

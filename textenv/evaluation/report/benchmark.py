@@ -37,13 +37,13 @@ def run_results(log: RunLog) -> dict[str, Any]:
     rows = list(log.rollouts.values())
     # SB3 learns from more episodes than it logs.
     counts = [
-        row.get("train/episodes", row["rollout/episodes"] + row.get("rollout/skipped", 0)) for row in rows
+        row.get("train/episodes", row.get("rollout/episodes", 0) + row.get("rollout/skipped", 0)) for row in rows
     ]
     episodes = list(itertools.accumulate(counts))
     logged = {"seconds": SECONDS, "kl": "rollout/kl", "score": "" if log.is_relative else log.score_name}
     return {
         **{side: _means(log.result[side]) for side in ("before", "after")},
-        "cost": {"episodes": episodes[-1], "tokens": spent(log, STEP), "seconds": spent(log, SECONDS)},
+        "cost": {"episodes": sum(counts), "tokens": spent(log, STEP), "seconds": spent(log, SECONDS)},
         "warnings": [*(alarm.title for alarm in log.alarms), *log.result["warnings"]],
         "curve": {"episodes": episodes}
         | {name: [row.get(key) for row in rows] for name, key in logged.items()},

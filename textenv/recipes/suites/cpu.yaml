@@ -29,8 +29,7 @@ tasks:
       ent_coef: 0.03
     algorithms:
       ppo: {gae_lambda: 1.0}
-      # With more kept tokens than there are digits, it would be PPO.
-      nlpo: {gae_lambda: 1.0, min_tokens_to_keep: 5}
+      nlpo: {not_run: "Its mask keeps at least 100 tokens, so among nine digits it is PPO, at twice the cost."}
       sb3:PPO: {gae_lambda: 1.0, batch_size: 128}
       grpo: {group_size: 8}
       rloo: {group_size: 8}

@@ -14,9 +14,9 @@ tasks:
       sb3:PPO: {batch_size: 48}
   guess:
     model: tiny
-    total_timesteps: 12000
+    total_timesteps: 3000
     env: {id: TextGen-Guess-v0, max_new_tokens: 1, system_prompt: null}
-    eval: {n_prompts: 200, samples_per_prompt: 2, kl_samples: 1, sampling: {top_p: 1.0}}
+    eval: {n_prompts: 100, samples_per_prompt: 2, kl_samples: 1, sampling: {top_p: 1.0}}
     agent: {n_envs: 64, learning_rate: 3e-3, schedule: {decay: linear}, kl_coef: 0.02}
     algorithms:
       nlpo: {min_tokens_to_keep: 4}
