@@ -6,6 +6,7 @@ than textenv's own agents.
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class LMFeatures(BaseFeaturesExtractor):
 
     # Finite, since TRPO's KL has no gradient at minus infinity.
     BARRED_LOGIT = -1e4
+    # TRPO does, and the fused attention kernels cannot.
+    differentiates_twice = True
 
     def __init__(
         self,
@@ -77,8 +80,7 @@ class LMFeatures(BaseFeaturesExtractor):
         return self.hidden(read_segments(arrays, self._max_new_tokens))
 
     def hidden(self, contexts: list[Segment]) -> torch.Tensor:
-        # TRPO differentiates twice, which the fused attention kernels cannot.
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH) if self.differentiates_twice else nullcontext():
             return self.lm.next_hidden([each.transcript for each in contexts])
 
 

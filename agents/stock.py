@@ -21,8 +21,9 @@ from torch import nn
 from textenv import distributed
 from textenv.agents.policy import Policy
 from textenv.agents.policy_gradient import Outputs, PolicyGradient
+from textenv.agents.ppo import PPO
 from textenv.agents.sb3 import NO_IMAGES, LMActorCriticPolicy, LMFeatures, zero_value_net
-from textenv.config.options import option
+from textenv.config.options import option, options_of
 from textenv.core.episode import Episode, Segment, follow
 from textenv.core.extras import import_extra
 from textenv.core.observation import read_segments
@@ -102,6 +103,8 @@ class StockAgent(PolicyGradient):
         name = type(self).__name__
         require(distributed.size() == 1, f"{name} runs in one process. Start it without torchrun.")
         require(self.precision != "fp16", f"{name} does not scale its loss, as fp16 needs. Use bf16.")
+        can_recompute = self.algorithm.__name__ != "TRPO" or not self.activation_checkpointing
+        require(can_recompute, f"{name} differentiates twice, so it takes no activation_checkpointing.")
         is_plain = self.sampling == Sampling(self.sampling.temperature)
         require(is_plain, f"{name} samples the whole distribution. Of `sampling`, set only the temperature.")
 
@@ -173,6 +176,7 @@ class StockAgent(PolicyGradient):
             )
         except AssertionError as error:  # How SB3 refuses its options.
             raise InputError(f"{type(self).__name__}: {error}") from error
+        stock.policy.features_extractor.differentiates_twice = self.algorithm.__name__ == "TRPO"
         stock.policy.value_net = self.policy.value_head
         stock.policy.optimizer = self.optimizer
         stock.set_logger(self.logger)
@@ -210,9 +214,9 @@ def _agent_class(name: str) -> type[StockAgent]:
     if name == "MaskablePPO":
         policy = importlib.import_module("textenv.agents.sb3_contrib").LMMaskablePolicy
     own = [each for each in inspect.signature(algorithm).parameters.values() if each.name not in _NOT_OPTIONS]
+    bounds = {key: declared.bounds for key, declared in options_of(PPO).items()}
     fields = {
-        each.name: option(DEFAULTS.get(each.name, each.default), ge=int(each.annotation is int))
-        for each in own
+        each.name: option(DEFAULTS.get(each.name, each.default), **bounds.get(each.name, {})) for each in own
     }
     helps = [part for part in algorithm.__doc__.split(":param ") if part.partition(":")[0] in fields]
     namespace = {

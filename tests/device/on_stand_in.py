@@ -368,7 +368,14 @@ LINES = {
 
 
 def test_every_command_that_runs_a_model(tmp_path, monkeypatch):
-    assert set(COMMANDS) - set(LINES) == {"benchmark", "compare", "list", "prompts", "report"}
+    assert set(COMMANDS) - set(LINES) == {
+        "benchmark",
+        "check-algorithm",
+        "compare",
+        "list",
+        "prompts",
+        "report",
+    }
     monkeypatch.chdir(tmp_path)
     tiny.saved(tmp_path / "model", small())
     Path("job.yaml").write_text(JOB)

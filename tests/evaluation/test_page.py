@@ -451,10 +451,16 @@ def test_a_benchmarks_page_draws_its_charts_fits_and_keeps_names_as_text(show, w
         curve = {"episodes": [8, 16, 24, 32], "seconds": [1, 2, 3, 4], "kl": [0, 1, 3, 2], "score": scores}
         figures = {"before": {"score": 0.0}, "after": {"score": scores[-1], "kl": 2.0}, "curve": curve}
         cost = dict.fromkeys(benchmark.COSTS, 32)
-        return {"seed": seed, "folder": "a", "error": None, "cost": cost, "warnings": [MARKUP], **figures}
+        return {
+            "seed": seed,
+            "folder": "a",
+            "error": MARKUP if seed else None,
+            "cost": cost,
+            "warnings": [MARKUP],
+            **figures,
+        }
 
     runs = {MARKUP: [run(0, 0.3), run(1, 0.3)], "x" * 200: [run(0, 0.1), run(1, 0.1)]}
-    runs["failed"] = [{"seed": 0, "folder": "b", "error": MARKUP}]
     task = {"model": MARKUP, "env": MARKUP, "total_timesteps": 32, "not_run": {MARKUP: MARKUP}}
     results = {"suite": MARKUP, "description": MARKUP, "tasks": {MARKUP: task | benchmark.task_results(runs)}}
     page = show(benchmark.page(results), width)

@@ -22,6 +22,10 @@ def has_a(completion_ids):
     return [float(tiny.A in ids) for ids in completion_ids]
 
 
+def no_penalty(completions):
+    return [0.0] * len(completions)
+
+
 def evaluate(out, envs, model=tiny.model, samples=6):
     settings = {"perplexity_model": None, "kl_samples": 0, "samples_per_prompt": samples, "n_prompts": 6}
     result = textenv.evaluate(model(), envs, before=model(seed=1), out=out, **settings)
@@ -63,7 +67,7 @@ def test_the_file_holds_every_sample_and_gives_the_figures_again(tmp_path):
     [
         (tiny.id_sum, 2, []),
         (has_a, 1, []),
-        ([has_a, tiny.id_sum], 2, ["pass@1/has_a", "pass@2/has_a"]),
+        ([has_a, tiny.id_sum, no_penalty], 2, ["pass@1/has_a", "pass@2/has_a"]),
     ],
 )
 def test_pass_at_k_needs_several_samples_that_are_right_or_wrong(scorer, samples, expected, tmp_path):

@@ -16,6 +16,8 @@ from textenv.agents.stock import stock_agent
 from textenv.scorers import SKIPPED
 from textenv.wrappers.vector import ActionMask, KLPenalty
 
+pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning", "ignore:You have specified a mini")
+
 
 def stock(name="PPO", envs=None, model=None, **options):
     return tiny.agent(envs, model, stock_agent(name), **options)
@@ -45,6 +47,7 @@ def buffers(monkeypatch):
 def test_each_learns_within_the_action_mask(name):
     envs = ActionMask(tiny.envs(16), allowed_tokens=["a", "b", "c"])
     options = {"target_kl": 0.1, "cg_max_steps": 3, "n_critic_updates": 1} if name == "TRPO" else {}
+    options["activation_checkpointing"] = name == "A2C"
     agent = stock(name, envs, learning_rate=1e-2, kl_coef=0, **options)
     before = agent.collect_rollout().task_returns.mean()
     assert agent.learn(total_rollouts=6).collect_rollout().task_returns.mean() > before + 0.25
@@ -106,6 +109,8 @@ class OwnMask(gym.vector.VectorWrapper):
         ("PPO", {"envs": OwnMask(tiny.envs())}, "MaskablePPO"),
         ("PPO", {"sampling": {"top_p": 0.9}}, "temperature"),
         ("PPO", {"micro_batch_size": 2}, "no option"),
+        ("PPO", {"gamma": 2}, "at most 1"),
+        ("TRPO", {"activation_checkpointing": True}, "twice"),
         ("A2C", {"n_epochs": 2}, "no option"),
         ("PPO", {"batch_size": 1}, "batch_size"),
     ],

@@ -26,6 +26,10 @@ COMMANDS = {
     "compare": ("compare:run", "set runs side by side, with the spread over seeds"),
     "benchmark": ("benchmark:run", "compare algorithms on a suite of tasks, at equal budgets and over seeds"),
     "check": ("check:run", "test whether a model, an environment and tools are handled right"),
+    "check-algorithm": (
+        "check_algorithm:run",
+        "train an algorithm on small tasks whose best policy is known",
+    ),
     "prompts": ("prompts:run", "print a file's prompts as they are read"),
     "list": ("listing:run", "show the recipes, env ids and algorithms"),
 }

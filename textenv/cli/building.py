@@ -15,9 +15,8 @@ from textenv.agents.agent import Agent
 from textenv.agents.callbacks import Validation, WeightsAndBiases
 from textenv.cli import opening
 from textenv.config.importing import built, built_scorers, each_file_once, is_spec, with_arguments
-from textenv.config.keys import redact
+from textenv.config.keys import expand_environment, redact
 from textenv.config.options import as_group, check_options, options_of
-from textenv.config.variables import expand_environment
 from textenv.core.batching import even_rows
 from textenv.data import Prompt
 from textenv.envs.env import TextGenVectorEnv, task_class

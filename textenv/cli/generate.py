@@ -25,8 +25,7 @@ from textenv.core.batching import batched, even_rows
 from textenv.core.prompt_format import PromptFormat, as_conversation
 from textenv.core.stop_rules import StopRules
 from textenv.core.token_mask import TokenMask
-from textenv.data import Prompt, load_prompts
-from textenv.data.demonstrations import load_demonstrations
+from textenv.data import Prompt, load_demonstrations, load_prompts
 from textenv.data.images import with_data_urls
 from textenv.envs.env import task_class
 from textenv.envs.stack import AnyVectorEnv, not_learning

@@ -13,7 +13,7 @@ from textenv.agents import PPO
 from textenv.agents.stock import PREFIX
 from textenv.cli.config import parse_file
 from textenv.cli.parser import CommandLine
-from textenv.config import variables
+from textenv.config import yaml_text
 from textenv.config.importing import ALGORITHMS
 from textenv.config.options import options_of
 from textenv.config.values import typed
@@ -51,7 +51,7 @@ class Suite:
         path = SUITES.get(source, Path(source))
         if not path.is_file():
             raise InputError(f"There is no file {path}.") if path.suffix else unknown("suite", source, SUITES)
-        settings, declared = variables.load(read_text(path, str(path)), str(path), flags)
+        settings, declared = yaml_text.load_with_variables(read_text(path, str(path)), str(path), flags)
         for key in (settings := _block(settings, str(path))):
             require_choice(f"key in {path}:", key, ["description", "tasks"])
         blocks = _block(settings.get("tasks"), f"{path}: tasks")

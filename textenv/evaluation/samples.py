@@ -47,6 +47,8 @@ def pass_measures(sides: Mapping[str, Groups]) -> dict[str, dict[str, ByPrompt]]
         for name, value in episode.items():
             values.setdefault(name, set()).add(value)
     names = [name for name, seen in values.items() if seen <= {0, 1} or seen <= {-1, 1}]
+    # A term that is always 0 may be a penalty that was never charged.
+    names = [name for name in names if 1 in values[name] or not name.startswith("pass@k/")]
     found: dict[str, dict[str, ByPrompt]] = {side: {} for side in sides}
     for side, groups in rewards.items():
         most = len(groups[0])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from textenv.config import variables, yaml_text
+from textenv.config import yaml_text
 from textenv.config.values import assigned, read_settings, typed
 from textenv.data.files import read_text
 from textenv.errors import require
@@ -27,7 +27,7 @@ def load(path: Path, flags: Mapping[str, str]) -> ConfigFile:
     """Reads a file, or a run folder's config.yaml. `flags` may give the values of its variables."""
     path = path / "config.yaml" if path.is_dir() else path
     require(path.is_file(), f"Cannot read {path}: there is no such file.")
-    settings, declared = variables.load(read_text(path, str(path)), str(path), flags)
+    settings, declared = yaml_text.load_with_variables(read_text(path, str(path)), str(path), flags)
     require(isinstance(settings, dict), f"{path} must hold settings as `name: value` lines.")
     is_stored = "format" in settings and path.name == "config.yaml"
     version = typed(settings.pop("format", CONFIG_FORMAT))

@@ -64,7 +64,7 @@ def task_results(runs: Mapping[str, Sequence[Results]]) -> dict[str, Any]:
     winner = None
     if len(scores) < 2:
         verdict = "No winner is named, since fewer than two algorithms have a score."
-    elif any(len(_finished(runs[name])) < len(runs[name]) for name in scores):
+    elif any(len(_finished(own)) < len(own) for own in runs.values()):
         verdict = "No winner is named, since some runs have not finished."
     elif any(each["low"] is None for each in scores.values()):
         verdict = "No winner is named, since one seed gives no interval."
