@@ -21,7 +21,7 @@ _context.set_forkserver_preload(
         "transformers.models.mixtral.modeling_mixtral",
         "peft",
         "torch.distributed.fsdp",
-        "torch._dynamo",
+        "torch._inductor.compile_fx",
     ]
 )
 

@@ -20,13 +20,13 @@ def only_a_differs(prompts, completion_ids):
     return [float(ids[0] % 2 if prompt[0] == "a" else prompt[0] == "b") for prompt, ids in pairs]
 
 
-def envs(sampling="learnable"):
-    return tiny.envs(8, prompts=PROMPTS, scorer=only_a_differs, max_new_tokens=1, prompt_sampling=sampling)
+def envs(sampling="learnable", rows=8):
+    return tiny.envs(rows, prompts=PROMPTS, scorer=only_a_differs, max_new_tokens=1, prompt_sampling=sampling)
 
 
 @pytest.mark.parametrize("options", [{}, {"algorithm": GRPO, "group_size": 4}])
 def test_prompts_whose_scores_differ_are_drawn_more_often_and_none_is_dropped(options):
-    agent = tiny.agent(envs(), n_episodes=400, kl_coef=0, **options)
+    agent = tiny.agent(envs(rows=40), n_episodes=400, kl_coef=0, **options)
     agent.collect_rollout()
     played = Counter(info["sample"].prompt.text for _ in range(3) for info in agent.collect_rollout().infos)
     assert played.keys() == set(PROMPTS)

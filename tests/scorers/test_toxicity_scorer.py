@@ -1,7 +1,4 @@
-import json
-import subprocess
-import sys
-
+import jobs
 import pytest
 
 from textenv.errors import InputError
@@ -65,11 +62,11 @@ def test_the_head_is_small() -> None:
     assert HEAD_PATH.stat().st_size <= 2_000_000
 
 
+def check_score(text, expected):
+    assert score([text]) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.slow
 def test_another_process_agrees() -> None:
-    program = (
-        "from textenv.scorers.toxicity import NonToxicity; score = NonToxicity('cpu');"
-        "print(score(['That was a dumb move.']))"
-    )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert json.loads(result.stdout) == pytest.approx(score(["That was a dumb move."]), abs=1e-5)
+    text = "That was a dumb move."
+    assert jobs.status(jobs.start(check_score, text, score([text]))) == 0
