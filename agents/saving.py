@@ -236,19 +236,19 @@ class SavableAgent(BaseAgent):
 def _state_of(name: str, value: Any) -> Any:
     if isinstance(value, torch.optim.Optimizer):
         return value.state_dict()
-    return _plain_data(name, value.state_dict() if hasattr(value, "state_dict") else value)
+    return _plain_data(name, dict(value.state_dict()) if hasattr(value, "state_dict") else value)
 
 
 def _plain_data(name: str, value: Any) -> Any:
     """Copies nested data, and refuses what would not come back from a checkpoint as it is."""
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if type(value) is dict and all(isinstance(key, str) for key in value):
         return {key: _plain_data(name, each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return [_plain_data(name, each) for each in value]
     require(
         isinstance(value, torch.Tensor | np.ndarray | np.generic | str | int | float | None),
-        f"The checkpointed {name!r} holds a {type(value).__name__}. Use numbers, text, tensors, lists and dicts with "
-        "text for keys, or give it a state_dict and a load_state_dict.",
+        f"The checkpointed {name!r} holds a {type(value).__name__}. Use numbers, text, tensors, and plain lists and "
+        "dicts with text for keys, or give it a state_dict and a load_state_dict.",
     )
     return value
 

@@ -11,6 +11,7 @@ import torch
 
 from textenv import InputError
 
+pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
 SoftQ = runpy.run_path(str(Path(__file__).parents[2] / "examples/off_policy.py"))["SoftQ"]
 
 
@@ -35,7 +36,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
             torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("buffer", [collections.deque([1]), [{1: "a"}]])
+@pytest.mark.parametrize("buffer", [collections.deque([1]), [collections.Counter("a")], [{1: "a"}]])
 def test_state_that_would_come_back_changed_is_refused(buffer, tmp_path):
     agent = soft_q()
     agent.buffer = buffer

@@ -18,6 +18,7 @@ from textenv.checking.tree import Tree
 from textenv.cli import main
 from textenv.errors import CheckFailed
 
+pytestmark = pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")
 ROOT = Path(__file__).parents[2]
 PLANTED = ROOT / "benchmarks/check_algorithm.py"
 

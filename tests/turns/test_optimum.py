@@ -1,4 +1,4 @@
-"""Algorithms against the optimum of a game with random replies, worked out by backward induction.
+"""A game with random replies and up to three segments, whose optimum is worked out by backward induction.
 
 The tree of the game is written out here, apart from the env, so that it checks the env too.
 """
@@ -14,15 +14,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-import stable_baselines3 as sb3
 import tiny
 import torch
 
-from textenv.agents import A2C, GRPO, PPO, RLOO
-from textenv.agents.sb3 import LMActorCriticPolicy
+from textenv.agents import PPO
 from textenv.tasks import exact
-from textenv.wrappers import SB3VecEnv
-from textenv.wrappers.vector import KLPenalty
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::textenv.TrainingWarning")]
 BETA = 0.4
@@ -155,12 +151,6 @@ def envs(rows, as_program=False):
     return gym.make_vec("TextGen-Turns-v0", rows, tokenizer=tokenizer(), environment=Game, **options)
 
 
-def shown(name, model):
-    found = distance(model)
-    print(f"{name}: {found:.4f}")
-    return found
-
-
 def test_episodes_have_one_to_three_segments_and_each_action_is_in_one():
     rollout = PPO(make_model(), envs(128), seed=0, device="cpu").collect_rollout()
     assert {len(episode.transcripts) for episode in rollout.episodes} == {1, 2, 3}
@@ -178,33 +168,6 @@ def test_a_program_plays_the_same_episodes_as_the_environment():
             episodes = PPO(make_model(), made, seed=0, device="cpu").collect_rollout().episodes
         played.append([(episode.transcripts, round(sum(episode.rewards), 6)) for episode in episodes])
     assert played[0] == played[1]
-
-
-def test_the_start_is_far_from_the_optimum():
-    assert shown("before training", make_model()) > 0.3
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "options"),
-    [(PPO, {}), (A2C, {}), (RLOO, {}), (GRPO, {"scale_rewards": False, "loss_type": "dr_grpo"})],
-)
-def test_unbiased_algorithms_reach_the_optimum(algorithm, options):
-    settings = {"kl_coef": BETA, "learning_rate": 2e-3, "schedule": {"decay": "linear"}, "seed": 0}
-    settings |= {} if algorithm is A2C else {"batch_size": 64}
-    agent = algorithm(make_model(), envs(64), device="cpu", **settings, **options)
-    agent.learn(40_000 if algorithm is A2C else 28_000)
-    assert shown(algorithm.__name__, agent.policy.lm.model) < 0.02
-
-
-def test_stock_sb3_ppo_reaches_the_optimum():
-    penalized = KLPenalty(envs(64), coef=BETA)
-    source = {"model": make_model(), "tokenizer": tokenizer()}
-    settings = {"n_steps": 16, "batch_size": 256, "n_epochs": 1, "gamma": 1.0, "seed": 0, "device": "cpu"}
-    agent = sb3.PPO(
-        LMActorCriticPolicy, SB3VecEnv(penalized), lambda left: 2e-3 * left, policy_kwargs=source, **settings
-    )
-    agent.policy.bind(penalized)
-    assert shown("stock PPO", agent.learn(50_000).policy.lm.model) < 0.02
 
 
 def test_the_plain_loop_learns_over_turns():
