@@ -6,6 +6,7 @@ import games
 import gymnasium as gym
 import pytest
 import tiny
+import tiny_vision
 import torch
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
@@ -99,11 +100,21 @@ def test_validation_and_evaluation_play_each_tasks_share():
         ({"one": {"id": "TextGen-v0", "prompts": ["a"], "weight": 0}}, "weight"),
         ({"one": {"id": "TextGen-v0", "promts": ["a"]}}, "'one'.*prompts"),
         ({"one": {"id": "TextGen-Mix-v0"}}, "another"),
+        ({"one": {"id": "TextGen-v0", "processor_kwargs": {}}}, "`processor_kwargs` to the mix"),
     ],
 )
 def test_a_bad_task_is_named(tasks, message):
     with pytest.raises(InputError, match=message):
         gym.make("TextGen-Mix-v0", tokenizer=tiny.tokenizer(), tasks=tasks)
+
+
+def test_processor_options_reach_each_task():
+    task = {"prompts": [[tiny_vision.ask(tiny_vision.picture(0))]], "max_new_tokens": 1}
+    shared = {"tokenizer": tiny_vision.processor(), "processor_kwargs": {"do_image_splitting": False}}
+    mixed = gym.make("TextGen-Mix-v0", tasks={"only": {"id": "TextGen-v0", **task}}, **shared)
+    alone = gym.make("TextGen-v0", **task, **shared)
+    split = gym.make("TextGen-v0", **task, tokenizer=shared["tokenizer"])
+    assert mixed.task.prompt_ids == alone.task.prompt_ids != split.task.prompt_ids
 
 
 def test_a_score_wrapper_hides_no_term_of_a_task():
