@@ -9,7 +9,7 @@ agent:
   learning_rate: 4e-4
   schedule:
     decay: linear
-  kl_coef: 0.025
+  kl_coef: 0.015
   n_epochs: 1
   gae_lambda: 1.0
 eval:
