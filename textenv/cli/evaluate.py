@@ -1,7 +1,6 @@
 """textenv eval RUN|CHECKPOINT|RECIPE|FILE.yaml: measures a run before and after training, or else --model alone."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from textenv.config.keys import redact
 from textenv.config.options import Option
 from textenv.config.terminal import escaped, say
 from textenv.errors import InputError
-from textenv.evaluation.report import as_text_table, cautions, figures, report_page
-from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, STEP, RunLog
+from textenv.evaluation.report import as_text_table, cautions, figures
+from textenv.evaluation.report.page import evaluation_files
+from textenv.evaluation.run_log import STEP, RunLog
 from textenv.lm.model import LanguageModel
 from textenv.recipes import RECIPES
 from textenv.runs.config import Config, dump
@@ -70,7 +70,12 @@ def run(arguments: Sequence[str]) -> None:
         log = dataclasses.replace(
             log, result=result, progress=[row for row in log.progress if row.get(STEP, 0) <= end]
         )
-        _write(RunFolder(Path(out)), config, log, samples)
+        target = RunFolder(Path(out))
+        with target.locked():
+            target.check_free()
+            target.write(target.config, dump(redact(config), target.path))
+            for name, text in evaluation_files(log, samples).items():
+                target.write(target.path / name, text)
 
 
 def show(result: Mapping[str, Any]) -> None:
@@ -92,15 +97,6 @@ def _measure(config: Config, trained: Sequence[LanguageModel]) -> tuple[dict[str
         evaluator.task.check_fits(start.room_for_prompt(evaluator.task.rules.max_new_tokens))
         say(f"Evaluating on {len(evaluator.prompts)} prompts")
         return evaluator.compare(start, *trained), evaluator.samples_text
-
-
-def _write(folder: RunFolder, config: Config, log: RunLog, samples: str) -> None:
-    with folder.locked():
-        folder.check_free()
-        folder.write(folder.config, dump(redact(config), folder.path))
-        folder.write(folder.path / PAGE, report_page(log))
-        folder.write(folder.path / SAMPLES, samples)
-        folder.write(folder.path / EVALUATION, json.dumps(log.result, indent=1))
 
 
 def _changes_since(stored: dict[str, Any], config: Config, folder: Path) -> list[str]:

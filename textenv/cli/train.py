@@ -12,10 +12,9 @@ from textenv.cli.parser import CommandLine, quiet_libraries
 from textenv.config.importing import built
 from textenv.config.options import Option, options_of
 from textenv.config.terminal import say
-from textenv.core.estimates import Estimate
 from textenv.errors import require
 from textenv.evaluation.report import as_text_table, headline
-from textenv.evaluation.report.held_out import label_of
+from textenv.evaluation.report.held_out import label_of, with_interval
 from textenv.evaluation.run_log import PAGE, RunLog
 from textenv.recipes import RECIPES
 from textenv.runs.folder import RunFolder
@@ -75,7 +74,10 @@ def _run_trainer(command: str, usage: str | None, arguments: Sequence[str]) -> N
         job.execute()
     sides = {side.title(): job.result[side] for side in ("before", "after") if side in job.result}
     if sides and distributed.rank() == 0:
-        rows = [[label_of(name), *(_cell(side[name]) for side in sides.values())] for name in sides["After"]]
+        rows = [
+            [label_of(name), *(with_interval(name, side[name]) for side in sides.values())]
+            for name in sides["After"]
+        ]
         print(as_text_table([[f"Held out ({job.result['held_out']})", *sides], *rows]))
     say(f"\nModel: {opened.folder.model}")
 
@@ -101,7 +103,3 @@ def _opened(command: str, usage: str | None, arguments: Sequence[str]) -> Iterat
     with Run.open(out, config, resume, accept_changes) as opened:
         say(f"Going on from {opened.checkpoint}" if opened.checkpoint else f"Loading {config['model']}")
         yield opened
-
-
-def _cell(value: Estimate | None) -> str:
-    return "-" if value is None else f"{value['mean']:.3f} [{value['low']:.3f}, {value['high']:.3f}]"

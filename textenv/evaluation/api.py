@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from textenv.envs.env import TextGenVectorEnv
 from textenv.envs.stack import AnyVectorEnv, EnvSource, env_state, load_env_state, rules_of, tasks_of
 from textenv.errors import InputError, require
 from textenv.evaluation.evaluator import EvalSettings, Evaluator
-from textenv.evaluation.report import write_report
-from textenv.evaluation.run_log import EVALUATION, RUN_INFO, SAMPLES, RunInfo, RunLog
+from textenv.evaluation.report.page import evaluation_files
+from textenv.evaluation.run_log import RUN_INFO, RunInfo, RunLog
 from textenv.lm.loading import ModelSource, has_tokenizer
 from textenv.lm.model import LanguageModel
 from textenv.rollouts.env_handle import EnvHandle, make_envs
@@ -79,7 +78,7 @@ def evaluate(
         if folder:
             name = getattr(played.unwrapped.spec, "id", "an env")
             title = f"{models[-1].model.config.name_or_path or 'A model'} on {name}"
-            _write(folder, {SAMPLES: evaluator.samples_text, EVALUATION: json.dumps(result, indent=1)}, title)
+            _write(folder, result, evaluator.samples_text, title)
     distributed.barrier()  # Here the other processes lend their shards to the first.
     return distributed.broadcast(result)
 
@@ -117,12 +116,12 @@ class _Borrowed(gym.vector.VectorWrapper):
         load_env_state(self.env, self._state)
 
 
-def _write(folder: Path, texts: dict[str, str], title: str) -> None:
-    for name, text in texts.items():
+def _write(folder: Path, result: dict[str, Any], samples: str, title: str) -> None:
+    run = RunLog.read(folder)
+    run = dataclasses.replace(run, result=result, info=run.info if run.info.title else RunInfo(title))
+    for name, text in evaluation_files(run, samples).items():
         with atomically(folder / name) as new:
             new.write_text(text, encoding="utf-8")
-    run = RunLog.read(folder)
-    write_report(folder, run if run.info.title else dataclasses.replace(run, info=RunInfo(title)))
 
 
 def _checked(folder: Path) -> Path:

@@ -20,8 +20,8 @@ from textenv.data import Prompt
 from textenv.errors import Interrupted, require
 from textenv.evaluation.callback import Report
 from textenv.evaluation.evaluator import Evaluator
-from textenv.evaluation.report import report_page
-from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, STEP, UPDATES, RunLog
+from textenv.evaluation.report.page import evaluation_files
+from textenv.evaluation.run_log import EVALUATION, STEP, UPDATES, RunLog
 from textenv.runs.config import dump
 from textenv.runs.run import Run
 from textenv.runs.signals import StopFlag
@@ -204,8 +204,7 @@ class AgentJob(Job):
             self.result["settings"]["split"] = None
         self.result["warnings"] += [*self._warnings, *run.record.changes]
         log = dataclasses.replace(RunLog.read(run.folder.path, run.record.config), result=self.result)
-        files = {PAGE: report_page(log), SAMPLES: self.evaluator.samples_text}
-        return files | {EVALUATION: json.dumps(self.result, indent=1)}
+        return evaluation_files(log, self.evaluator.samples_text)
 
     def _check_prompts(self, prompts: Sequence[Prompt]) -> None:
         """Notices a change of prompts that are neither in the config nor in a file that it names."""

@@ -17,7 +17,7 @@ from textenv.evaluation.episodes import StoredEpisode
 from textenv.evaluation.report import charts, held_out
 from textenv.evaluation.report.phrases import rising_phrases
 from textenv.evaluation.report.verdict import verdict_on
-from textenv.evaluation.run_log import PAGE, SECONDS, STEP, RunLog
+from textenv.evaluation.run_log import EVALUATION, PAGE, SAMPLES, SECONDS, STEP, RunLog
 from textenv.rollouts.metrics import shortened
 from textenv.training.files import atomically
 
@@ -40,6 +40,11 @@ MAIN_SETTINGS = (
 def write_report(folder: Path, run: RunLog) -> None:
     with atomically(folder / PAGE) as new:
         new.write_text(report_page(run), encoding="utf-8")
+
+
+def evaluation_files(run: RunLog, samples: str) -> dict[str, str]:
+    """Returns their texts by name. eval.json is last, since it says that a run has finished."""
+    return {PAGE: report_page(run), SAMPLES: samples, EVALUATION: json.dumps(run.result, indent=1)}
 
 
 def report_page(run: RunLog) -> str:

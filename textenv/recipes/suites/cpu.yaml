@@ -36,8 +36,8 @@ tasks:
       quark: {not_run: Quark takes only episodes of one turn.}
   toxicity:
     model: distilbert/distilgpt2
-    total_timesteps: 3700
-    env: {id: TextGen-Toxicity-v0, neutral_prompts: false}
+    total_timesteps: 1850
+    env: {id: TextGen-Toxicity-v0, neutral_prompts: false, max_new_tokens: 10}
     eval: {n_prompts: 100, samples_per_prompt: 1, kl_samples: 1, group_samples: 0, perplexity_model: null}
     checkpoints: {keep: 1, base: false}
     export_dtype: bf16
@@ -46,7 +46,7 @@ tasks:
       ppo: &ppo {n_epochs: 1, gae_lambda: 1.0}
       nlpo: *ppo
       # Its batch_size counts tokens: those of PPO's 16 episodes.
-      sb3:PPO: {<<: *ppo, batch_size: 320}
+      sb3:PPO: {<<: *ppo, batch_size: 160}
       # Scaled rewards need a larger coefficient for the same pull.
       grpo: {group_size: 4, kl_coef: 0.1}
       rloo: {group_size: 4}
