@@ -151,9 +151,10 @@ def test_the_cache_of_features_is_bounded(folders, monkeypatch):
 
 
 def test_a_trained_tower_gets_the_gradient_of_plain_transformers(folders):
-    agent = PPO(folders["qwen3_vl"], make(folders["qwen3_vl"]), train_vision=True)
-    lm, built = agent.policy.lm, vlm.model("qwen3_vl")
-    text = Transcript.of(agent.source.env.tasks[0].prompt_ids[2], (5, 6))
+    lm, built = LanguageModel(folders["qwen3_vl"]), vlm.model("qwen3_vl")
+    text = Transcript.of(make(folders["qwen3_vl"]).task.prompt_ids[2], (5, 6))
+    lm.check_images([text])  # It reads an image while the tower is still frozen.
+    lm.train_only(None, vision=True)
     lm.logits(lm.hidden([text])).log_softmax(1)[[0, 1], [5, 6]].sum().backward()
     vlm.plain_log_probs(built, vlm.processor("qwen3_vl"), text, [PICTURES[2], PICTURES[0]]).sum().backward()
     for name, weight in built.named_parameters():

@@ -144,7 +144,7 @@ class Vision:
         return {token: self._features(network, token) for token in tokens}
 
     def _features(self, network: Network, token: ImageToken) -> Features:
-        if token.key in self._cache:
+        if self.caches and token.key in self._cache:
             self._cache.move_to_end(token.key)
             return self._cache[token.key]
         with (
