@@ -1,1 +1,0 @@
-from textenv.data.answers import load_demonstrations as load_demonstrations
