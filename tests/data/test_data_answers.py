@@ -211,6 +211,7 @@ def test_plain_text_comes_from_lines_or_from_one_column(tmp_path):
         (load_pairs, [{"A": "a", "B": "b"}], "columns are 'A', 'B'.*'chosen'.*'rejected'"),
         (load_pairs, [pair("a", "b"), {"chosen": "a"}], "line 2: the row has no 'rejected'"),
         (load_pairs, [pair("a", "b"), "c"], "line 2: a pair has"),
+        (load_pairs, [pair("a", "b", image="a.png")], "line 1: .*needs a prompt"),
         (load_pairs, [pair("a", True)], "line 1: the rejected answer must be text.*bool"),
         (load_pairs, [pair([{"role": "user"}], "b")], "line 1: chat message 1 needs a string 'content'"),
         (load_pairs, [pair(json.dumps(chat("a"))[:-3], "b")], "line 1: .*stored as one string"),

@@ -142,6 +142,7 @@ def _read_pair(fields: dict[str, Any], layout: Layout, sides: list[str], origin:
             return records.NO_ANSWER
     prompt = layout.finish(prompt, fields, origin)
     has_prompt = layout.prompt or prompt != ""
+    require(has_prompt or not layout.has_images, f"{origin}: a pair with an image needs a prompt.")
     if has_prompt and (reason := records.flaw(prompt, chosen, rejected)):
         return reason
     better, worse = (text_of([m for m in side if m["role"] == "assistant"]) for side in (chosen, rejected))

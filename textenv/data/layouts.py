@@ -56,7 +56,7 @@ class Layout:
                 self.parts = [*passages(*CONTEXT_COLUMNS), prompt, *passages("input")]
         self.media = others(*MEDIA_COLUMNS)
         self.images = others(*IMAGE_COLUMNS)
-        has_images = any(images.looks_like_images(cell(table.examples, column)) for column in self.images)
+        self.has_images = any(images.looks_like_images(cell(table.examples, each)) for each in self.images)
         # Paths of images start beside the file that names them.
         source = Path(table.name).expanduser()
         self.folder = source if source.is_dir() else source.parent
@@ -64,7 +64,9 @@ class Layout:
         tools = _template_value("tools", cell(table.examples, "tools"))
         has_tools = isinstance(tools, list) and any(map(_is_tool_schema, tools))
         # All rows alike, or those with no system prompt would reach the model without its template.
-        self.makes_chats = bool(self.system or self.history or has_images) or (has_tools and not is_named)
+        self.makes_chats = bool(
+            self.system or self.history or self.has_images or (has_tools and not is_named)
+        )
         self.is_sharegpt = any("role" not in table.example(column)[0] for column in table.with_chats())
 
         watched = others(*columns.SYSTEM_COLUMNS, *HISTORY_COLUMNS, *CONTEXT_COLUMNS)
