@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import scipy.stats
@@ -9,7 +10,7 @@ import scipy.stats
 from textenv.cli import main
 from textenv.cli.parser import CommandLine
 from textenv.cli.suite import SUITES, Suite
-from textenv.evaluation.report.benchmark import over_seeds, task_results
+from textenv.evaluation.report.benchmark import as_text, over_seeds, task_results
 
 SUITE = """
 description: Mine
@@ -145,6 +146,14 @@ def test_an_algorithm_that_the_suite_lacks_gets_the_options_of_its_base(benchmar
     suite = Suite.read("suite/mine.yaml", {})
     config = suite.config("../a cycle", "suite/code.py:Dies", CommandLine.of([]), tmp_path)
     assert (config["agent"]["clip_range"], config["agent"]["learning_rate"]) == (0.3, 1e-2)
+
+
+def test_stored_results_of_format_1_follow_from_their_runs():
+    stored = json.loads((Path(__file__).parents[1] / "releases/benchmark1/results.json").read_text())
+    for task in stored["tasks"].values():
+        runs = {name: each["runs"] for name, each in task["algorithms"].items()}
+        assert task | task_results(runs) == task
+    assert "sb3:PPO" in as_text(stored)
 
 
 @pytest.mark.parametrize("values", [[1, 2], [0.1, 0.5, 0.2], list(range(40))])

@@ -39,16 +39,20 @@
       const [lows, highs] = [1, 2].map((side) => bounds.map((each) => at(each[0], each[side])));
       const isBand = style !== "dots" && bounds.length > 1;
       ctx.fillStyle = colour(number);
-      ctx.globalAlpha = isBand ? 0.12 : 0.4;
+      ctx.globalAlpha = isBand ? 0.09 : 0.4;
       if (isBand) ctx.fill(new Path2D(`M${[...lows, ...highs.reverse()].join("L")}z`));
       else lows.forEach(([x, y], point) => ctx.fillRect(x - uPlot.pxRatio, y, 2 * uPlot.pxRatio, highs[point][1] - y));
     });
     ctx.restore();
   }
 
-  function range(low, high, isShare) {
-    if (isShare) return [0, Math.min(1, Math.max(0.04, 1.1 * high))];
-    return low === high ? [low - 1, high + 1] : uPlot.rangeNum(low, high, 0.1, true);
+  function range(low, high, spec) {
+    if (spec.share) return [0, Math.min(1, Math.max(0.04, 1.1 * high))];
+    if (low === high) return [low - 1, high + 1];
+    // It makes room for intervals, but not for one so wide that the lines would be flat.
+    const ends = spec.series.flatMap((each) => each.bounds.flatMap(([, ...both]) => both));
+    const room = 0.6 * (high - low);
+    return uPlot.rangeNum(Math.max(low - room, Math.min(low, ...ends)), Math.min(high + room, Math.max(high, ...ends)), 0.1, true);
   }
 
   // Picks the point whose value the legend gives for a series. uPlot's own choice is the nearest, however far.
@@ -87,7 +91,7 @@
       width: element.clientWidth,
       height,
       padding: [16, 14, 0, 0],
-      scales: { x: { time: false }, y: { range: (_, low, high) => range(low, high, spec.share) } },
+      scales: { x: { time: false }, y: { range: (_, low, high) => range(low, high, spec) } },
       cursor: {
         y: false,
         drag: { x: false, click() {} },

@@ -37,7 +37,8 @@ def run_results(log: RunLog) -> dict[str, Any]:
     rows = list(log.rollouts.values())
     # SB3 learns from more episodes than it logs.
     counts = [
-        row.get("train/episodes", row.get("rollout/episodes", 0) + row.get("rollout/skipped", 0)) for row in rows
+        row.get("train/episodes", row.get("rollout/episodes", 0) + row.get("rollout/skipped", 0))
+        for row in rows
     ]
     episodes = list(itertools.accumulate(counts))
     logged = {"seconds": SECONDS, "kl": "rollout/kl", "score": "" if log.is_relative else log.score_name}
@@ -79,16 +80,20 @@ def task_results(runs: Mapping[str, Sequence[Results]]) -> dict[str, Any]:
 def as_text(results: Results) -> str:
     parts = [results["description"]]
     for name, task in results["tasks"].items():
-        parts.append(
-            "\n".join(
-                [f"{name}: {_about(task)}", as_text_table(_table(task)), task["verdict"], *_notes(task)]
-            )
-        )
+        not_run = [f"{label} is not run: {reason}" for label, reason in task["not_run"].items()]
+        lines = [f"{name}: {_about(task)}", as_text_table(_table(task)), task["verdict"]]
+        parts.append("\n".join([*lines, *_warnings(task), *not_run]))
     return "\n\n".join(parts)
 
 
 def page(results: Results) -> str:
-    parts = {"about": _about, "figures": _table, "notes": _notes, "charts": _charts, "finished": _finished}
+    parts = {
+        "about": _about,
+        "figures": _table,
+        "warnings": _warnings,
+        "charts": _charts,
+        "finished": _finished,
+    }
     return render("benchmark.jinja", title=f"Benchmark: {results['suite']}", results=results, **parts)
 
 
@@ -149,7 +154,7 @@ def _table(task: Results) -> list[list[str]]:
     return rows
 
 
-def _notes(task: Results) -> Iterator[str]:
+def _warnings(task: Results) -> Iterator[str]:
     tokens = {
         name: each["cost"]["tokens"]["mean"] for name, each in task["algorithms"].items() if each["cost"]
     }
@@ -160,7 +165,6 @@ def _notes(task: Results) -> Iterator[str]:
         for run in each["runs"]:
             problems = [f"failed: {run['error']}"] if run["error"] else run.get("warnings", [])
             yield from (f"{name}, seed {run['seed']}: {problem}" for problem in problems)
-    yield from (f"{name} is not run: {reason}" for name, reason in task["not_run"].items())
 
 
 def _charts(task: Results) -> list[Chart]:
