@@ -14,7 +14,7 @@ from textenv.agents import GRPO
 from textenv.tasks.guess import Guess
 from textenv.wrappers.vector import ActionMask
 
-LIMITS = {"max_new_tokens": 1, "max_turns": 4, "system_prompt": "Answer with one digit."}
+LIMITS: dict[str, Any] = {"max_new_tokens": 1, "max_turns": 4, "system_prompt": "Answer with one digit."}
 
 
 def program_with(make_client: Callable[..., openai.OpenAI]) -> Callable[..., float]:

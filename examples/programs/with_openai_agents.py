@@ -1,7 +1,7 @@
 """Trains inside an openai-agents program that has a tool. Needs the programs extra and openai-agents."""
 
 # In a clone, mypy takes our own agents/ folder for this package.
-# mypy: disable-error-code="attr-defined"
+# mypy: disable-error-code="attr-defined, abstract, misc, call-arg"
 
 import contextlib
 
