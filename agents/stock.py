@@ -214,7 +214,7 @@ def _agent_class(name: str) -> type[StockAgent]:
     if name == "MaskablePPO":
         policy = importlib.import_module("textenv.agents.sb3_contrib").LMMaskablePolicy
     own = [each for each in inspect.signature(algorithm).parameters.values() if each.name not in _NOT_OPTIONS]
-    bounds = {key: declared.bounds for key, declared in options_of(PPO).items()}
+    bounds: dict[str, Any] = {key: declared.bounds for key, declared in options_of(PPO).items()}
     fields = {
         each.name: option(DEFAULTS.get(each.name, each.default), **bounds.get(each.name, {})) for each in own
     }
@@ -296,7 +296,7 @@ class _RecordedEnv(SB3VecEnv):
 
     def record_choice(self, _: nn.Module, __: object, outputs: tuple[torch.Tensor, ...]) -> None:
         """A hook on the policy, which returns the actions, the values and the log-probs."""
-        _, values, log_probs = (each.tolist() for each in outputs)
+        values, log_probs = (each.tolist() for each in outputs[1:])
         for episode, value, log_prob in zip(self._running, values, log_probs, strict=True):
             episode.values.append(value)
             episode.log_probs.append(log_prob)
@@ -311,7 +311,8 @@ class _RecordedEnv(SB3VecEnv):
             episode.rewards.append(float(infos[row].get("reward_without_kl", rewards[row])))
             if dones[row]:
                 self._running[row] = Episode([Segment(context.ids)])
-                episode.info = info = dict(infos[row])
+                info: Any = dict(infos[row])
+                episode.info = info
                 episode.cut_short = info.pop("TimeLimit.truncated")
                 [context] = self._contexts(info.pop("terminal_observation"))
             follow(episode.segments, int(self._actions[row]), context)

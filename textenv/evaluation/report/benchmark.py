@@ -53,9 +53,11 @@ def run_results(log: RunLog) -> dict[str, Any]:
 
 def task_results(runs: Mapping[str, Sequence[Results]]) -> dict[str, Any]:
     """Sums up each algorithm's `runs`, and names a winner only if its interval lies above all others."""
-    algorithms = {}
+    algorithms: dict[str, Any] = {}
     for name, own in runs.items():
-        summed = {part: _summed([run[part] for run in _finished(own)]) for part in ("after", "cost")}
+        summed: dict[str, Any] = {
+            part: _summed([run[part] for run in _finished(own)]) for part in ("after", "cost")
+        }
         algorithms[name] = summed | {"runs": own}
     # The starting model is measured alike in all runs of one seed.
     by_seed = {run["seed"]: run["before"] for own in runs.values() for run in _finished(own)}
@@ -195,7 +197,8 @@ def _series(curves: Mapping[str, Sequence[Any]], style: str) -> list[Series]:
     series = []
     for colour, (name, own) in enumerate(curves.items()):
         stages = [
-            (stage[:, 0].mean(), over_seeds(stage[:, 1])) for stage in map(np.array, zip(*own, strict=True))
+            (stage[:, 0].mean(), over_seeds(stage[:, 1].tolist()))
+            for stage in map(np.array, zip(*own, strict=True))
         ]
         bounds = [(x, y["low"], y["high"]) for x, y in stages if len(own) > 1]
         series.append(Series(name, [(x, y["mean"]) for x, y in stages], style, colour, bounds))
