@@ -18,7 +18,7 @@ START = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @torch.no_grad()
-def main(run):
+def main(run: str) -> None:
     export = f"{run}/model"
     processor = AutoProcessor.from_pretrained(export)
     before, after = (
@@ -28,7 +28,7 @@ def main(run):
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     rows = shape_rows(160, "test")
-    log_probs = {before: [], after: []}
+    log_probs: dict[torch.nn.Module, list[torch.Tensor]] = {before: [], after: []}
     for row in rows:
         inputs = processor(text=text, images=[row["image"]], return_tensors="pt")
         # The tower is frozen, so both models have these features.
