@@ -4,6 +4,7 @@ Usage: python benchmarks/images.py RUN
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ START = "HuggingFaceTB/SmolVLM-256M-Instruct"
 def main(run: str) -> None:
     export = f"{run}/model"
     processor = AutoProcessor.from_pretrained(export)
+    before: Any
+    after: Any
     before, after = (
         AutoModelForImageTextToText.from_pretrained(each, dtype=torch.float32) for each in (START, export)
     )
@@ -28,7 +31,7 @@ def main(run: str) -> None:
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     rows = shape_rows(160, "test")
-    log_probs: dict[torch.nn.Module, list[torch.Tensor]] = {before: [], after: []}
+    log_probs: dict[Any, list[torch.Tensor]] = {before: [], after: []}
     for row in rows:
         inputs = processor(text=text, images=[row["image"]], return_tensors="pt")
         # The tower is frozen, so both models have these features.
