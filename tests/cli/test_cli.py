@@ -67,6 +67,7 @@ def test_a_run_folder_is_whole_and_its_config_repeats_the_run_from_anywhere(proj
         "episodes.jsonl",
         "run.json",
         "eval.json",
+        "samples.jsonl",
         "report.html",
     }
     assert {path.name for path in run.iterdir()} == expected
@@ -217,8 +218,8 @@ def test_a_toxicity_recipe_is_found_by_its_algorithm_and_has_a_result_over_seeds
     # NLPO's published settings did not reproduce: https://github.com/allenai/RL4LMs/issues/28
     settings = config.parse(recipe, CommandLine.of([]))
     assert config.parse("toxicity", CommandLine.of(["--algo", settings["algo"]])) == settings
-    results = (Path(__file__).parents[2] / "docs/results/toxicity.md").read_text(encoding="utf-8")
-    assert re.search(rf"^\| {settings['algo']} +\| 3 ", results, re.MULTILINE | re.IGNORECASE)
+    results = (Path(__file__).parents[2] / "docs/results/benchmark.md").read_text(encoding="utf-8")
+    assert re.search(rf"^\| {settings['algo']} \|.*\| 3 \|$", results, re.MULTILINE | re.IGNORECASE)
 
 
 def test_list_and_help(capsys):
