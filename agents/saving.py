@@ -224,11 +224,13 @@ class SavableAgent(BaseAgent):
         self.source.load_state_dict(values)
         for name in self.checkpointed:
             require(name in values.get("checkpointed", ()), f"The checkpoint was saved without {name!r}.")
-            saved, own = values["checkpointed"][name], getattr(self, name, None)
+            saved, own = values["checkpointed"][name], getattr(self, name)
             if isinstance(own, torch.optim.Optimizer):  # JSON has made text of its keys.
                 saved["state"] = {int(key): each for key, each in saved["state"].items()}
             if hasattr(own, "load_state_dict"):
                 own.load_state_dict(saved)
+            elif isinstance(own, torch.Tensor):  # In place, since an optimiser may hold it.
+                own.data = saved.to(own.device)
             else:
                 setattr(self, name, saved)
 
@@ -236,6 +238,8 @@ class SavableAgent(BaseAgent):
 def _state_of(name: str, value: Any) -> Any:
     if isinstance(value, torch.optim.Optimizer):
         return value.state_dict()
+    if isinstance(value, torch.Tensor):
+        return value.detach()
     return _plain_data(name, dict(value.state_dict()) if hasattr(value, "state_dict") else value)
 
 
@@ -246,7 +250,7 @@ def _plain_data(name: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_plain_data(name, each) for each in value]
     require(
-        isinstance(value, torch.Tensor | np.ndarray | np.generic | str | int | float | None),
+        type(value) is torch.Tensor or isinstance(value, np.ndarray | np.generic | str | int | float | None),
         f"The checkpointed {name!r} holds a {type(value).__name__}. Use numbers, text, tensors, and plain lists and "
         "dicts with text for keys, or give it a state_dict and a load_state_dict.",
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.agents import PPO, RLOO, Agent
+from textenv.agents import PPO
 from textenv.checking import SETTINGS, with_settings
 from textenv.checking.games import TEMPLATE, WORDS, Game, History, Outcomes, make_model
 from textenv.checking.tree import Tree
@@ -67,7 +67,7 @@ class SlowPlay(Play):
         return self.answer(text)
 
 
-def run(algorithm: type[Agent], mode: str) -> str:
+def run(mode: str) -> str:
     options = MODES[mode]
     seen: collections.Counter[str] = collections.Counter()
     play = SlowPlay if "asynchronous" in options else Play
@@ -82,7 +82,7 @@ def run(algorithm: type[Agent], mode: str) -> str:
     with contextlib.closing(
         gym.make_vec("TextGen-Turns-v0", ROWS, environment=lambda: play(seen), **task)
     ) as envs:
-        agent = algorithm(make_model(), envs, seed=0, **with_settings(algorithm, options | {"n_envs": ROWS}))
+        agent = PPO(make_model(), envs, seed=0, **with_settings(PPO, options | {"n_envs": ROWS}))
         tree = Tree(GAME, agent.policy.log_probs, SETTINGS["kl_coef"])
         agent.learn(total_rollouts=EPISODES // options["n_episodes"])
     best = tree.fixed_point(lambda episodes: episodes.returns, tree.reference)
@@ -97,6 +97,5 @@ def run(algorithm: type[Agent], mode: str) -> str:
 
 
 if __name__ == "__main__":
-    for algorithm in (PPO, RLOO):
-        for mode in MODES:
-            print(f"{algorithm.__name__}, {mode}: {run(algorithm, mode)}", flush=True)
+    for mode in MODES:
+        print(f"{mode}: {run(mode)}", flush=True)

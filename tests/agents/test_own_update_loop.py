@@ -45,6 +45,17 @@ def test_state_that_would_come_back_changed_is_refused(buffer, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_lone_parameter_stays_the_one_that_its_optimiser_holds(tmp_path):
+    agent = soft_q()
+    agent.checkpointed, agent.log_alpha = ("log_alpha",), torch.nn.Parameter(torch.ones(()))
+    held = agent.log_alpha
+    agent.save(tmp_path / "agent")
+    held.data += 1
+    agent.restore(tmp_path / "agent")
+    assert agent.log_alpha is held
+    assert held.item() == 1
+
+
 def test_a_checkpoint_that_lacks_some_of_the_state_is_refused(tmp_path):
     agent = soft_q()
     agent.checkpointed = ("buffer",)

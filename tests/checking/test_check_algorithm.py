@@ -160,6 +160,7 @@ def test_the_command_passes_options_on_and_exits_with_0(capsys):
         ("pop", "ppo"),
         ("missing.py:Mine", "Cannot import"),
         ("distill", "rewards"),
+        ("textenv.agents:PolicyGradient", "advantages"),
         ("ppo --task lenght", "length"),
         ("ppo --agent.kl_coef 0", "above 0"),
         ("ppo --agent.clip_rang 1", "clip_range"),

@@ -42,8 +42,8 @@ SETTINGS: dict[str, Any] = {
     "n_envs": 64,
     "device": "cpu",
 }
-# A rollout of a stock SB3 algorithm has several episodes in each row.
-STOCK_SETTINGS = {"n_steps": 2, "n_envs": 32}
+# A stock SB3 algorithm counts tokens, and its critic shares the learning rate.
+STOCK_SETTINGS = {"n_steps": 4, "n_envs": 32, "batch_size": 128, "learning_rate": 1e-3}
 
 
 class Finding(NamedTuple):
@@ -103,6 +103,8 @@ class AlgorithmCheck:
             algorithm.learns_from_reward,
             f"{name} does not learn from rewards, so it has no optimum to reach.",
         )
+        missing = ", ".join(sorted(algorithm.__abstractmethods__))
+        require(not missing, f"{name} lacks the methods {missing}.")
         require_count(rollouts=rollouts)
         check_options(algorithm, options)
         self.algorithm = algorithm
@@ -169,7 +171,7 @@ class AlgorithmCheck:
             suspects = self._mistakes + [each for each in MISTAKES if each.task == task] + MISTAKES
             if found := explain(tree, agent.aim, policy, distance, list(dict.fromkeys(suspects))):
                 self._mistakes.append(found[0])
-                notes.insert(0, f"Acts as if {found[1]}.")
+                notes.insert(0, found[1])
             else:
                 notes[:0] = [tree.worst_choice(policy, target), GAMES[task].advice]
         return Finding(task, distance, BOUND, " ".join(notes))
@@ -222,7 +224,7 @@ def with_settings(algorithm: type[Agent], given: Mapping[str, Any]) -> dict[str,
     """Returns the `given` options, and for the others the check's settings where the algorithm has them."""
     known = options_of(algorithm)
     settings = SETTINGS | (STOCK_SETTINGS if issubclass(algorithm, StockAgent) else {})
-    options = {name: value for name, value in settings.items() if name in known}
+    options: dict[str, Any] = {name: value for name, value in settings.items() if name in known}
     if "group_size" in known and "n_envs" in known:
         size = known["group_size"].validate(
             "group_size", given.get("group_size", known["group_size"].default)

@@ -14,6 +14,8 @@ from textenv.checking.tree import Aim, Tree
 # A mistake explains a miss if it leaves no more than this share of it, and a run's noise in nats.
 UNEXPLAINED = 0.08
 NOISE = 0.005
+# If none does, the closest is named, unless it leaves more than this share.
+MOST_UNEXPLAINED = 0.2
 
 
 class Mistake(NamedTuple):
@@ -79,13 +81,16 @@ MISTAKES = [
         lambda aim, size, episodes: aim(replace(episodes, kl_coef=size)),
     ),
     Mistake(
+        "kl", "it had an entropy bonus of {size:.2f}", -0.2, 1, lambda aim, x, e: aim(e) - x * e.log_probs
+    ),
+    Mistake(
         "kl",
-        "it had an entropy bonus of {size:.2f}",
+        "its reward had an entropy bonus of {size:.2f}",
         -0.2,
         1,
         _rewards(lambda e, x: e.rewards - x * e.log_probs),
     ),
-    Mistake("kl", "the reward were multiplied by {size:.1f}", -20, 0.2, _rewards(lambda e, x: e.rewards * x)),
+    Mistake("kl", "the reward were multiplied by {size:.1f}", -8, 0.5, _rewards(lambda e, x: e.rewards * x)),
     Mistake(
         "kl",
         "the reference's log-probs were multiplied by {size:.1f}",
@@ -178,7 +183,8 @@ MISTAKES = [
 def explain(
     tree: Tree, aim: Aim, policy: torch.Tensor, distance: float, suspects: Sequence[Mistake]
 ) -> tuple[Mistake, str] | None:
-    """Returns the first of `suspects` that accounts for a miss of `distance`, and what to say of it."""
+    """Returns the first of `suspects` that explains a miss of `distance`, or the one that comes close, in words."""
+    closest, least = None, MOST_UNEXPLAINED * distance
     for mistake in suspects:
 
         @functools.cache
@@ -187,10 +193,14 @@ def explain(
             return tree.distance(policy, tree.fixed_point(mistaken, policy))
 
         size = _least(left, mistake.low, mistake.high)
+        if size > mistake.high - 0.01 * (mistake.high - mistake.low):  # The best fit lies beyond its range.
+            continue
+        words = mistake.words.format(size=size, side="long" if size > 0 else "short", kl_coef=tree.kl_coef)
         if left(size) < NOISE + UNEXPLAINED * distance:
-            side = "long" if size > 0 else "short"
-            return mistake, mistake.words.format(size=size, side=side, kl_coef=tree.kl_coef)
-    return None
+            return mistake, f"Acts as if {words}."
+        if left(size) < least:
+            closest, least = (mistake, f"Acts roughly as if {words}."), left(size)
+    return closest
 
 
 def _least(function: Callable[[float], float], low: float, high: float) -> float:
