@@ -125,7 +125,7 @@ class OffByOne(Plain):
 class UndeclaredScaling(RLOO):
     def advantages(self, rollout: Rollout) -> torch.Tensor:
         return super().advantages(
-            rollout.replace(task_returns=rollout.task_returns / rollout.task_returns.std())
+            rollout.replace(task_returns=rollout.task_returns / (rollout.task_returns.std() + 1e-6))
         )
 
 

@@ -13,7 +13,7 @@ import transformers
 
 from textenv.agents.agent import Agent
 from textenv.agents.stock import StockAgent
-from textenv.checking.diagnosis import MISTAKES, Mistake, explain
+from textenv.checking.diagnosis import Mistake, explain, likeliest_first
 from textenv.checking.games import GAMES, Game, make_model
 from textenv.checking.tree import Tree
 from textenv.config.options import check_options, options_of
@@ -167,9 +167,7 @@ class AlgorithmCheck:
             else []
         )
         if not distance <= BOUND:
-            # What explained another task comes first, since one cause is likelier than two.
-            suspects = self._mistakes + [each for each in MISTAKES if each.task == task] + MISTAKES
-            if found := explain(tree, agent.aim, policy, distance, list(dict.fromkeys(suspects))):
+            if found := explain(tree, agent.aim, policy, distance, likeliest_first(task, self._mistakes)):
                 self._mistakes.append(found[0])
                 notes.insert(0, found[1])
             else:

@@ -72,6 +72,9 @@ def _is_last(episodes: AllEpisodes) -> torch.Tensor:
     return returns_to_go(episodes.mask) == 1
 
 
+_LEFT_OUT = _weighted(
+    "budget", "episodes that run into the token budget were left out", lambda e: 1.0 * ~e.capped, low=0.3
+)
 MISTAKES = [
     Mistake(
         "kl",
@@ -90,10 +93,10 @@ MISTAKES = [
         1,
         _rewards(lambda e, x: e.rewards - x * e.log_probs),
     ),
-    Mistake("kl", "the reward were multiplied by {size:.1f}", -8, 0.5, _rewards(lambda e, x: e.rewards * x)),
+    Mistake("kl", "the reward were multiplied by {size:z.1f}", -8, 0.5, _rewards(lambda e, x: e.rewards * x)),
     Mistake(
         "kl",
-        "the reference's log-probs were multiplied by {size:.1f}",
+        "the reference's log-probs were multiplied by {size:z.1f}",
         -1,
         4,
         lambda aim, size, e: aim(replace(e, reference_log_probs=e.reference_log_probs * size)),
@@ -103,7 +106,7 @@ MISTAKES = [
     ),
     Mistake(
         "kl",
-        "rewards were clipped at {size:.1f} from below",
+        "rewards were clipped at {size:z.1f} from below",
         -1,
         1,
         _rewards(lambda e, x: e.rewards.clamp(min=x) * (e.rewards != 0)),
@@ -117,14 +120,12 @@ MISTAKES = [
     ),
     Mistake(
         "budget",
-        "an episode that runs into the token budget got {size:.1f} times its reward",
+        "an episode that runs into the token budget got {size:z.1f} times its reward",
         0,
         3,
         _rewards(lambda e, x: e.rewards * x ** e.capped[:, None]),
     ),
-    *_weighted(
-        "budget", "episodes that run into the token budget were left out", lambda e: 1.0 * ~e.capped, low=0.3
-    ),
+    *_LEFT_OUT,
     Mistake(
         "skipped",
         "skipped episodes were trained on, with a reward that ignores the answer",
@@ -134,7 +135,7 @@ MISTAKES = [
     ),
     Mistake(
         "credit",
-        "rewards in mid-episode counted {size:.1f} times",
+        "rewards in mid-episode counted {size:z.1f} times",
         -1,
         3,
         _rewards(lambda e, x: e.rewards * x ** ~_is_last(e)),
@@ -155,7 +156,7 @@ MISTAKES = [
     ),
     *_weighted(
         "length",
-        "episodes were weighted by length^{size:.1f}, so {side} ones count more",
+        "episodes were weighted by length^{size:z.1f}, so {side} ones count more",
         lambda e: e.mask.sum(1),
     ),
     Mistake(
@@ -174,10 +175,18 @@ MISTAKES = [
     ),
     *_weighted(
         "segments",
-        "episodes were weighted by (their number of segments)^{size:.1f}",
+        "episodes were weighted by (their number of segments)^{size:z.1f}",
         lambda e: e.segments.amax(1) + 1,
     ),
 ]
+
+
+def likeliest_first(task: str, seen: Sequence[Mistake]) -> list[Mistake]:
+    """Orders the suspects of a miss. Those `seen` on other tasks lead, since one cause is likelier than two."""
+    own = [each for each in MISTAKES if each.task == task]
+    # Where nearly every episode is capped, leaving those out would fit any policy.
+    others = [each for each in MISTAKES if each not in _LEFT_OUT]
+    return list(dict.fromkeys([*seen, *own, *others]))
 
 
 def explain(
