@@ -75,3 +75,9 @@ def test_a_row_of_one_token_in_a_model_whose_heads_share_their_keys():
     text = Transcript.of((tiny.A,), (tiny.B,))
     [found] = episode_log_probs(LanguageModel(model, tiny.tokenizer()), [text])
     assert found[0] == pytest.approx(tiny.plain_log_probs(model, text).item(), abs=1e-5)
+
+
+def test_the_largest_micro_batch_comes_first(monkeypatch):
+    monkeypatch.setattr("textenv.lm.model.LanguageModel.tokens_per_pass", 30)
+    texts = [[Transcript.of((A + row,) * length, (B,))] for row, length in enumerate([15, 19, 17])]
+    assert wrapped(tiny.model()).micro_batcher(texts)(range(3)) == [[1], [2], [0]]

@@ -240,6 +240,8 @@ def with_images(family):
     tower |= {"image_size": 8, "patch_size": 4}
     text = SIZES | {"head_dim": 16}
     options = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+    if family == "mistral3":  # Its default placeholder is one of the tiny tokenizer's words.
+        options = {"image_token_index": 32000}
     if family == "qwen2_vl":
         tower = {"depth": 3, "embed_dim": 32, "hidden_size": 32, "num_heads": 2}
         text = SIZES | {
@@ -380,7 +382,7 @@ def test_longrope_gives_each_token_the_table_of_its_own_text(blocks):
         for at in each.actions
     ]
     same(rollout.log_probs[rollout.mask], expected)
-    same(np.concatenate(episode_log_probs(agent.policy.lm, rollout.episodes)), expected)
+    same(np.concatenate(episode_log_probs(agent.policy.lm, rollout.transcripts)), expected)
 
 
 def test_dynamic_rope_stays_within_the_length_at_which_it_is_fixed():
