@@ -117,8 +117,7 @@ def penalized(logits: torch.Tensor, earlier: Sequence[Ids | np.ndarray], penalty
 
 def passes(episodes: Sequence[Transcript]) -> Iterator[Sequence[Transcript]]:
     """Cuts episodes into consecutive batches whose hidden states take little memory."""
-    runs = split_by_tokens([[each.ids] for each in episodes], TOKENS_PER_PASS)
-    for run in sorted(runs, key=lambda run: run.start):  # Callers join the results in this order.
+    for run in split_by_tokens([[each.ids] for each in episodes], TOKENS_PER_PASS):
         yield episodes[run.start : run.stop]
 
 

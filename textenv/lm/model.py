@@ -228,7 +228,8 @@ class LanguageModel(Network):
             keys = [[each.ids for each in texts[row]] for row in rows]
             # With room for less than this, a long prompt would be read again for each of its answers.
             least = 3 * max((len(key) for each in keys for key in each), default=0) // 2
-            runs = packing.split_by_tokens(keys, max(least, self.tokens_per_pass), self.can_pack)
+            budget = max(least, self.tokens_per_pass)
+            runs = packing.split_by_tokens(keys, budget, self.can_pack, largest_first=True)
             return [list(rows[run.start : run.stop]) for run in runs]
 
         return split
@@ -244,7 +245,7 @@ class LanguageModel(Network):
         longest = min(max_width, self.max_row_width) if self.can_pack and not needs_own_mask else 0
         packed = sorted((at for at, key in enumerate(keys) if len(key) <= longest), key=keys.__getitem__)
         width = min(max_width, max([budget, *(3 * len(keys[at]) // 2 for at in packed)]))
-        runs = packing.split_by_tokens([[keys[at]] for at in packed], width)
+        runs = packing.split_by_tokens([[keys[at]] for at in packed], width, largest_first=True)
         buckets = packing.split_by_length(
             {at: len(key) for at, key in enumerate(keys) if len(key) > longest}, budget
         )

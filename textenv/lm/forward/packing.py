@@ -77,12 +77,13 @@ def pack_sequences(episodes: Sequence[Transcript], device: torch.device, lazy: b
     return PassInputs(inputs | {"attention_mask": mask if lazy and len(ids) > 1 else mask.dense}, places)
 
 
-def split_by_tokens(texts: Sequence[Sequence[Ids]], budget: int, shares: bool = True) -> list[range]:
-    """Cuts texts into runs of at most `budget` tokens. A text is the keys of its segments.
-
-    The largest run comes first, so that the others fit in the memory that it frees.
+def split_by_tokens(
+    texts: Sequence[Sequence[Ids]], budget: int, shares: bool = True, largest_first: bool = False
+) -> list[range]:
+    """Cuts texts, in order, into runs of at most `budget` tokens. A text is the keys of its segments.
 
     :param shares: a start that a key has in common with the one before it counts once
+    :param largest_first: order the runs by size, so that each fits in the memory that the one before it frees
     """
     keys = [(), *itertools.chain.from_iterable(texts)]
     shared = np.array([shared_length(*pair) if shares else 0 for pair in itertools.pairwise(keys)], dtype=int)
@@ -94,6 +95,8 @@ def split_by_tokens(texts: Sequence[Sequence[Ids]], budget: int, shares: bool = 
     while (start := runs[-1].stop) < len(texts):
         fits = max(start + 1, int(before.searchsorted(before[start] + budget - lost[start], "right")) - 1)
         runs.append(range(start, min(range(fits, (start + fits) // 2, -1), key=lambda at: lost[at])))
+    if not largest_first:
+        return runs[1:]
     return sorted(runs[1:], key=lambda run: before[run.start] - lost[run.start] - before[run.stop])
 
 
