@@ -21,7 +21,7 @@ from textenv.core.user_code import user_lines
 from textenv.errors import CheckFailed, InputError, TrainingWarning, require, require_choice, require_count
 from textenv.lm.log_probs import episode_log_probs
 from textenv.lm.model import LanguageModel
-from textenv.wrappers.vector import KLPenalty
+from textenv.rollouts.env_handle import EnvHandle
 
 __all__ = ["TASKS", "Finding", "check_algorithm"]
 
@@ -206,7 +206,7 @@ class AlgorithmCheck:
         transformers.set_seed(self.seed)  # For an algorithm that draws from the global streams.
         with contextlib.closing(envs), warnings.catch_warnings():
             warnings.simplefilter("ignore", TrainingWarning)
-            penalized = envs if "kl_coef" in options else KLPenalty(envs, coef=self.kl_coef)
+            penalized = envs if "kl_coef" in options else EnvHandle(envs).with_kl(self.kl_coef, None).envs
             try:
                 agent = self.algorithm(make_model(), penalized, seed=self.seed, **options)
             except InputError as error:
