@@ -20,14 +20,13 @@ OPTIONS = {
     "seed": Option(int, 0, "the same seed gives the same result", {"ge": 0, "lt": 2**32}),
     "rollouts": Option(int, ROLLOUTS, "to learn from on each task", {"ge": 1}),
 }
-_NOT_OPTIONS = ("model", "env", "tokenizer", "seed", "tensorboard_log")
 
 
 def run(arguments: Sequence[str]) -> None:
     line = CommandLine.of(arguments, OPTIONS, __doc__)
     [name] = (line.words[:1] or ["ppo"]) if line.wants_help else line.positionals(1, 1)
     algorithm = schema.algorithm(name, imports_code=not line.wants_help)
-    fields = {key: each for key, each in options_of(algorithm).items() if key not in _NOT_OPTIONS}
+    fields = {key: each for key, each in options_of(algorithm).items() if key not in schema.SET_BY_COMMAND}
     line = replace(line, options=OPTIONS | {"agent": Option(Any, REQUIRED, fields=fields)})
     config = line.read({"agent": with_settings(algorithm, {})})
     # The others are left out, so that the algorithm's own constructor can choose them.

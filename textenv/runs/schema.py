@@ -24,6 +24,8 @@ from textenv.training.checkpoint import CheckpointFolder
 Schema = dict[str, Option]
 
 DEFAULT_ENV, DEFAULT_ALGORITHM = "TextGen-v0", "ppo"
+# An agent's arguments that a command gives it, and that its `agent` block so lacks.
+SET_BY_COMMAND = ("model", "env", "tokenizer", "seed", "tensorboard_log")
 TRAINERS: dict[str, type[Any]] = {"sft": SFT, "train-reward": RewardTrainer, "dpo": DPO}
 
 TOP_OPTIONS: Schema = {
@@ -49,7 +51,7 @@ _VALIDATION_OPTIONS: Schema = {
 def train_schema(env: Mapping[str, Any], agent_class: type[Agent]) -> Schema:
     """The settings of `textenv train`, which depend on the ids in the `env` block and on the algorithm."""
     # A command keeps the starting model anyway, to evaluate it, so measuring the KL costs little.
-    agent = _options(agent_class, ["model", "env", "tokenizer", "seed", "tensorboard_log"], measure_kl=True)
+    agent = _options(agent_class, SET_BY_COMMAND, measure_kl=True)
     blocks = {
         "env": _env_schema(env, ["prompts"], tokenizer=None, split="train"),
         "agent": agent,
