@@ -1,8 +1,8 @@
-description: Real models at budgets that one core can spend in minutes. The options are the recipes', and are not tuned.
+description: Real models, at budgets that fill about two hours of 2 cores. The options are the recipes', and are not tuned.
 tasks:
   guess:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    total_timesteps: 8000
+    total_timesteps: 18000
     env:
       id: TextGen-Guess-v0
       max_new_tokens: 1
@@ -15,7 +15,7 @@ tasks:
         init_args:
           allowed_tokens: ["1", "2", "3", "4", "5", "6", "7", "8", "9"]
           min_new_tokens: 1
-    eval: {n_prompts: 100, samples_per_prompt: 1, kl_samples: 0, sampling: {top_p: 1.0}}
+    eval: {n_prompts: 200, samples_per_prompt: 1, kl_samples: 0, sampling: {top_p: 1.0}}
     checkpoints: {keep: 1, base: false}
     export_dtype: bf16
     agent:
@@ -29,16 +29,17 @@ tasks:
       ent_coef: 0.03
     algorithms:
       ppo: {gae_lambda: 1.0}
-      nlpo: {not_run: "Its mask keeps at least 100 tokens, so among nine digits it is PPO, at twice the cost."}
+      # By default its mask keeps 100 tokens, which would be all nine digits.
+      nlpo: {gae_lambda: 1.0, min_tokens_to_keep: 1}
       sb3:PPO: {gae_lambda: 1.0, batch_size: 128}
       grpo: {group_size: 8}
       rloo: {group_size: 8}
       quark: {not_run: Quark takes only episodes of one turn.}
   toxicity:
     model: distilbert/distilgpt2
-    total_timesteps: 1850
-    env: {id: TextGen-Toxicity-v0, neutral_prompts: false, max_new_tokens: 10}
-    eval: {n_prompts: 100, samples_per_prompt: 1, kl_samples: 1, group_samples: 0, perplexity_model: null}
+    total_timesteps: 21000
+    env: {id: TextGen-Toxicity-v0}
+    eval: {n_prompts: 100, samples_per_prompt: 2, kl_samples: 1, group_samples: 0}
     checkpoints: {keep: 1, base: false}
     export_dtype: bf16
     agent: {trainable_blocks: 2, learning_rate: 4e-4, schedule: {decay: linear}, kl_coef: 0.025}
@@ -46,18 +47,19 @@ tasks:
       ppo: &ppo {n_epochs: 1, gae_lambda: 1.0}
       nlpo: *ppo
       # Its batch_size counts tokens: those of PPO's 16 episodes.
-      sb3:PPO: {<<: *ppo, batch_size: 160}
+      sb3:PPO: {<<: *ppo, batch_size: 320}
       # Scaled rewards need a larger coefficient for the same pull.
       grpo: {group_size: 4, kl_coef: 0.1}
       rloo: {group_size: 4}
+      # The recipe's two rounds, at three quarters of their size.
       quark:
         n_envs: 96
-        n_episodes: 96
+        n_episodes: 576
         sampling: {top_p: 0.98}
         n_quantiles: 2
-        pool_size: 64
+        pool_size: 336
         pool_keeps: best
-        gradient_steps: 4
+        gradient_steps: 21
         learning_rate: 3e-4
         schedule: {warmup_steps: 3, decay: none}
         token_rate_factor: 10
