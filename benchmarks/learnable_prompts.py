@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rollouts", type=int, default=150)
-    # At 1e-5 most is learned in the first pass over the prompts, in which the two draw alike.
+    # At 1e-5 most is learned in the first pass over the prompts, before much is known of them.
     parser.add_argument("--learning_rate", type=float, default=3e-6)
     options = parser.parse_args()
     shuffled, learnable = (

@@ -1,5 +1,6 @@
 """Drawing more often the prompts whose episodes still differ in score."""
 
+import itertools
 from collections import Counter
 
 import games
@@ -33,6 +34,38 @@ def test_prompts_whose_scores_differ_are_drawn_more_often_and_none_is_dropped(op
     assert (played["a a"] + played["a b"]) / played.total() > 0.7
 
 
+def play(scorer, prompts, rollouts):
+    """Returns how often each prompt was dealt, to groups of two that write different tokens."""
+    played = tiny.envs(20, prompts=prompts, scorer=scorer, max_new_tokens=1, prompt_sampling="learnable")
+    options = {"lockstep": True, "group_size": 2}
+    dealt = Counter()
+    for rollout in range(rollouts):
+        dealt.update(played.reset(seed=None if rollout else 0, options=options)[1]["prompt"][::2])
+        played.step([2, 3] * 10)
+    return dealt
+
+
+def test_a_prompt_that_teaches_comes_back_before_all_others_are_tried():
+    prompts = [" ".join(words) for words in itertools.product("abcd", repeat=4)]
+    dealt = play(only_a_differs, prompts, rollouts=25)
+    assert sum(count for prompt, count in dealt.items() if prompt[0] == "a") > 0.4 * dealt.total()
+
+
+def test_one_prompt_with_huge_scores_does_not_take_over():
+    def scorer(prompts, completion_ids):
+        pairs = zip(prompts, completion_ids, strict=True)
+        return [ids[0] * (1e6 if prompt == "a a" else 1.0) for prompt, ids in pairs]
+
+    dealt = play(scorer, [" ".join(words) for words in itertools.product("abcd", repeat=2)], rollouts=40)
+    assert len(dealt) == 16
+    assert 0.4 < dealt["a a"] / dealt.total() < 0.9
+
+
+def test_prompts_are_played_alike_while_no_scores_differ():
+    dealt = play(lambda prompts: [0.1 * ord(prompt[0]) for prompt in prompts], PROMPTS, rollouts=8)
+    assert dealt == dict.fromkeys(PROMPTS, 10)
+
+
 def test_checkpoints_keep_what_is_known_of_the_prompts(tmp_path):
     unbroken = tiny.agent(envs()).learn(total_rollouts=12)
     tiny.agent(envs()).learn(total_rollouts=6).save(tmp_path / "half")
@@ -46,8 +79,9 @@ def test_checkpoints_keep_what_is_known_of_the_prompts(tmp_path):
 def test_prompts_that_are_given_to_reset_teach_it_nothing():
     played = envs()
     played.reset(seed=0, options={"prompt": PROMPTS})
+    before = played.state_dict()["scores"]
     played.step(list(range(8)))
-    assert not played.state_dict()["scores"].any()
+    assert (played.state_dict()["scores"] == before).all()
 
 
 def test_it_needs_prompts_and_a_score():

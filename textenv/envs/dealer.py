@@ -12,8 +12,10 @@ from textenv.envs.task import Task
 
 # What is left of a prompt's earlier scores when it gets another.
 MEMORY = 0.9
-# The overall variance counts as this many of a prompt's own episodes, so that no chance falls to 0.
+# The average prompt's variance counts as this many of a prompt's own episodes, so that no chance falls to 0.
 PRIOR_EPISODES = 0.5
+# A prompt is played at most this many times as often as an average one, so that none takes over the run.
+MOST_FAVOUR = 5
 
 
 class Deal(NamedTuple):
@@ -50,22 +52,29 @@ class PromptOrder:
 
 
 class Learnability:
-    """How much each prompt's recent scores differ, against how much all scores do."""
+    """How much each prompt's recent scores differ, against how much those of the average prompt do."""
 
     def __init__(self, count: int) -> None:
-        # The count, the sum and the sum of squares of each prompt's scores, and in the last row of all.
-        self.sums = np.zeros((count + 1, 3))
+        # For each prompt: the count of its scores beyond the first, their squared distances from their mean, and
+        # that mean. The last row holds the totals of the first two.
+        self.statistics = np.zeros((count + 1, 3))
+        self.statistics[:-1, 0] = -1
 
     def add(self, prompt: int, score: float) -> None:
-        self.sums[prompt] *= MEMORY
-        self.sums[[prompt, -1]] += 1, score, score**2
+        repeats, deviations, mean = self.statistics[prompt]
+        count = MEMORY * (repeats + 1) + 1
+        new_mean = mean + (score - mean) / count
+        new_deviations = MEMORY * deviations + (score - mean) * (score - new_mean)
+        self.statistics[prompt] = count - 1, new_deviations, new_mean
+        self.statistics[-1] += count - 1 - max(repeats, 0), new_deviations - deviations, 0
 
     def chance(self, prompt: int) -> float:
-        """Returns the chance that a pass plays the prompt. It is 1 until two of its scores are known."""
-        (count, deviations), (all_count, all_deviations) = map(_count_and_deviations, self.sums[[prompt, -1]])
-        if count <= 1 or all_deviations <= 1e-12 * self.sums[-1, 2]:
+        """Returns the chance that a pass plays the prompt. Until it has two scores, it counts as average."""
+        (repeats, deviations, _), (all_repeats, all_deviations, _) = self.statistics[[prompt, -1]].tolist()
+        if all_deviations <= 0:
             return 1.0
-        return (deviations * all_count / all_deviations + PRIOR_EPISODES) / (count - 1 + PRIOR_EPISODES)
+        in_average_variances = deviations * all_repeats / all_deviations
+        return (in_average_variances + PRIOR_EPISODES) / (max(repeats, 0) + PRIOR_EPISODES) / MOST_FAVOUR
 
 
 class Dealer:
@@ -126,7 +135,7 @@ class Dealer:
             for name, order in self._orders.items()
         }
         for name, learnability in self._learnability.items():
-            states[name]["scores"] = learnability.sums.copy()
+            states[name]["scores"] = learnability.statistics.copy()
         return {"tasks": states} if self.task.tasks else states[""]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -136,7 +145,7 @@ class Dealer:
             if name in self.tasks and saved["prompts"] == len(self.tasks[name].prompts):
                 self._orders[name] = PromptOrder(**saved["order"])
                 if name in self._learnability and "scores" in saved:
-                    self._learnability[name].sums = np.array(saved["scores"])
+                    self._learnability[name].statistics = np.array(saved["scores"])
 
     def _begin_group(
         self, name: str, order: PromptOrder, random: np.random.Generator, row: tuple[int, int]
@@ -150,9 +159,3 @@ class Dealer:
             if not learnability or np.random.default_rng([seed, 1]).random() < learnability.chance(prompt):
                 order.group_prompt, order.group_seed = prompt, seed
                 return
-
-
-def _count_and_deviations(sums: np.ndarray) -> tuple[float, float]:
-    """Returns the count, and the sum of squared distances from the mean."""
-    count, total, squares = sums.tolist()
-    return count, max(0.0, squares - total**2 / max(count, 1))

@@ -71,8 +71,8 @@ class Task(Configurable):
         name sets them for its row.
     :param processor_kwargs: options of a vision-language model's processor, such as `do_image_splitting`
     :param keep_special_tokens: leave special tokens, but for the one that stops it, in a completion's text
-    :param prompt_sampling: "shuffled" plays each prompt once in a pass. "learnable" leaves out, at random, most of
-        those whose recent episodes got the same score. Each keeps a chance of at least 1 in 20.
+    :param prompt_sampling: "shuffled" plays each prompt once in a pass. "learnable" draws each by the variance of
+        its recent scores, from a twentieth to five times as often as a new one.
     """
 
     # Read once, as the task is built. A task declares one again to change its default.
