@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from textenv.agents import PPO
+from textenv.agents import PPO, RLOO
 from textenv.checking import SETTINGS, with_settings
 from textenv.checking.games import TEMPLATE, WORDS, Game, History, Outcomes, make_model
 from textenv.checking.tree import Tree
@@ -22,6 +22,7 @@ MODES: dict[str, dict[str, Any]] = {
     "refill": {"n_episodes": 4 * ROWS},
     "asynchronous": {"n_episodes": ROWS, "batch_size": ROWS, "asynchronous": True},
     "both": {"n_episodes": 4 * ROWS, "asynchronous": True},
+    "both, in groups": {"n_episodes": 4 * ROWS, "asynchronous": True, "group_size": 4},
 }
 EPISODES = 2560
 
@@ -71,6 +72,7 @@ def run(mode: str) -> str:
     options = MODES[mode]
     seen: collections.Counter[str] = collections.Counter()
     play = SlowPlay if "asynchronous" in options else Play
+    algorithm = RLOO if "group_size" in options else PPO
     tokenizer = exact.make_tokenizer(GAME.words)
     tokenizer.chat_template = TEMPLATE
     task: dict[str, Any] = {
@@ -82,7 +84,7 @@ def run(mode: str) -> str:
     with contextlib.closing(
         gym.make_vec("TextGen-Turns-v0", ROWS, environment=lambda: play(seen), **task)
     ) as envs:
-        agent = PPO(make_model(), envs, seed=0, **with_settings(PPO, options | {"n_envs": ROWS}))
+        agent = algorithm(make_model(), envs, seed=0, **with_settings(algorithm, options | {"n_envs": ROWS}))
         tree = Tree(GAME, agent.policy.log_probs, SETTINGS["kl_coef"])
         agent.learn(total_rollouts=EPISODES // options["n_episodes"])
     best = tree.fixed_point(lambda episodes: episodes.returns, tree.reference)
