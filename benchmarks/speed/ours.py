@@ -74,7 +74,7 @@ def make_agent(work: Workload, envs: Any) -> PPO | GRPO:
         envs,
         group_size=work.group_size,
         batch_size=work.episodes,
-        micro_batch_size=None if work.lengths else work.micro_batch,
+        micro_batch_size=None if work.lengths else MINIBATCH,
         **shared,
     )
 

@@ -16,6 +16,18 @@ import textenv
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA: dict[str, Any] = {"group_size": 8, "model": CHAT_MODEL, "lora_rank": 8, "new_tokens": 64}
 FLAT = {"half_flat": True, "kl_coef": 0.0}
+REAL = {
+    # From 10 to 500 tokens, with a median of 40.
+    "lengths": [round(10 * 50 ** ((13 * row % 32 / 31) ** 1.5)) for row in range(32)],
+    "new_tokens": 500,
+    # The fastest in short trials, on a CPU with bf16. Each group is generated alone, so no prompt is padded.
+    "trl": {
+        "bf16": True,
+        "cache_implementation": "static",
+        "per_device_train_batch_size": 1,
+        "steps_per_generation": 8,
+    },
+}
 
 
 class Case(NamedTuple):
@@ -26,13 +38,6 @@ class Case(NamedTuple):
     settings: dict[str, Any]
     turns: int | None = None
     prompt_tokens: Sequence[int] = ()
-
-
-def real(shrink: int, micro_batch: int) -> Case:
-    """Prompts of 100 to 1,500 tokens, and answers of 10 to 500 with a median of 40, all divided by `shrink`."""
-    lengths = [max(2, round(10 * 50 ** ((13 * row % 32 / 31) ** 1.5) / shrink)) for row in range(32)]
-    settings = LORA | {"lengths": lengths, "new_tokens": max(lengths), "micro_batch": micro_batch}
-    return Case([OURS, GRPO], 4, settings, 1, [size // shrink for size in (100, 400, 800, 1500)])
 
 
 CASES = {
@@ -47,8 +52,7 @@ CASES = {
     # GRPO's first iteration has no state of Adam beside its activations, so its peak needs a second.
     "grpo-long": Case([OURS, GRPO], 4, {"group_size": 8, "new_tokens": 200}, 2),
     "ppo-wide": Case([OURS], 320, {}, 1),
-    "real": real(1, micro_batch=2),
-    "real-quarter": real(4, micro_batch=4),
+    "real": Case([OURS, GRPO], 4, LORA | REAL, 1, [100, 400, 800, 1500]),
     "guess": Case([OUR_TURNS], 1, {"turns": "guess"}),
     "chat": Case([OUR_TURNS], 1, {"turns": "chat"}),
     "sb3": Case([OURS, STOCK], 32, {}, 1),

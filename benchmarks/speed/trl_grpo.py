@@ -1,5 +1,6 @@
 """A workload in TRL's GRPO, in the release that the dev extra installs."""
 
+import itertools
 import tempfile
 from typing import Any
 
@@ -9,7 +10,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
-from workload import Turns
+from workload import MINIBATCH, Turns
 
 
 def add_positions(_: Any, __: Any, inputs: dict[str, Any]) -> None:
@@ -21,10 +22,13 @@ def add_positions(_: Any, __: Any, inputs: dict[str, Any]) -> None:
 def end_at(model: Any, lengths: list[int], stop_id: int) -> None:
     """Allows a row to stop only at its own length, and then nothing else."""
     generate = model.generate
+    waiting = itertools.cycle(lengths)
 
     def with_lengths(input_ids: torch.Tensor, **options: Any) -> Any:
+        ends = torch.tensor([[next(waiting)] for _ in input_ids])
+
         def masked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            is_due = torch.tensor(lengths)[:, None] == ids.shape[1] - input_ids.shape[1] + 1
+            is_due = ends == ids.shape[1] - input_ids.shape[1] + 1
             return scores.masked_fill(is_due != (torch.arange(scores.shape[1]) == stop_id), -torch.inf)
 
         return generate(input_ids=input_ids, logits_processor=[masked], **options)
@@ -35,15 +39,15 @@ def end_at(model: Any, lengths: list[int], stop_id: int) -> None:
 def main(folder: str) -> None:
     turns = Turns()
     work = turns.work
-    model, score = (
-        AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32),
-        peers.load_scorer(work),
-    )
+    settings = peers.trainer_settings(work, folder) | {"per_device_train_batch_size": MINIBATCH}
+    settings |= work.trl or {}
+    dtype = torch.bfloat16 if settings["bf16"] else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype)
+    score = peers.load_scorer(work)
     peers.freeze(model, work)
     config = GRPOConfig(
-        **peers.trainer_settings(work, folder),
-        per_device_train_batch_size=work.micro_batch,
-        gradient_accumulation_steps=work.episodes // work.micro_batch,
+        **settings,
+        gradient_accumulation_steps=work.episodes // settings["per_device_train_batch_size"],
         num_generations=work.group_size,
         max_completion_length=work.new_tokens,
         beta=work.kl_coef,

@@ -21,8 +21,9 @@ class Workload:
     :param batches: the distinct prompts of each iteration
     :param shared_scorer: ask the timing script for rewards, so that all sides have the very same scorer
     :param half_flat: the reward is `half_flat`
-    :param lengths: each episode is made to end at its own length, and the reward is `checksum`
-    :param micro_batch: episodes in a pass of GRPO's update. With `lengths`, textenv keeps its default.
+    :param lengths: each episode is made to end at its own length, the reward is `checksum`, and textenv chooses its
+        own micro-batches
+    :param trl: settings of TRL's `GRPOConfig` that suit this work
     :param turns: the name of a work in turns.py
     """
 
@@ -39,7 +40,7 @@ class Workload:
     shared_scorer: bool = False
     half_flat: bool = False
     lengths: list[int] | None = None
-    micro_batch: int = MINIBATCH
+    trl: dict[str, Any] | None = None
     turns: str | None = None
     seed: int = 0
 
