@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class Sizes(NamedTuple):
     new_tokens: int
     micro_batch_size: int
     timed_rounds: int
+    real_lengths_divisor: int = 1
 
 
 REAL = Sizes(
@@ -61,6 +62,7 @@ TINY = Sizes(
     new_tokens=3,
     micro_batch_size=8,
     timed_rounds=1,
+    real_lengths_divisor=100,
 )
 
 
@@ -102,11 +104,13 @@ class Bench:
         with self.device:
             return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
-    def prompts(self, count: int) -> list[str]:
-        rows = np.random.default_rng(0).integers(1, len(self.tokenizer), (count, self.sizes.prompt_tokens))
+    def prompts(self, count: int, lengths: Sequence[int] = ()) -> list[str]:
+        random = np.random.default_rng(0)
+        sizes = np.resize(lengths or self.sizes.prompt_tokens, count)
+        rows = [random.integers(1, len(self.tokenizer), size) for size in sizes]
         return [" ".join(f"w{token}" for token in row) for row in rows]
 
-    def envs(self, episodes: int, new_tokens: int) -> Any:
+    def envs(self, episodes: int, new_tokens: int, prompt_tokens: int = 0) -> Any:
         return gym.make_vec(
             "TextGen-v0",
             episodes,
@@ -114,15 +118,17 @@ class Bench:
             prompts=self.prompts(episodes),
             split="all",
             scorer=mean_id,
-            max_prompt_tokens=self.sizes.prompt_tokens,
+            max_prompt_tokens=prompt_tokens or self.sizes.prompt_tokens,
             max_new_tokens=new_tokens,
         )
 
-    def grpo(self, model: Any, episodes: int, micro_batch_size: int, **options: Any) -> GRPO:
+    def grpo(
+        self, model: Any, episodes: int, micro_batch_size: int | None, envs: Any = None, **options: Any
+    ) -> GRPO:
         """With LoRA, and one optimiser step for each rollout."""
         return GRPO(
             model,
-            self.envs(episodes, self.sizes.new_tokens),
+            envs or self.envs(episodes, self.sizes.new_tokens),
             group_size=GROUP_SIZE,
             batch_size=episodes,
             micro_batch_size=micro_batch_size,

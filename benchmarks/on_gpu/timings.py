@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from workload import REAL_ANSWERS, REAL_PROMPTS
 
 from on_gpu.shapes import (
     GROUP_SIZE,
@@ -80,17 +81,34 @@ def decoding(bench: Bench) -> list[Finding]:
     return compared(ours, theirs, "generate")
 
 
-def grpo(bench: Bench) -> list[Finding]:
-    """With LoRA on frozen bf16 weights. TRL runs without vLLM, and without activation checkpointing."""
+def grpo(bench: Bench, real: bool = False) -> list[Finding]:
+    """With LoRA on frozen bf16 weights. TRL runs without vLLM, and without activation checkpointing.
+
+    :param real: with the long and uneven lengths of the case `real`
+    """
     needs("trl")
     needs("peft")
     from datasets import Dataset
+    from ours import GivenLengths, GivenPrompts
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
+    from trl_grpo import end_at
 
     sizes = bench.sizes
     rounds = 1 + sizes.timed_rounds
-    agent = bench.grpo(bench.model(), sizes.episodes, sizes.micro_batch_size, weights="bf16")
+    prompts = bench.prompts(rounds * sizes.episodes // GROUP_SIZE)
+    envs = None
+    if real:
+        asked, answers = (
+            [max(2, length // sizes.real_lengths_divisor) for length in lengths]
+            for lengths in (REAL_PROMPTS, (2 * REAL_ANSWERS)[: sizes.episodes])
+        )
+        sizes = sizes._replace(new_tokens=max(answers), micro_batch_size=4)
+        envs = GivenPrompts(GivenLengths(bench.envs(sizes.episodes, max(answers), max(asked)), answers, 0))
+        envs.prompts = bench.prompts(sizes.episodes // GROUP_SIZE, asked)
+        prompts = envs.prompts * rounds
+    micro_batch_size = None if real else sizes.micro_batch_size
+    agent = bench.grpo(bench.model(), sizes.episodes, micro_batch_size, envs, weights="bf16")
     ours, theirs, lengths = [], [], []
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -119,6 +137,7 @@ def grpo(bench: Bench) -> list[Finding]:
             max_completion_length=sizes.new_tokens,
             beta=KL_COEF,
             learning_rate=LEARNING_RATE,
+            shuffle_dataset=False,
             max_steps=rounds,
             save_strategy="no",
             report_to=[],
@@ -130,12 +149,14 @@ def grpo(bench: Bench) -> list[Finding]:
             bench.model(dtype=torch.bfloat16),
             reward,
             config,
-            Dataset.from_dict({"prompt": bench.prompts(rounds * sizes.episodes // GROUP_SIZE)}),
+            Dataset.from_dict({"prompt": prompts}),
             processing_class=bench.tokenizer,
             callbacks=[TakingTurns()],
             peft_config=LoraConfig(r=LORA_RANK, lora_alpha=LoRA().alpha, target_modules="all-linear"),
         )
         trainer.remove_callback(transformers.PrinterCallback)
+        if real:
+            end_at(trainer.model, answers, 0)
         trainer.train()
     return compared(ours, theirs, "TRL")
 
@@ -161,6 +182,7 @@ def large(bench: Bench, weights: str) -> list[Finding]:
 TRIALS: dict[str, Trial] = {
     "decoding": decoding,
     "GRPO": grpo,
+    "GRPO, real": functools.partial(grpo, real=True),
     "large, bf16": functools.partial(large, weights="bf16"),
     "large, nf4": functools.partial(large, weights="nf4"),
 }

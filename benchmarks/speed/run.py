@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sides import GENERATE, GRPO, LAST_PPO, OLD_PPO, OUR_SAMPLING, OUR_TURNS, OURS, STOCK, TRL_VENV, Side
 from tokenizers import Tokenizer
-from workload import Workload
+from workload import REAL_ANSWERS, REAL_PROMPTS, Workload
 
 import textenv
 
@@ -17,9 +17,8 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA: dict[str, Any] = {"group_size": 8, "model": CHAT_MODEL, "lora_rank": 8, "new_tokens": 64}
 FLAT = {"half_flat": True, "kl_coef": 0.0}
 REAL = {
-    # From 10 to 500 tokens, with a median of 40.
-    "lengths": [round(10 * 50 ** ((13 * row % 32 / 31) ** 1.5)) for row in range(32)],
-    "new_tokens": 500,
+    "lengths": REAL_ANSWERS,
+    "new_tokens": max(REAL_ANSWERS),
     # The fastest in short trials, on a CPU with bf16. Each group is generated alone, so no prompt is padded.
     "trl": {
         "bf16": True,
@@ -52,7 +51,7 @@ CASES = {
     # GRPO's first iteration has no state of Adam beside its activations, so its peak needs a second.
     "grpo-long": Case([OURS, GRPO], 4, {"group_size": 8, "new_tokens": 200}, 2),
     "ppo-wide": Case([OURS], 320, {}, 1),
-    "real": Case([OURS, GRPO], 4, LORA | REAL, 1, [100, 400, 800, 1500]),
+    "real": Case([OURS, GRPO], 4, LORA | REAL, 1, REAL_PROMPTS),
     "guess": Case([OUR_TURNS], 1, {"turns": "guess"}),
     "chat": Case([OUR_TURNS], 1, {"turns": "chat"}),
     "sb3": Case([OURS, STOCK], 32, {}, 1),

@@ -25,11 +25,12 @@ def end_at(model: Any, lengths: list[int], stop_id: int) -> None:
     waiting = itertools.cycle(lengths)
 
     def with_lengths(input_ids: torch.Tensor, **options: Any) -> Any:
-        ends = torch.tensor([[next(waiting)] for _ in input_ids])
+        ends = torch.tensor([[next(waiting)] for _ in input_ids], device=input_ids.device)
 
         def masked(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             is_due = ends == ids.shape[1] - input_ids.shape[1] + 1
-            return scores.masked_fill(is_due != (torch.arange(scores.shape[1]) == stop_id), -torch.inf)
+            is_stop = torch.arange(scores.shape[1], device=scores.device) == stop_id
+            return scores.masked_fill(is_due != is_stop, -torch.inf)
 
         return generate(input_ids=input_ids, logits_processor=[masked], **options)
 

@@ -12,6 +12,9 @@ SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 THREADS = 2
 MINIBATCH = 16
 MARK = "@side "
+# The case `real`. Its answers have 10 to 500 tokens, with a median of 40.
+REAL_PROMPTS = [100, 400, 800, 1500]
+REAL_ANSWERS = [round(10 * 50 ** ((13 * row % 32 / 31) ** 1.5)) for row in range(32)]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ def test_every_check_passes_and_every_timing_runs(gpu, capsys):
     assert gpu.main(["--tiny", "--device", "cpu", "--parts", "checks", "timings"]) == 0
     printed = capsys.readouterr().out
     assert "skipped" not in printed
-    assert printed.count("times as fast") == 2
+    assert printed.count("times as fast") == 3
+    assert "| GRPO, real | our tokens over its tokens | 1 |" in printed
 
 
 def test_a_wrong_path_and_an_error_each_fail_and_the_rest_still_runs(gpu, capsys, monkeypatch):
