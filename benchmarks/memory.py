@@ -4,6 +4,7 @@ python benchmarks/memory.py formula     # prints the table for 1.5B and 7B weigh
 python benchmarks/memory.py measure     # trains random models of SmolLM2's shapes, each in new processes
 python benchmarks/memory.py weights     # a whole LoRA run on SmolLM2-360M in fp32, bf16 and nf4
 python benchmarks/memory.py growth      # 2,000 updates of a tiny model
+python benchmarks/memory.py programs    # 10,240 episodes of an agent program, 256 at once
 python benchmarks/memory.py prompts csv # reads a million prompts; or jsonl
 
 It reads /proc, so it needs Linux.
@@ -15,11 +16,13 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import openai
 import torch
 import transformers
 
@@ -207,6 +210,28 @@ def growth() -> None:
     agent.learn(10**9, note)
 
 
+def programs() -> None:
+    shared = openai.OpenAI(api_key="unused")
+
+    def program(base_url: str, api_key: str) -> float:
+        client = shared.with_options(base_url=base_url, api_key=api_key)
+        client.chat.completions.create(model="policy", messages=[{"role": "user", "content": "Go"}])
+        return 1.0
+
+    limits: dict[str, Any] = {"max_new_tokens": 1, "max_total_tokens": 64}
+    envs = gym.make_vec("TextGen-Program-v0", 256, tokenizer=TOKENIZER, program=program, **limits)
+    paid = 0.0
+    for done in range(256, 10_241, 256):
+        envs.reset(options={"lockstep": True})
+        running = sum(thread.name == "textenv-program" for thread in threading.enumerate())
+        paid += envs.step([100] * 256)[1].sum()
+        if done % 2048 == 0:
+            print(
+                f"{paid:,.0f} of {done:,} episodes paid, {running} at once: {1024 * _status('VmRSS'):.1f} MiB"
+            )
+    envs.close()
+
+
 def read_prompts(suffix: str) -> None:
     header, row = {
         "csv": ("prompt,number\n", "{},{}\n"),
@@ -235,6 +260,7 @@ def _status(field: str) -> float:
 if __name__ == "__main__":
     commands: dict[str, Any] = {"formula": large_models, "measure": measure, "one": one, "growth": growth}
     commands |= {"weights": low_precision_weights, "whole-run": whole_run, "prompts": read_prompts}
+    commands |= {"programs": programs}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])
