@@ -79,9 +79,9 @@ def test_checkpoints_keep_what_is_known_of_the_prompts(tmp_path):
 def test_prompts_that_are_given_to_reset_teach_it_nothing():
     played = envs()
     played.reset(seed=0, options={"prompt": PROMPTS})
-    before = played.state_dict()["scores"]
+    before = played.state_dict()["statistics"]
     played.step(list(range(8)))
-    assert (played.state_dict()["scores"] == before).all()
+    assert (played.state_dict()["statistics"] == before).all()
 
 
 def test_it_needs_prompts_and_a_score():

@@ -135,7 +135,7 @@ class Dealer:
             for name, order in self._orders.items()
         }
         for name, learnability in self._learnability.items():
-            states[name]["scores"] = learnability.statistics.copy()
+            states[name]["statistics"] = learnability.statistics.copy()
         return {"tasks": states} if self.task.tasks else states[""]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -144,8 +144,8 @@ class Dealer:
             # Other prompts have no such place, and start a pass of their own.
             if name in self.tasks and saved["prompts"] == len(self.tasks[name].prompts):
                 self._orders[name] = PromptOrder(**saved["order"])
-                if name in self._learnability and "scores" in saved:
-                    self._learnability[name].statistics = np.array(saved["scores"])
+                if name in self._learnability and "statistics" in saved:
+                    self._learnability[name].statistics = np.array(saved["statistics"])
 
     def _begin_group(
         self, name: str, order: PromptOrder, random: np.random.Generator, row: tuple[int, int]
