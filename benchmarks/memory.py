@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import openai
 import torch
 import transformers
 
@@ -211,6 +210,8 @@ def growth() -> None:
 
 
 def programs() -> None:
+    import openai
+
     shared = openai.OpenAI(api_key="unused")
 
     def program(base_url: str, api_key: str) -> float:
@@ -259,8 +260,8 @@ def _status(field: str) -> float:
 
 if __name__ == "__main__":
     commands: dict[str, Any] = {"formula": large_models, "measure": measure, "one": one, "growth": growth}
-    commands |= {"weights": low_precision_weights, "whole-run": whole_run, "prompts": read_prompts}
-    commands |= {"programs": programs}
+    commands |= {"weights": low_precision_weights, "whole-run": whole_run}
+    commands |= {"prompts": read_prompts, "programs": programs}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])
